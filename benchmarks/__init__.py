@@ -1,0 +1,1 @@
+"""Speed, memory and learning measurements. See docs/benchmarks.md."""

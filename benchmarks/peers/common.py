@@ -1,0 +1,79 @@
+"""What every peer script does around its own training code."""
+
+import argparse
+import itertools
+import json
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+
+Predictor = Callable[[np.ndarray], Any]
+SEARCH_STEPS = 8192
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a peer uses the machine. Its batch size is the same in every layout."""
+
+    threads: int
+    envs: int
+    subprocesses: bool
+
+
+# A set-up returns a function that trains and then gives the trained policy.
+SetUp = Callable[[str, int, int, Layout], Callable[[], Predictor]]
+
+LAYOUTS = [
+    *itertools.starmap(Layout, itertools.product((1, 2), (2, 8, 16, 32, 64), (False,))),
+    *itertools.starmap(Layout, itertools.product((1, 2), (2, 8, 16), (True,))),
+]
+
+
+def search_layouts(set_up: SetUp, task: str) -> list[dict[str, Any]]:
+    """Time every layout without its start-up, fastest first. The leaders get a longer trial."""
+
+    def speed(layout: Layout, steps: int) -> float:
+        torch.set_num_threads(layout.threads)
+        train = set_up(task, steps, 0, layout)
+        start = time.perf_counter()
+        train()
+        return steps / (time.perf_counter() - start)
+
+    speed(LAYOUTS[0], 2048)  # pays for lazy imports and compilation
+    leaders = sorted(LAYOUTS, key=lambda layout: -speed(layout, SEARCH_STEPS))[:3]
+    speeds = {layout: speed(layout, 3 * SEARCH_STEPS) for layout in leaders}
+    return [asdict(layout) for layout in sorted(leaders, key=lambda layout: -speeds[layout])]
+
+
+def mean_return(predict: Predictor, task: str, episodes: int = 10) -> float:
+    env, total = gym.make(task), 0.0
+    for episode in range(episodes):
+        observation, _ = env.reset(seed=10_000 + episode)
+        ended = False
+        while not ended:
+            observation, reward, terminated, truncated, _ = env.step(predict(observation))
+            total += float(reward)
+            ended = terminated or truncated
+    return total / episodes
+
+
+def main(set_up: SetUp) -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("task")
+    parser.add_argument("--steps", type=int, default=200_000)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--layout", type=json.loads, help="without it, search for the fastest")
+    args = parser.parse_args()
+    if args.layout is None:
+        print(json.dumps(search_layouts(set_up, args.task)[0]))
+        return
+    layout = Layout(**args.layout)
+    torch.set_num_threads(layout.threads)
+    predict = set_up(args.task, args.steps, args.seed, layout)()
+    print("trained", flush=True)  # stops the clock: evaluation is not timed
+    print(json.dumps({"mean": mean_return(predict, args.task)}))

@@ -1,0 +1,49 @@
+"""sb3-contrib's TRPO at the RL Baselines3 Zoo's settings (hyperparams/trpo.yml)."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from sb3_contrib import TRPO
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNormalize
+
+from benchmarks.peers.common import Layout, Predictor, main
+
+MUJOCO = {"batch_size": 128, "cg_max_steps": 25, "cg_damping": 0.1, "n_critic_updates": 20}
+CARTPOLE = {"batch_size": 512, "cg_damping": 1e-3, "gae_lambda": 0.98, "n_critic_updates": 20}
+# Steps per update, whether to normalise, and the arguments that differ from the defaults.
+ZOO: dict[str, tuple[int, bool, dict[str, Any]]] = {
+    "CartPole-v1": (1024, False, CARTPOLE),
+    "HalfCheetah-v5": (2048, True, {**MUJOCO, "target_kl": 0.04}),
+    "Hopper-v5": (2048, True, MUJOCO),
+}
+
+
+def set_up(task: str, steps: int, seed: int, layout: Layout) -> Callable[[], Predictor]:
+    batch, normalize, arguments = ZOO[task]
+    envs = make_vec_env(
+        task,
+        layout.envs,
+        seed=seed,
+        vec_env_cls=SubprocVecEnv if layout.subprocesses else DummyVecEnv,
+        vec_env_kwargs={"start_method": "fork"} if layout.subprocesses else None,
+    )
+    if normalize:
+        envs = VecNormalize(envs, gamma=0.99)
+    model = TRPO("MlpPolicy", envs, n_steps=batch // layout.envs, seed=seed, **arguments)
+
+    def predict(observation: np.ndarray) -> Any:
+        inputs = envs.normalize_obs(observation) if normalize else observation
+        return model.predict(inputs, deterministic=True)[0]
+
+    def train() -> Predictor:
+        model.learn(steps)
+        envs.close()
+        return predict
+
+    return train
+
+
+if __name__ == "__main__":
+    main(set_up)

@@ -1,0 +1,5 @@
+import sys
+
+from surestep.cli import main
+
+sys.exit(main())

@@ -1,0 +1,50 @@
+"""The unit in which a critic counts rewards."""
+
+import math
+
+import numpy as np
+
+from surestep.maths.moments import Moments
+from surestep.maths.returns import discounted_sums
+from surestep.nets.network import State
+from surestep.rollout.batch import Batch, Ending
+
+
+class RewardScale:
+    """The spread of R[t] = r[t] + gamma R[t-1] within episodes, over all steps so far."""
+
+    def __init__(self, gamma: float, enabled: bool) -> None:
+        self._gamma, self._enabled = gamma, enabled
+        self._moments = Moments.empty()
+        self._unfinished: dict[int, float] = {}  # each stream's R at the last batch's edge
+
+    @property
+    def unit(self) -> float:
+        # Returns that barely vary would otherwise be blown up without bound.
+        return max(math.sqrt(self._moments.variance), 0.1 * abs(float(self._moments.mean))) or 1.0
+
+    def update(self, batch: Batch) -> None:
+        if not self._enabled:
+            return
+        terms, discounts = batch.rewards.copy(), np.full(len(batch), self._gamma)
+        first_rows, last_rows = batch.first_rows, batch.last_rows
+        discounts[first_rows] = 0
+        for segment in np.flatnonzero(~batch.starts_episode):
+            carried = self._unfinished.get(int(batch.streams[segment]), 0.0)
+            terms[first_rows[segment]] += self._gamma * carried
+        returns = discounted_sums(terms[::-1], discounts[::-1])[::-1]
+        for segment in np.flatnonzero(batch.endings == Ending.CUT):
+            self._unfinished[int(batch.streams[segment])] = float(returns[last_rows[segment]])
+        self._moments = self._moments.including(returns)
+
+    def state(self) -> State:
+        return {
+            **self._moments.state(),
+            "streams": np.array(list(self._unfinished), np.int64),
+            "unfinished": np.array(list(self._unfinished.values()), np.float64),
+        }
+
+    def load_state(self, state: State) -> None:
+        self._moments = Moments.from_state(state)
+        streams, returns = state["streams"].tolist(), state["unfinished"].tolist()
+        self._unfinished = dict(zip(streams, returns, strict=True))

@@ -1,0 +1,129 @@
+"""`evaluate`."""
+
+import os
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from surestep.agent import Agent
+from surestep.envs.contract import spaces_of
+from surestep.envs.recipe import EnvRecipe
+from surestep.errors import InputError, brief, log
+from surestep.evaluation import CAP_NOTICE, Evaluation
+from surestep.machine import one_thread
+from surestep.report import viewing
+from surestep.rollout.group import World
+from surestep.rollout.placement import open_sampler
+from surestep.rollout.player import Episode, Match, play
+from surestep.settings.base import unknown_setting
+from surestep.settings.plan import merge, pick, read_config, setting_names
+from surestep.settings.record import lost_object
+from surestep.settings.run import EnvSettings, EvalSettings
+from surestep.spaces import Spaces
+from surestep.storage.run_folder import RunFolder
+
+
+def evaluate(
+    agent: Agent | str | os.PathLike[str],
+    env: Any = None,
+    episodes: int | None = None,
+    seed: int | None = None,
+    *,
+    video: str | os.PathLike[str] | None = None,
+    **settings: Any,
+) -> Evaluation:
+    """Play whole episodes with the most likely action. Every flag of `surestep eval` is a keyword.
+
+    `agent` may be an agent file or a run folder. Without `env`, it plays where it was trained.
+    """
+    given = merge({"env": env, "episodes": episodes, "seed": seed, **settings})
+    known = setting_names(EnvSettings, EvalSettings)
+    for name in given.keys() - known:
+        raise unknown_setting(name, known)
+    options = pick(EvalSettings, given)
+    agent = _opened(agent)
+    recipe = _recipe(agent, pick(EnvSettings, given))
+    match = Match(agent.actor(), range(options.episodes), options.seed, options.stochastic)
+    if options.workers == 1:
+        played = _play_here(agent, recipe, match, options.render, Path(video) if video else None)
+    elif options.render or video or recipe.is_instance:
+        raise InputError("Rendering, a video, or a ready-made environment needs workers = 1.")
+    else:
+        workers = min(options.workers, options.episodes)
+        with open_sampler(World(recipe, envs=0, seed=options.seed), workers) as sampler:
+            _check_fit(agent, sampler.spaces, recipe)
+            played = sampler.play(match)
+    result = Evaluation.of(played)
+    if result.capped:
+        log.warning(CAP_NOTICE)
+    return result
+
+
+def _opened(run: Agent | str | os.PathLike[str]) -> Agent:
+    if isinstance(run, Agent):
+        return run
+    if not isinstance(run, str | os.PathLike):
+        raise InputError(
+            f"agent must be an Agent, an agent file or a run folder; got {brief(run)}."
+        )
+    agent, folder = Agent.load(run), RunFolder(run)
+    if folder.settings.is_file():  # the user's own record, as `train --config` would take it
+        agent.env_settings = pick(EnvSettings, read_config(folder.settings))
+        agent.env_is_trusted = True
+    return agent
+
+
+def _recipe(agent: Agent, given: EnvSettings) -> EnvRecipe:
+    """The recorded environment with the user's changes, or another one as the user gives it."""
+    recorded = agent.env_settings
+    changes = {name: getattr(given, name) for name in given.model_fields_set}
+    if given.env is not None:
+        recipe = EnvRecipe.of(given)
+        if recipe.settings.env != recorded.env:
+            if unused := [name for name, value in recorded if value and name not in changes]:
+                log.warning(f"Another env is given, so the run's {', '.join(unused)} are not used.")
+            return recipe
+        changes["env"] = recorded.env
+    elif recorded.env is None:
+        raise InputError("The agent records no environment. Name one with --env.")
+    if not agent.env_is_trusted:
+        _refuse_unnamed_code(recorded, changes)
+    return EnvRecipe.of(EnvSettings(**merge(dict(recorded), changes)))
+
+
+def _refuse_unnamed_code(recorded: EnvSettings, changes: dict[str, Any]) -> None:
+    is_plain_id = isinstance(recorded.env, str) and ":" not in recorded.env
+    needed = [] if is_plain_id or "env" in changes else [("--env", recorded.env)]
+    if "wrappers" not in changes:
+        needed += [("--wrapper", wrapper) for wrapper in recorded.wrappers]
+    if flags := [f"{flag} {brief(name, 500)}" for flag, name in needed if not lost_object(name)]:
+        raise InputError(
+            "The agent file names code, which is run only if you name it too. "
+            f"If you trust it, pass {' '.join(flags)}"
+        )
+
+
+def _check_fit(agent: Agent, spaces: Spaces, recipe: EnvRecipe) -> None:
+    if mismatch := agent.spaces.mismatch(spaces):
+        raise InputError(f"The agent does not fit {recipe.label}, whose {mismatch}.")
+
+
+def _play_here(
+    agent: Agent, recipe: EnvRecipe, match: Match, render: bool, video: Path | None
+) -> list[Episode]:
+    if video and render:
+        raise InputError("Choose one of --video and --render.")
+    if video:
+        viewing.check_video_path(video)
+    modes = ("rgb_array",) if video else ("human", "ansi")
+    env = viewing.make_rendering(recipe, modes) if video or render else recipe.make()
+    with ExitStack() as stack:
+        stack.callback(recipe.release, env)
+        stack.enter_context(one_thread())
+        _check_fit(agent, spaces_of(env, recipe.label), recipe)
+        if video:
+            return play(env, match, recipe.label, stack.enter_context(viewing.filming(env, video)))
+        if render:
+            return play(env, match, recipe.label, partial(viewing.show_as_text, env))
+        return play(env, match, recipe.label)

@@ -1,0 +1,116 @@
+"""`train` and `resume`."""
+
+import os
+from typing import Any
+
+from surestep.agent import Agent
+from surestep.api.resuming import continue_run
+from surestep.api.running import Job, Outcome
+from surestep.envs.contract import spaces_of
+from surestep.errors import InputError, Interrupted
+from surestep.settings.algorithms import Algorithm
+from surestep.settings.plan import Plan, gather
+from surestep.storage.run_folder import RunFolder
+from surestep.training.loop import Callback
+from surestep.training.stopping import Reason
+
+
+def train(
+    env: Any = None,
+    algo: Algorithm | str | None = None,
+    *,
+    steps: int | float | str | None = None,
+    seed: int | None = None,
+    envs: int | None = None,
+    workers: int | None = None,
+    out: str | os.PathLike[str] | None = None,
+    callback: Callback | None = None,
+    resume: bool = False,
+    dry_run: bool = False,
+    quiet: bool = False,
+    **settings: Any,
+) -> Agent:
+    """Train an agent. Every flag of `surestep train` is a keyword here.
+
+    `env` is a Gymnasium id, "file.py:callable", a function that makes an environment, or one
+    environment. `algo` is settings such as `TRPO(max_kl=0.02)`. Without `out`, nothing is written.
+    `callback(row, agent)` gets each metrics row; it may add keys, and return False to stop.
+
+    Ctrl-C and SIGTERM save the run and raise `Interrupted`, which holds the agent.
+    """
+    named = {"env": env, "algo": algo, "steps": steps, "seed": seed, "envs": envs}
+    given = {**named, "workers": workers, "out": out, **settings}
+    if dry_run:
+        agent, text = resolve_settings(given)
+        print(text, end="")
+        return agent
+    return _agent_of(start_run(given, callback, quiet, resume))
+
+
+def resume(
+    run: str | os.PathLike[str],
+    env: Any = None,
+    steps: int | float | str | None = None,
+    *,
+    callback: Callback | None = None,
+    quiet: bool = False,
+    **settings: Any,
+) -> Agent:
+    """Continue a run to its total, or to the new total `steps`.
+
+    Pass `env` again if it was a Python object. The flags of `surestep resume` are keywords here.
+    """
+    given = {"env": env, "steps": steps, **settings}
+    return _agent_of(resume_run(run, given, callback, quiet))
+
+
+def start_run(
+    given: dict[str, Any],
+    callback: Callback | None = None,
+    quiet: bool = False,
+    resume: bool = False,
+    names_its_folder: bool = False,
+) -> Outcome:
+    values = gather(given)
+    out = values.pop("out", None)
+    if not (out is None or isinstance(out, str | os.PathLike)) or out == "":
+        raise InputError(f"out must be a folder's path; got {out!r}.")
+    folder = None if out is None else RunFolder(out)
+    if resume and folder is None:
+        raise InputError("--resume needs --out, to know which run to continue.")
+    if folder and resume and folder.holds_run():
+        return continue_run(folder, values, callback, quiet, is_resubmission=True)
+    if folder:
+        folder.refuse_if_taken()
+    return Job(Plan.from_values(values), folder, callback, quiet, names_its_folder).run()
+
+
+def resume_run(
+    run: str | os.PathLike[str],
+    given: dict[str, Any],
+    callback: Callback | None = None,
+    quiet: bool = False,
+) -> Outcome:
+    return continue_run(RunFolder(run), gather(given), callback, quiet)
+
+
+def resolve_settings(given: dict[str, Any]) -> tuple[Agent, str]:
+    """The untrained agent and the run's settings as TOML. Some defaults need the spaces."""
+    values = gather(given)
+    values.pop("out", None)
+    job = Job(Plan.from_values(values))
+    env = job.recipe.make()
+    try:
+        spaces = spaces_of(env, job.recipe.label)
+    finally:
+        job.recipe.release(env)
+    agent = job.prepare(job.new_agent(spaces), spaces)
+    return agent, job.settings_toml(agent)
+
+
+def _agent_of(outcome: Outcome) -> Agent:
+    if outcome.reason in (Reason.SIGINT, Reason.SIGTERM):
+        # Returning would let a script's next run start as if this one had finished.
+        message = f"Stopped by {outcome.reason.value} at step {outcome.state.steps:,}."
+        raise Interrupted(message, outcome.agent)
+    return outcome.agent

@@ -1,0 +1,32 @@
+"""Flags in, text out. Nothing heavy is imported until a command runs."""
+
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+
+from surestep.cli import commands
+from surestep.cli.parser import parse
+from surestep.errors import SurestepError
+from surestep.machine import ONE_THREAD
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    flags = parse(sys.argv[1:] if arguments is None else arguments)
+    debug = flags.pop("debug", False)
+    if "numpy" not in sys.modules:
+        os.environ.update(ONE_THREAD)  # saves starting threads that would never be used
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # `module:callable` is found as `python -m surestep` finds it
+    try:
+        return commands.COMMANDS[flags.pop("command")](flags)
+    except SurestepError as error:
+        if debug:
+            traceback.print_exc()
+        if error.user_traceback and not (debug and error.__cause__):
+            print(error.user_traceback, file=sys.stderr)
+        print(f"surestep: {error}", file=sys.stderr)
+        return error.exit_status
+    except KeyboardInterrupt as interrupt:
+        print(f"surestep: {str(interrupt) or 'Interrupted.'}", file=sys.stderr)
+        return commands.INTERRUPTED

@@ -1,0 +1,170 @@
+"""The flags, derived from the settings classes. Values stay text: those classes check them."""
+
+import argparse
+import re
+import tomllib
+from collections.abc import Iterable, Sequence
+from typing import Any, NoReturn
+
+from pydantic.fields import FieldInfo
+
+from surestep import __version__
+from surestep.errors import nearest
+from surestep.settings.algorithms import ALGORITHMS
+from surestep.settings.base import Settings
+from surestep.settings.presets import PRESETS
+from surestep.settings.run import EnvSettings, EvalSettings, Experiment, Operation
+
+# Repeatable flags are named for one item, and their settings for all of them.
+_REPEATABLE = {"env_args": "--env-arg", "wrappers": "--wrapper", "log_info": "--log-info"}
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        # Flags that were not given stay out of the result, so that a file or preset can set them.
+        super().__init__(**options, allow_abbrev=False, argument_default=argparse.SUPPRESS)
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"surestep: {message}\nSee `{self.prog} --help`.\n")
+
+    def flags(self) -> list[str]:
+        return [flag for action in self._actions for flag in action.option_strings]
+
+
+def parse(arguments: Sequence[str]) -> dict[str, Any]:
+    top, commands = build()
+    if not arguments:
+        top.print_help()
+        top.exit(2)
+    if not arguments[0].startswith("-") and arguments[0] not in commands:
+        top.error(f"There is no command {arguments[0]!r}.{nearest(arguments[0], commands)}")
+    namespace, unknown = top.parse_known_args(_tidied(arguments))
+    command = commands[namespace.command]
+    if unknown:
+        word = next((word for word in unknown if word.startswith("-")), unknown[0]).partition("=")[
+            0
+        ]
+        command.error(f"{word!r} is not understood here.{nearest(word, command.flags())}")
+    flags = vars(namespace)
+    if "env_args" in flags:
+        flags["env_args"] = dict(flags["env_args"])
+    return flags
+
+
+def build() -> tuple[_Parser, dict[str, _Parser]]:
+    top = _Parser(prog="surestep", description="Trust-region reinforcement learning.")
+    top.add_argument("--version", action="version", version=f"surestep {__version__}")
+    subparsers = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    commands = {}
+    for name, usage, summary, add_flags in (
+        ("train", "ENV", "Train an agent.", _add_train),
+        ("resume", "DIR", "Continue a run to its total, or to a new one.", _add_resume),
+        ("eval", "RUN", "Play episodes with a saved agent.", _add_eval),
+    ):
+        commands[name] = command = subparsers.add_parser(
+            name, help=summary, description=summary, usage=f"surestep {name} {usage} [flags]"
+        )
+        add_flags(command)
+        _add_switch(command, "--debug", "Show the traceback of any error.")
+    _add_switch(top, "--debug", argparse.SUPPRESS)
+    return top, commands
+
+
+def _add_train(parser: _Parser) -> None:
+    env_help = EnvSettings.model_fields["env"].description
+    parser.add_argument("env", nargs="?", metavar="ENV", help=env_help)
+    parser.add_argument("--algo", help=f"One of: {', '.join(ALGORITHMS)}. Default: trpo.")
+    parser.add_argument("--out", metavar="DIR", help="The run folder. Default: a new one in runs/.")
+    parser.add_argument("--config", metavar="FILE", help="Settings in TOML or JSON. Flags win.")
+    presets = ", ".join(PRESETS)
+    parser.add_argument("--preset", metavar="NAME", help=f"Settings below --config: {presets}.")
+    _add_switch(parser, "--resume", "Start the run, or continue it if --out holds it.")
+    _add_switch(parser, "--dry-run", "Print the resolved settings as TOML, and write nothing.")
+    _add_switch(parser, "--quiet", "Show no progress.")
+    _add_settings(parser, "the run", Experiment)
+    _add_settings(parser, "the environment", EnvSettings, skip=["env"])
+    _add_settings(parser, "where and how it runs", Operation)
+    for algorithm in ALGORITHMS.values():
+        _add_settings(parser, algorithm.name, algorithm)
+
+
+def _add_resume(parser: _Parser) -> None:
+    parser.add_argument("run", metavar="DIR", help="A run folder.")
+    parser.add_argument("--steps", metavar="N", help="A new total. Default: the run's own.")
+    _add_switch(parser, "--quiet", "Show no progress.")
+    _add_settings(
+        parser, "where and how it runs (default: as before, without --max-time)", Operation
+    )
+    _add_settings(parser, "the environment, if its code has moved", EnvSettings)
+
+
+def _add_eval(parser: _Parser) -> None:
+    parser.add_argument("run", metavar="RUN", help="A run folder, or an agent file.")
+    _add_switch(parser, "--json", "Print mean, std, returns and lengths as JSON.")
+    parser.add_argument("--video", metavar="FILE", help="Record the episodes, as in walk.mp4.")
+    _add_settings(parser, "the episodes", EvalSettings)
+    _add_settings(parser, "the environment (default: as in training)", EnvSettings)
+
+
+def _add_switch(parser: _Parser, flag: str, description: str) -> None:
+    parser.add_argument(flag, action="store_true", help=description)
+
+
+def _add_settings(
+    parser: _Parser, title: str, settings: type[Settings], skip: Iterable[str] = ()
+) -> None:
+    group = parser.add_argument_group(title)
+    for name, field in settings.model_fields.items():
+        if name in skip:
+            continue
+        options: dict[str, Any] = {"dest": name, "help": described(field)}
+        if field.annotation is bool:
+            options["action"] = argparse.BooleanOptionalAction
+        else:
+            options["metavar"] = field.title
+        if name in _REPEATABLE:
+            options.update(action="append", type=_key_and_value if name == "env_args" else str)
+        group.add_argument(flag_for(name), **options)
+
+
+def flag_for(name: str) -> str:
+    return _REPEATABLE.get(name, f"--{name.replace('_', '-')}")
+
+
+def described(field: FieldInfo) -> str:
+    default = field.default
+    if default in (None, (), {}):
+        return str(field.description)
+    if isinstance(default, bool):
+        default = "on" if default else "off"
+    elif isinstance(default, tuple):
+        default = ",".join(map(str, default))
+    return f"{field.description} Default: {default}."
+
+
+def _key_and_value(text: str) -> tuple[str, Any]:
+    key, equals, value = text.partition("=")
+    if not (equals and key.strip()):
+        raise argparse.ArgumentTypeError(f"write it as KEY=VALUE; got {text!r}.")
+    # As a string, Python's False would count as true.
+    spelled = value.lower() if value in ("True", "False") else re.sub(r"^(-?)\.", r"\g<1>0.", value)
+    try:
+        return key.strip(), tomllib.loads(f"value = {spelled}")["value"]
+    except (ValueError, RecursionError):
+        return key.strip(), value
+
+
+def _tidied(arguments: Sequence[str]) -> list[str]:
+    """--max_kl is --max-kl, `--hidden 64 64` is 64,64, and -1e-3 is a value and not a flag."""
+    tidy: list[str] = []
+    for word in arguments:
+        if word.startswith("--"):
+            flag, equals, value = word.partition("=")
+            tidy.append(flag.replace("_", "-") + equals + value)
+        elif tidy[-2:-1] == ["--hidden"] and word.rstrip(",").isdigit():
+            tidy[-1] += f",{word}"
+        elif tidy and re.fullmatch(r"--[\w-]+", tidy[-1]) and re.match(r"-[\d.]", word):
+            tidy[-1] += f"={word}"
+        else:
+            tidy.append(word)
+    return tidy

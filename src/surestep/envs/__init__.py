@@ -1,0 +1,1 @@
+"""Making environments, and holding them to the Gymnasium contract."""

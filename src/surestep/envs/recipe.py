@@ -1,0 +1,158 @@
+"""How to make one copy of an environment, in this process or another."""
+
+import inspect
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec, load_env_creator
+
+from surestep.envs.registry import find_spec
+from surestep.envs.user_code import anchored, load_callable, load_module
+from surestep.errors import (
+    EnvError,
+    InputError,
+    SurestepError,
+    brief,
+    log,
+    missing_extra,
+    nearest,
+    summary,
+)
+from surestep.settings.record import refuse_lost_objects
+from surestep.settings.run import EnvSettings
+
+
+@dataclass(frozen=True)
+class EnvRecipe:
+    # As given, but with names that will mean the same later and elsewhere.
+    settings: EnvSettings
+    # A plain id's entry in this process's registry, which a worker's registry may lack.
+    spec: EnvSpec | None
+
+    @classmethod
+    def of(cls, settings: EnvSettings) -> "EnvRecipe":
+        refuse_lost_objects(settings)
+        env, spec = settings.env, None
+        if env is None:
+            raise InputError("No environment was named. Try: surestep train CartPole-v1")
+        if isinstance(env, str):
+            if ":" not in env and not env.endswith(".py"):
+                spec = find_spec(env)
+            env = spec.id if spec else anchored(env)
+        elif not callable(env):
+            _require_env(env, "env")
+            if settings.env_args:
+                raise InputError("env_args cannot reach an environment that is already made.")
+        for wrapper in settings.wrappers:
+            if not (isinstance(wrapper, str) or callable(wrapper)):
+                raise InputError(f"A wrapper must be a callable or its name; got {brief(wrapper)}.")
+        wrappers = [anchored(each) if isinstance(each, str) else each for each in settings.wrappers]
+        return cls(settings.replace(env=env, wrappers=wrappers), spec)
+
+    @property
+    def is_instance(self) -> bool:
+        """Whether the user made the one copy that there is, and keeps it."""
+        return isinstance(self.settings.env, gym.Env)
+
+    @property
+    def label(self) -> str:
+        return label_of(self.settings.env)
+
+    def make(self, **extra_args: Any) -> gym.Env:
+        try:
+            env = self._make_bare({**self.settings.env_args, **extra_args})
+            for wrapper in self.settings.wrappers:
+                wrap = load_callable(wrapper) if isinstance(wrapper, str) else wrapper
+                env = _require_env(wrap(env), f"The result of the wrapper {brief(wrapper)}")
+            return env
+        except SurestepError:
+            raise
+        except gym.error.DependencyNotInstalled as error:
+            if "mujoco" in str(error).lower():
+                raise missing_extra(self.label, "mujoco") from None
+            raise InputError(f"{self.label} cannot be made: {error}") from None
+        except Exception as error:
+            unknown = re.search(r"unexpected keyword argument '(\w+)'", str(error))
+            if unknown and unknown[1] in {**self.settings.env_args, **extra_args}:
+                raise self._unknown_argument(unknown[1]) from None
+            failure = EnvError(f"Making {self.label} raised {summary(error)}")
+            raise failure.caused_by(error) from error
+
+    def release(self, env: gym.Env) -> None:
+        """Close a copy, unless it is the user's own. A broken one must not hide why it broke."""
+        if not self.is_instance:
+            with suppress(Exception):
+                env.close()
+
+    def _source(self) -> Any:
+        """An EnvSpec, a callable or an environment."""
+        env = self.settings.env
+        if self.spec or not isinstance(env, str):
+            return self.spec or env
+        source, _, name = env.rpartition(":")
+        is_attribute = not source or hasattr(load_module(source), name.partition(".")[0])
+        could_be_id = name in gym.registry or not name.replace(".", "").isidentifier()
+        return find_spec(name) if could_be_id and not is_attribute else load_callable(env)
+
+    def _make_bare(self, arguments: dict[str, Any]) -> gym.Env:
+        source, limit = self._source(), self.settings.max_episode_steps
+        if isinstance(source, EnvSpec):
+            _creator(source)  # imports MuJoCo, if it is needed, in time to quieten it
+            arguments = {"max_episode_steps": limit, "disable_env_checker": True, **arguments}
+            with _quiet_mujoco():
+                return gym.make(source, **arguments)
+        with _quiet_mujoco():
+            env = source if self.is_instance else source(**arguments)
+        _require_env(env, f"The result of {self.label}")
+        return gym.wrappers.TimeLimit(env, limit) if limit else env
+
+    def _unknown_argument(self, name: str) -> InputError:
+        source = self._source()
+        known = inspect.signature(_creator(source) if isinstance(source, EnvSpec) else source)
+        return InputError(f"{self.label} has no argument {name}.{nearest(name, known.parameters)}")
+
+
+def label_of(env: Any) -> str:
+    """A short name for messages and pictures."""
+    if isinstance(env, str):
+        return Path(env).name if ".py:" in env else env
+    if isinstance(env, gym.Env):
+        return str(getattr(env.unwrapped.spec, "id", type(env.unwrapped).__name__))
+    return getattr(env, "__name__", type(env).__name__)
+
+
+def _creator(spec: EnvSpec) -> Any:
+    entry = spec.entry_point
+    return load_env_creator(entry) if isinstance(entry, str) else entry
+
+
+def _require_env(env: object, what: str) -> gym.Env:
+    if not isinstance(env, gym.Env) or isinstance(env, gym.vector.VectorEnv):
+        raise InputError(f"{what} must be one gymnasium.Env; it is {brief(env)}.")
+    return env
+
+
+@contextmanager
+def _quiet_mujoco() -> Iterator[None]:
+    """MuJoCo warns about Gymnasium's own models for every copy, on screen and in a log file."""
+    mujoco = sys.modules.get("mujoco")
+    if mujoco is None:
+        yield
+        return
+
+    def warn(message: str) -> None:
+        if "settotalmass" not in message:
+            log.warning(f"MuJoCo: {message}")
+
+    previous = mujoco.get_mju_user_warning()
+    mujoco.set_mju_user_warning(warn)
+    try:
+        yield
+    finally:
+        mujoco.set_mju_user_warning(previous)

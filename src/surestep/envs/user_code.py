@@ -1,0 +1,71 @@
+"""Loading what a user names as package.module:name or path/file.py:name."""
+
+import hashlib
+import importlib
+import importlib.util
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from surestep.errors import EnvError, InputError, brief, nearest, summary
+
+_loaded_files: dict[tuple[Path, int], ModuleType] = {}
+
+
+def anchored(name: str) -> str:
+    """The name with a file's path made absolute, so that it holds in any working folder."""
+    source, _, attribute = name.rpartition(":")
+    return f"{_path(source)}:{attribute}" if source.endswith(".py") else name
+
+
+def load_callable(name: str) -> Callable[..., Any]:
+    source, _, attribute = name.rpartition(":")
+    if not source:
+        raise InputError(
+            f"{brief(name)} names no callable. Write file.py:name or package.module:name."
+        )
+    found: Any = load_module(source)
+    for part in attribute.split("."):
+        if not hasattr(found, part):
+            public = [known for known in dir(found) if not known.startswith("_")]
+            raise InputError(f"{source} has no {brief(attribute)}.{nearest(part, public)}")
+        found = getattr(found, part)
+    if not callable(found):
+        raise InputError(f"{name} must be a function or a class; it is {brief(found)}.")
+    return found
+
+
+def load_module(source: str) -> ModuleType:
+    is_file = source.endswith(".py")
+    if is_file and not _path(source).is_file():
+        raise InputError(f"There is no file {source}.")
+    if not is_file and not all(part.isidentifier() for part in source.split(".")):
+        raise InputError(f"{brief(source)} is neither a module's name nor a .py file.")
+    try:
+        return _load_file(_path(source)) if is_file else importlib.import_module(source)
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and f"{source}.".startswith(f"{error.name}."):
+            raise InputError(f"There is no module {source} on Python's path.") from None
+        raise EnvError(f"Importing {source} raised {summary(error)}").caused_by(error) from error
+
+
+def _path(source: str) -> Path:
+    return Path(source).expanduser().resolve()
+
+
+def _load_file(path: Path) -> ModuleType:
+    version = path, path.stat().st_mtime_ns
+    if version not in _loaded_files:
+        # Two users' env.py must not share a name, nor shadow a real module.
+        name = f"surestep_user_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec is not None
+        assert spec.loader is not None
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        if str(path.parent) not in sys.path:
+            sys.path.append(str(path.parent))  # it may import its neighbours
+        spec.loader.exec_module(module)
+        _loaded_files[version] = module
+    return _loaded_files[version]

@@ -1,0 +1,67 @@
+"""What this machine offers: cores, memory and threads."""
+
+import math
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+CGROUPS = Path("/sys/fs/cgroup")
+OWN_CGROUP = Path("/proc/self/cgroup")
+ONE_THREAD = dict.fromkeys(
+    ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"), "1"
+)
+
+
+def usable_cores() -> int:
+    """The cores that the affinity mask and the cgroup quota leave to this process."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    version_1 = _numbers(CGROUPS / "cpu/cpu.cfs_quota_us", CGROUPS / "cpu/cpu.cfs_period_us")
+    quotas = [version_1, *(_numbers(folder / "cpu.max") for folder in _own_cgroups())]
+    shares = [math.ceil(quota[0] / quota[1]) for quota in quotas if len(quota) == 2]
+    return min([cores or 1, *shares])
+
+
+def usable_memory() -> float:
+    """Bytes of memory within the cgroup limit; infinite where the system does not say."""
+    limits = [math.inf, *_numbers(CGROUPS / "memory/memory.limit_in_bytes")]
+    limits += [limit for folder in _own_cgroups() for limit in _numbers(folder / "memory.max")]
+    if hasattr(os, "sysconf"):
+        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+    return min(limits)
+
+
+def _own_cgroups() -> list[Path]:
+    """This process's version 2 cgroup and its ancestors: a limit on any of them applies."""
+    paths = [word[3:] for word in _words(OWN_CGROUP) if word.startswith("0::")]
+    own = Path(paths[0].lstrip("/") if paths else "")
+    return [CGROUPS / folder for folder in (own, *own.parents)]
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []
+
+
+def _numbers(*paths: Path) -> list[int]:
+    """The limits in cgroup files, which write "no limit" as max or -1."""
+    return [int(word) for path in paths for word in _words(path) if word.isdigit()]
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """Run BLAS and torch on one thread, then restore the caller's counts.
+
+    Sums depend on the thread count, and small products are slower on several threads.
+    """
+    from threadpoolctl import threadpool_limits
+
+    with ExitStack() as restore:
+        if torch := sys.modules.get("torch"):
+            restore.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(1)
+        restore.enter_context(threadpool_limits(1, user_api="blas"))
+        yield

@@ -1,0 +1,1 @@
+"""Pure functions. Those that run during an update take NumPy arrays or torch tensors alike."""

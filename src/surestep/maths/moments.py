@@ -1,0 +1,32 @@
+"""The mean and variance of everything seen so far."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Moments:
+    count: float
+    mean: np.ndarray
+    variance: np.ndarray
+
+    @classmethod
+    def empty(cls, *shape: int) -> "Moments":
+        return cls(0.0, np.zeros(shape), np.ones(shape))
+
+    def including(self, rows: np.ndarray) -> "Moments":
+        """Merge in more rows, by the pairwise formula of Chan, Golub and LeVeque."""
+        rows = rows.astype(np.float64)
+        count = self.count + len(rows)
+        share = len(rows) / count
+        shift = rows.mean(axis=0) - self.mean
+        variance = (1 - share) * (self.variance + share * shift**2) + share * rows.var(axis=0)
+        return Moments(count, self.mean + share * shift, variance)
+
+    def state(self) -> dict[str, np.ndarray]:
+        return {name: np.asarray(value) for name, value in vars(self).items()}
+
+    @classmethod
+    def from_state(cls, state: dict[str, np.ndarray]) -> "Moments":
+        return cls(float(state["count"]), state["mean"], state["variance"])

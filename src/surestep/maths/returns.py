@@ -1,0 +1,51 @@
+"""Discounted sums over flat rows that are cut into segments."""
+
+import numpy as np
+
+
+def discounted_sums(terms: np.ndarray, discounts: np.ndarray) -> np.ndarray:
+    """Solve x[t] = terms[t] + discounts[t] * x[t + 1], with x = 0 past the end.
+
+    Each pass doubles the rows that a sum covers, so log2(rows) array operations replace a loop.
+    """
+    sums, discounts = terms.astype(np.float64), discounts.astype(np.float64)
+    reach = 1
+    while reach < len(sums):
+        sums[:-reach] += discounts[:-reach] * sums[reach:]
+        discounts[:-reach] *= discounts[reach:]
+        reach *= 2
+    return sums
+
+
+def generalized_advantages(
+    rewards: np.ndarray,
+    values: np.ndarray,
+    last_rows: np.ndarray,
+    bootstraps: np.ndarray,
+    gamma: float,
+    gae_lambda: float,
+) -> np.ndarray:
+    """A[t] = sum over k of (gamma lambda)^k (r[t+k] + gamma V[t+k+1] - V[t+k]), within a segment.
+
+    Schulman et al. 2016, arXiv 1506.02438, equation 16. `last_rows` holds each segment's last
+    row, and `bootstraps` the value after that row: 0 if the episode terminated there.
+    """
+    next_values = np.roll(values, -1).astype(np.float64)
+    next_values[last_rows] = bootstraps
+    discounts = np.full(len(rewards), gamma * gae_lambda)
+    discounts[last_rows] = 0
+    return discounted_sums(rewards + gamma * next_values - values, discounts)
+
+
+def standardized(advantages: np.ndarray) -> np.ndarray:
+    """Mean 0 and spread 1. All 0 where they differ by rounding alone, which is no signal."""
+    mean, spread = advantages.mean(), advantages.std()
+    if spread <= 1e-7 * abs(mean):
+        return np.zeros_like(advantages)
+    return (advantages - mean) / spread
+
+
+def explained_variance(values: np.ndarray, targets: np.ndarray) -> float | None:
+    """1 for perfect values, 0 for constant ones; None if the targets do not vary."""
+    variance = targets.var()
+    return float(1 - (targets - values).var() / variance) if variance > 0 else None

@@ -1,0 +1,1 @@
+"""Networks behind one seam, and the policy built from them."""

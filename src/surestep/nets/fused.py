@@ -1,0 +1,166 @@
+"""The tuned path: an MLP in NumPy with its derivatives written out, over one flat buffer.
+
+At these sizes time goes to dispatch and not to arithmetic, so each pass makes few calls.
+"""
+
+import math
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from surestep.nets.network import MLPShape, State
+
+Layers = list[tuple[np.ndarray, np.ndarray]]
+
+
+class FusedMLP:
+    is_portable = True
+
+    def __init__(self, shape: MLPShape, flat: np.ndarray | None = None) -> None:
+        self.shape = shape
+        self.flat = np.zeros(shape.size, np.float32) if flat is None else flat
+        self._places = []
+        start = 0
+        for dimensions in shape.parameter_shapes().values():
+            self._places.append((slice(start, start := start + math.prod(dimensions)), dimensions))
+        self.free, self.layers = self.split(self.flat)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FusedMLP, (self.shape, self.flat)  # pickled views would no longer be views
+
+    def split(self, flat: np.ndarray) -> tuple[np.ndarray, Layers]:
+        """Views of a flat vector: the free outputs, and each layer's weight and bias."""
+        free, *rest = [flat[place].reshape(dimensions) for place, dimensions in self._places]
+        return free, list(zip(rest[::2], rest[1::2], strict=True))
+
+    def array(self, values: np.ndarray) -> np.ndarray:
+        return values.astype(np.float32, copy=False)
+
+    def parameters(self) -> np.ndarray:
+        return self.flat.copy()
+
+    def set_parameters(self, parameters: np.ndarray) -> None:
+        self.flat[:] = parameters
+
+    def forward(self, inputs: np.ndarray, parameters: np.ndarray | None = None) -> np.ndarray:
+        network = self if parameters is None else FusedMLP(self.shape, parameters)
+        return network.linearize(inputs).outputs
+
+    def linearize(self, inputs: np.ndarray) -> "FusedLinearization":
+        return FusedLinearization(self, inputs)
+
+    def adam(self) -> "FusedAdam":
+        return FusedAdam(self)
+
+    def snapshot(self) -> "FusedRows":
+        return FusedRows(self)
+
+    def state(self) -> State:
+        places = zip(self.shape.parameter_shapes(), self._places, strict=True)
+        return {name: self.flat[place].reshape(shape).copy() for name, (place, shape) in places}
+
+    def load_state(self, state: State) -> None:
+        self.flat[:] = np.concatenate(
+            [state[name].ravel() for name in self.shape.parameter_shapes()]
+        )
+
+
+class FusedLinearization:
+    """Keeps one forward pass's activations, which every later product reuses."""
+
+    def __init__(self, network: FusedMLP, inputs: np.ndarray) -> None:
+        self._network = network
+        self._inputs = [inputs]  # of each layer
+        for weight, bias in network.layers[:-1]:
+            hidden = np.dot(self._inputs[-1], weight.T)
+            hidden += bias
+            self._inputs.append(np.tanh(hidden, out=hidden))
+        weight, bias = network.layers[-1]
+        self.outputs = _with_free(np.dot(self._inputs[-1], weight.T) + bias, network.free)
+
+    @cached_property
+    def _slopes(self) -> list[np.ndarray]:
+        """Of each hidden layer's tanh."""
+        squares = [np.square(hidden) for hidden in self._inputs[1:]]
+        return [np.subtract(1, square, out=square) for square in squares]
+
+    def jvp(self, vector: np.ndarray) -> np.ndarray:
+        free_change, changes = self._network.split(vector)
+        tangent = None
+        for layer, (weight_change, bias_change) in enumerate(changes):
+            moved = np.dot(self._inputs[layer], weight_change.T)
+            moved += bias_change
+            if tangent is not None:
+                tangent *= self._slopes[layer - 1]
+                moved += np.dot(tangent, self._network.layers[layer][0].T)
+            tangent = moved
+        return _with_free(moved, free_change)
+
+    def vjp(self, cotangent: np.ndarray) -> np.ndarray:
+        gradient = np.empty_like(self._network.flat)
+        free_gradient, gradients = self._network.split(gradient)
+        ones = np.ones(len(cotangent), np.float32)  # BLAS sums rows faster than `sum` does
+        if len(free_gradient):
+            np.dot(ones, cotangent[:, -len(free_gradient) :], out=free_gradient)
+            cotangent = np.ascontiguousarray(cotangent[:, : -len(free_gradient)])
+        for layer in reversed(range(len(gradients))):
+            np.dot(cotangent.T, self._inputs[layer], out=gradients[layer][0])
+            np.dot(ones, cotangent, out=gradients[layer][1])
+            if layer:
+                cotangent = np.dot(cotangent, self._network.layers[layer][0])
+                cotangent *= self._slopes[layer - 1]
+        return gradient
+
+
+def _with_free(outputs: np.ndarray, free: np.ndarray) -> np.ndarray:
+    if not len(free):
+        return outputs
+    joined = np.empty((len(outputs), outputs.shape[1] + len(free)), np.float32)
+    joined[:, : -len(free)], joined[:, -len(free) :] = outputs, free
+    return joined
+
+
+class FusedRows:
+    """Inference for an actor. BLAS picks its kernel by shape, so each row is a product alone."""
+
+    def __init__(self, network: FusedMLP) -> None:
+        *hidden, (weight, bias) = network.layers
+        self._hidden = [(weight.T.copy(), bias.copy()) for weight, bias in hidden]
+        # A free output is a bias with no weights, which saves a call on every step.
+        self._weight = np.zeros((weight.shape[1], len(bias) + len(network.free)), np.float32)
+        self._weight[:, : len(bias)] = weight.T
+        self._bias = np.concatenate([bias, network.free])
+
+    def __call__(self, rows: np.ndarray) -> np.ndarray:
+        stack = rows[:, None]
+        for weight, bias in self._hidden:
+            stack = np.matmul(stack, weight)
+            stack += bias
+            np.tanh(stack, stack)
+        return np.matmul(stack, self._weight)[:, 0] + self._bias
+
+
+class FusedAdam:
+    """Adam (Kingma and Ba 2015) with torch's constants, on all parameters at once."""
+
+    def __init__(self, network: FusedMLP) -> None:
+        self._network = network
+        self._steps = 0
+        self._mean, self._square = np.zeros_like(network.flat), np.zeros_like(network.flat)
+
+    def step(self, gradient: np.ndarray, learning_rate: float) -> None:
+        self._steps += 1
+        self._mean += 0.1 * (gradient - self._mean)
+        self._square += 0.001 * (gradient * gradient - self._square)
+        correction = math.sqrt(1 - 0.999**self._steps)
+        rate = learning_rate * correction / (1 - 0.9**self._steps)
+        self._network.flat -= rate * self._mean / (np.sqrt(self._square) + 1e-8 * correction)
+
+    def state(self) -> State:
+        steps = np.array(self._steps, np.int64)
+        return {"steps": steps, "mean": self._mean.copy(), "square": self._square.copy()}
+
+    def load_state(self, state: State) -> None:
+        self._steps = int(state["steps"])
+        self._mean[:], self._square[:] = state["mean"], state["square"]

@@ -1,0 +1,119 @@
+"""Progress on stderr: a bar in a terminal, plain lines elsewhere."""
+
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from surestep.storage.metrics import Row
+from surestep.training.loop import Observer
+
+BAR_SECONDS = 0.25
+# Lines start often, to show that the run lives, and thin out so that a log stays short.
+FIRST_LINE_SECONDS, LONGEST_LINE_SECONDS = 2.0, 60.0
+RECENT_EPISODES = 20
+
+
+class RecentReturn(Observer):
+    """The mean return of the last rows that together hold enough episodes."""
+
+    def __init__(self, episodes_before: int) -> None:
+        self._episodes = episodes_before
+        self._recent: deque[tuple[int, float]] = deque()
+        self.text = "return -"
+
+    def on_row(self, row: Row) -> None:
+        if row.get("episode_return") is not None:
+            self._recent.append((row["episodes"] - self._episodes, row["episode_return"]))
+            self._episodes = row["episodes"]
+            while sum(count for count, _ in self._recent) - self._recent[0][0] >= RECENT_EPISODES:
+                self._recent.popleft()
+            total = sum(count * mean for count, mean in self._recent)
+            self.text = f"return {figure(total / sum(count for count, _ in self._recent))}"
+        elif not self._recent:
+            self.text = f"reward/step {figure(row['reward_per_step'])}"
+
+
+class Progress:
+    """Follows the steps and not the rows, so a slow simulator does not look dead."""
+
+    def __init__(
+        self, label: str, total: int, steps: Callable[[], int], recent: RecentReturn
+    ) -> None:
+        self._label, self._total, self._steps, self._recent = label, total, steps, recent
+        self._first_steps = self._most_steps = steps()
+        self._started = time.monotonic()
+
+    @contextmanager
+    def shown(self) -> Iterator[None]:
+        is_terminal = sys.stderr is not None and sys.stderr.isatty()
+        with self._bar() if is_terminal else self._ticking(self._print_line, self._line_interval):
+            yield
+
+    def _status(self) -> tuple[int, str]:
+        # Between a batch's end and its update, its steps are counted nowhere.
+        steps = self._most_steps = min(max(self._most_steps, self._steps()), self._total)
+        speed = (steps - self._first_steps) / max(time.monotonic() - self._started, 1e-9)
+        left = clock((self._total - steps) / speed) if speed else "-:--"
+        rate = f"{speed:,.0f}" if speed >= 10 else f"{speed:.2g}"
+        return steps, f"{steps:,}/{self._total:,}  {self._recent.text}  {rate} steps/s  {left} left"
+
+    def _print_line(self) -> None:
+        with suppress(OSError):  # a closed pipe must not end the run
+            print(f"{self._label}  {self._status()[1]}", file=sys.stderr, flush=True)
+
+    def _line_interval(self) -> float:
+        return min(
+            max((time.monotonic() - self._started) / 4, FIRST_LINE_SECONDS), LONGEST_LINE_SECONDS
+        )
+
+    @contextmanager
+    def _bar(self) -> Iterator[None]:
+        from rich import console, progress, table
+
+        whole = table.Column(no_wrap=True)
+        bar = progress.Progress(
+            progress.BarColumn(bar_width=None),
+            progress.TextColumn("{task.description}", markup=False, table_column=whole),
+            console=console.Console(stderr=True),
+            auto_refresh=False,
+            redirect_stdout=sys.stdout.isatty(),
+        )
+        task = bar.add_task("", total=self._total)
+
+        def draw() -> None:
+            steps, status = self._status()
+            bar.update(task, completed=steps, description=status, refresh=True)
+
+        print(f"Training {self._label}", file=sys.stderr)
+        with bar, self._ticking(draw, lambda: BAR_SECONDS):
+            yield
+
+    @contextmanager
+    def _ticking(self, show: Callable[[], None], interval: Callable[[], float]) -> Iterator[None]:
+        done = threading.Event()
+
+        def tick() -> None:
+            while not done.wait(interval()):
+                show()
+
+        thread = threading.Thread(target=tick, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+            show()
+
+
+def figure(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+
+
+def clock(seconds: float) -> str:
+    minutes, second = divmod(round(seconds), 60)
+    hours, minute = divmod(minutes, 60)
+    return f"{hours}:{minute:02}:{second:02}" if hours else f"{minute}:{second:02}"

@@ -1,0 +1,65 @@
+"""The arrays that a rollout fills: a line per environment, a column per step."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from surestep.spaces import Spaces
+
+# Beside the values of Ending: an episode that goes on, and one that its environment broke.
+RUNNING = 0
+FAILED = -1
+_CACHE_LINE = 64
+
+
+@dataclass(frozen=True)
+class Grid:
+    observations: np.ndarray
+    actions: np.ndarray
+    behaviour: np.ndarray
+    rewards: np.ndarray
+    endings: np.ndarray
+    last_observations: np.ndarray  # written only where a segment ends
+    # Per environment, how many columns are done. Each count has a cache line to itself.
+    filled: np.ndarray
+
+    def lines(self, indices: range) -> "Grid":
+        return Grid(*(array[indices.start : indices.stop] for array in vars(self).values()))
+
+    def clear(self) -> None:
+        self.endings[:] = RUNNING
+        self.filled[:] = 0
+
+
+@dataclass(frozen=True)
+class GridLayout:
+    """Where a grid's arrays lie in one block of memory."""
+
+    arrays: tuple[tuple[tuple[int, ...], str], ...]
+
+    @classmethod
+    def of(cls, spaces: Spaces, envs: int, steps: int) -> "GridLayout":
+        observations = (envs, steps, spaces.observations.size), "float32"
+        actions = (envs, steps, spaces.actions.family.action_size), "float32"
+        behaviour = (envs, steps, spaces.actions.family.parameter_size), "float32"
+        rewards = (envs, steps), "float64"
+        endings = (envs, steps), "int8"
+        filled = (envs, _CACHE_LINE // 8), "int64"
+        return cls((observations, actions, behaviour, rewards, endings, observations, filled))
+
+    @property
+    def size(self) -> int:
+        return sum(_padded_bytes(*array) for array in self.arrays)
+
+    def over(self, memory: Any) -> Grid:
+        views, offset = [], 0
+        for shape, dtype in self.arrays:
+            views.append(np.ndarray(shape, dtype, memory, offset))
+            offset += _padded_bytes(shape, dtype)
+        return Grid(*views)
+
+
+def _padded_bytes(shape: tuple[int, ...], dtype: str) -> int:
+    return -(-math.prod(shape) * np.dtype(dtype).itemsize // _CACHE_LINE) * _CACHE_LINE

@@ -1,0 +1,32 @@
+"""Choosing where a world's environments run."""
+
+import math
+
+from surestep.errors import InputError, log
+from surestep.machine import usable_cores
+from surestep.rollout.group import World
+from surestep.rollout.processes import ProcessSampler
+from surestep.rollout.sampler import LocalSampler, Sampler
+from surestep.rollout.worker import Unsendable
+
+
+def fitting_workers(envs: int) -> int:
+    """The fewest workers that finish a batch as early as one on every core would."""
+    return math.ceil(envs / math.ceil(envs / usable_cores()))
+
+
+def open_sampler(world: World, workers: int | None, step_timeout: float | None = None) -> Sampler:
+    """A hung simulator can only be ended in another process, so a timeout always takes one."""
+    count = workers or fitting_workers(world.envs)
+    if count == 1 and step_timeout is None:
+        return LocalSampler(world)
+    try:
+        return ProcessSampler(world, count, step_timeout)
+    except Unsendable as error:
+        problem = f"{world.recipe.label} cannot be sent to a worker process ({error})."
+    if workers or step_timeout:
+        raise InputError(
+            f"{problem} Name it as file.py:callable, or use one worker and no timeout."
+        )
+    log.warning(f"{problem} It runs in this process alone.")
+    return LocalSampler(world)

@@ -1,0 +1,165 @@
+"""Environments in worker processes, which fill one grid in shared memory."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from multiprocessing import connection
+from typing import Any
+
+import cloudpickle
+
+from surestep.errors import EnvError, summary
+from surestep.rollout import worker as worker_module
+from surestep.rollout.grid import FAILED, Grid, GridLayout
+from surestep.rollout.group import MAX_FAILURES_IN_A_ROW, Order, Report, World, unequal_copies
+from surestep.rollout.player import Episode, Match
+from surestep.rollout.position import Position
+from surestep.rollout.sampler import Result, Sampler
+from surestep.rollout.shared_memory import Region, SharedBlock
+from surestep.rollout.worker import Unsendable
+from surestep.rollout.worker_handle import WorkerHandle, WorkerLost
+
+POLL_SECONDS = 0.05
+
+
+class ProcessSampler(Sampler):
+    """The calling process only supervises, so no simulator can crash it or hold up a stop."""
+
+    def __init__(self, world: World, workers: int, step_timeout: float | None = None) -> None:
+        super().__init__(world)
+        if worker_module.is_worker:
+            raise Unsendable("its module starts a run as it is imported")
+        try:
+            self._pickled_world = cloudpickle.dumps(world)
+        except Exception as error:
+            raise Unsendable(summary(error)) from None
+        self._step_timeout = step_timeout
+        self._block = SharedBlock()
+        self._region: Region
+        self._workers: list[WorkerHandle] = []
+        edges = [world.envs * share // workers for share in range(workers + 1)]
+        try:
+            for first, stop in itertools.pairwise(edges):
+                self._workers.append(self._launch(range(first, stop)))
+            self.spaces, *others = self._gather("while starting")
+            for mismatch in filter(None, map(self.spaces.mismatch, others)):
+                raise unequal_copies(world, mismatch)
+        except BaseException:
+            self.close()
+            raise
+
+    def submit(self, job: Callable[[], Result]) -> Callable[[], Result]:
+        if self._step_timeout is not None:  # a job has no pulse, so a hang in it would go unseen
+            return job
+        worker = self._workers[0]
+        worker.call("run", job)
+
+        def wait() -> Result:
+            ((_, reply),) = self._replies([worker])
+            # The job is pure, so it can be done again. The next batch deals with a lost worker.
+            return job() if isinstance(reply, Exception) else reply
+
+        return wait
+
+    def play(self, match: Match) -> list[Episode]:
+        for slot, worker in enumerate(self._workers):
+            # A fixed share each: first come, first served would favour short episodes.
+            worker.call("play", replace(match, episodes=match.episodes[slot :: len(self._workers)]))
+        shares = self._gather("during evaluation")
+        return sorted(itertools.chain(*shares), key=lambda episode: episode.number)
+
+    def close(self) -> None:
+        for worker in self._workers:
+            worker.ask_to_close()
+        for worker in self._workers:
+            worker.finish_closing()
+        self._block.close()
+
+    def _allocate(self, layout: GridLayout) -> Grid:
+        self._region = self._block.region(layout.size)
+        grid = layout.over(self._region.map())
+        grid.clear()
+        return grid
+
+    def _fill(self, grid: Grid, order: Order) -> list[Report]:
+        for worker in self._workers:
+            worker.call("fill", self._region, self._layout, order)
+        reports: dict[range, Report] = {}
+        losses: list[str] = []
+        stalls: dict[range, list[int]] = {worker.indices: [] for worker in self._workers}
+        waiting = list(self._workers)
+        for worker, reply in self._replies(waiting):
+            if isinstance(reply, Exception) and not isinstance(reply, WorkerLost):
+                raise reply
+            if isinstance(reply, Report):
+                reports[worker.indices] = reply
+                continue
+            lines = grid.lines(worker.indices)
+            column = min(int(lines.filled[:, 0].min()), grid.rewards.shape[1] - 1)
+            index = worker.indices[int(lines.filled[:, 0].argmin())]
+            step = order.steps_before + column * self.world.envs + index + 1
+            loss = f"The worker of environment {index} of {self.world.recipe.label} {reply}"
+            losses.append(f"{loss} at step {step:,}.")
+            stalls[worker.indices].append(column)
+            if len(losses) > order.restarts_left or _makes_no_headway(stalls[worker.indices]):
+                raise EnvError(losses[-1])
+            # The episodes under way went with the worker. Those that had ended are in the grid.
+            lines.endings[:, column] = FAILED
+            lines.filled[:, 0] = column + 1
+            successor = self._replace(worker)
+            left = order.restarts_left - len(losses)
+            rest = replace(order, first_column=column + 1, restarts_left=left)
+            successor.call("fill", self._region, self._layout, rest)
+            waiting.append(successor)
+        ordered = [reports[worker.indices] for worker in self._workers]
+        ordered[0].failures.extend(losses)
+        return ordered
+
+    def _restore(self, positions: list[Position | None]) -> list[str | None]:
+        for worker in self._workers:
+            worker.call("restore", positions[worker.indices.start : worker.indices.stop])
+        return list(itertools.chain(*self._gather("while restoring its episodes")))
+
+    def _launch(self, indices: range) -> WorkerHandle:
+        worker = WorkerHandle(indices, self._block, watched=self._step_timeout is not None)
+        worker.call("open", self._pickled_world, indices, worker.pulse_region)
+        return worker
+
+    def _replace(self, lost: WorkerHandle) -> WorkerHandle:
+        successor = self._workers[self._workers.index(lost)] = self._launch(lost.indices)
+        self._gather("while starting again", [successor])
+        return successor
+
+    def _gather(self, when: str, workers: list[WorkerHandle] | None = None) -> list[Any]:
+        """Every worker's reply, in order. Raises only once none is left to read."""
+        workers = workers or self._workers
+        replies = dict(self._replies(list(workers)))
+        for reply in map(replies.get, workers):
+            if isinstance(reply, WorkerLost):
+                raise EnvError(f"A worker for {self.world.recipe.label} {reply} {when}.")
+            if isinstance(reply, Exception):
+                raise reply
+        return [replies[worker] for worker in workers]
+
+    def _replies(self, waiting: list[WorkerHandle]) -> Iterator[tuple[WorkerHandle, Any]]:
+        """Each worker's result or exception as it comes. The caller may add to `waiting`."""
+        while waiting:
+            channels = [worker.channel for worker in waiting if not worker.channel.closed]
+            ready = connection.wait(channels, POLL_SECONDS if len(channels) == len(waiting) else 0)
+            for worker in list(waiting):
+                try:
+                    if worker.channel in ready or worker.channel.closed:
+                        reply = worker.reply()
+                    else:
+                        worker.check_alive(self._step_timeout)
+                        continue
+                except Exception as error:
+                    reply = error
+                waiting.remove(worker)
+                yield worker, reply
+
+
+def _makes_no_headway(columns: list[int]) -> bool:
+    """Whether a worker's successors keep being lost at their very first step."""
+    recent = columns[-MAX_FAILURES_IN_A_ROW - 1 :]
+    return len(recent) > MAX_FAILURES_IN_A_ROW and recent[-1] - recent[0] < len(recent)

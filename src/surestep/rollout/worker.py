@@ -1,0 +1,119 @@
+"""A worker process: it answers its parent's calls, one message per batch."""
+
+import faulthandler
+import os
+import pickle
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from multiprocessing import connection
+from typing import Any
+
+from surestep.errors import InputError, SurestepError, summary
+from surestep.rollout.grid import Grid, GridLayout
+from surestep.rollout.group import EnvGroup, Order, Report, World
+from surestep.rollout.player import Episode, Match
+from surestep.rollout.position import Position
+from surestep.rollout.pulse import Pulse
+from surestep.rollout.shared_memory import Region
+from surestep.spaces import Spaces
+
+is_worker = False
+
+
+class Unsendable(InputError):
+    """The environment cannot be made in another process."""
+
+
+class Host:
+    """The calls that a worker answers."""
+
+    def __init__(self) -> None:
+        self.group: EnvGroup
+        self._mapped: tuple[Region, GridLayout] | None = None
+        self._grid: Grid
+
+    def open(self, pickled_world: bytes, indices: range, pulse: Region | None) -> Spaces:
+        try:
+            world: World = pickle.loads(pickled_world)
+        except Exception as error:
+            raise Unsendable(summary(error)) from None
+        self.group = EnvGroup(world, indices, Pulse(pulse.map()) if pulse else None)
+        return self.group.spaces
+
+    def fill(self, region: Region, layout: GridLayout, order: Order) -> Report:
+        if self._mapped != (region, layout):
+            self._mapped = region, layout
+            self._grid = layout.over(region.map()).lines(self.group.indices)
+        return self.group.fill(self._grid, order)
+
+    def restore(self, positions: list[Position | None]) -> list[str | None]:
+        return self.group.restore(positions)
+
+    def play(self, match: Match) -> list[Episode]:
+        return self.group.play(match)
+
+    def run(self, job: Callable[[], Any]) -> Any:
+        return job()
+
+
+def main(handle: int) -> None:
+    global is_worker
+    is_worker = True
+    _follow_the_parent()
+    if sys.platform == "win32":
+        channel = connection.PipeConnection(handle)
+    else:
+        os.set_inheritable(handle, False)  # a simulator's child would hide this worker's death
+        channel = connection.Connection(handle)
+    host = Host()
+    try:
+        while True:
+            request = channel.recv_bytes()
+            channel.send(_answer(host, request))
+    except (EOFError, OSError):
+        pass  # the parent has hung up
+    finally:
+        if hasattr(host, "group"):
+            host.group.close()
+
+
+def _answer(host: Host, request: bytes) -> tuple[Any, Exception | None]:
+    try:
+        method, arguments = pickle.loads(request)
+        return getattr(host, method)(*arguments), None
+    except SurestepError as error:
+        return None, error
+    except Exception:
+        return None, RuntimeError(f"A worker failed:\n{traceback.format_exc()}")
+
+
+def _follow_the_parent() -> None:
+    """Leave stopping to the parent, and never outlive it."""
+    faulthandler.enable()
+    # A scheduler signals every process of a job, and the parent must save first. These are
+    # handlers, because a simulator's own children would inherit SIG_IGN.
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, lambda *_: None)
+    if sys.platform != "win32":
+        signal.signal(signal.SIGHUP, lambda *_: sys.exit(0))  # the parent ends a busy worker so
+
+    # Standard input is a pipe that the parent never writes to: it ends when the parent does.
+    lifeline = os.dup(0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    if sys.platform == "linux":
+        import fcntl
+
+        # The kernel then ends the process group by SIGIO, even if hung code holds the GIL.
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+
+    def exit_with_the_parent() -> None:
+        os.read(lifeline, 1)
+        if sys.platform != "win32":
+            os.killpg(os.getpid(), signal.SIGKILL)
+        os._exit(1)
+
+    threading.Thread(target=exit_with_the_parent, daemon=True).start()

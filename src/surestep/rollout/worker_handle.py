@@ -1,0 +1,128 @@
+"""The parent's end of one worker process."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from multiprocessing import Pipe
+from typing import Any
+
+import cloudpickle
+
+from surestep.machine import ONE_THREAD
+from surestep.rollout.pulse import Pulse
+from surestep.rollout.shared_memory import Region, SharedBlock
+
+# A fresh interpreter: a fork is unsafe once threads run, and multiprocessing's spawn would run
+# the user's script again.
+_BOOT = (
+    "import json, sys; sys.path[:] = json.loads(sys.argv.pop()); "
+    "from surestep.rollout.worker import main; main(int(sys.argv.pop()))"
+)
+SECONDS_TO_CLOSE = 10.0
+SECONDS_TO_CLOSE_IF_BUSY = 1.0
+
+
+class WorkerLost(Exception):
+    """The process died or hung."""
+
+
+class WorkerHandle:
+    def __init__(self, indices: range, grid_block: SharedBlock, watched: bool) -> None:
+        self.indices = indices
+        self.is_busy = False
+        self.pulse_region: Region | None = None
+        self.pulse: Pulse | None = None
+        self._pulse_block = SharedBlock()
+        if watched:
+            self.pulse_region = self._pulse_block.region(Pulse.BYTES)
+            self.pulse = Pulse(self.pulse_region.map())
+        self.channel, theirs = Pipe()
+        with theirs:
+            shared = [grid_block.descriptor, self._pulse_block.descriptor]
+            self._process = _launch(theirs.fileno(), shared)
+
+    def call(self, method: str, *arguments: Any) -> None:
+        """Send a request. If the worker is dead, `reply` will say so."""
+        request = cloudpickle.dumps((method, arguments))
+        self.is_busy = True
+        if self.pulse:
+            self.pulse.start_watch()
+        with suppress(OSError):
+            self.channel.send_bytes(request)
+
+    def reply(self) -> Any:
+        try:
+            result, error = self.channel.recv()
+        except (EOFError, OSError):
+            raise WorkerLost(self._cause_of_death()) from None
+        self.is_busy = False
+        if error is not None:
+            raise error
+        return result
+
+    def check_alive(self, step_timeout: float | None) -> None:
+        # A fork of the worker keeps the channel open, so its silence proves nothing.
+        if self._process.poll() is not None:
+            raise WorkerLost(self._cause_of_death())
+        if self.pulse and step_timeout and self.pulse.has_stopped(step_timeout):
+            self.kill()
+            raise WorkerLost(f"hung past the step timeout of {step_timeout:g} s")
+
+    def ask_to_close(self) -> None:
+        self.channel.close()
+        if self.is_busy and sys.platform != "win32":
+            self._process.send_signal(signal.SIGHUP)
+
+    def finish_closing(self) -> None:
+        """Give its environments time to close, then end it and all that it started."""
+        try:
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(SECONDS_TO_CLOSE_IF_BUSY if self.is_busy else SECONDS_TO_CLOSE)
+        finally:
+            self.kill()
+
+    def kill(self) -> None:
+        assert self._process.stdin is not None
+        if self._process.stdin.closed:
+            return
+        if sys.platform != "win32":
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.kill()
+        self._process.wait()
+        self._process.stdin.close()
+        self.channel.close()
+        self._pulse_block.close()
+
+    def _cause_of_death(self) -> str:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(SECONDS_TO_CLOSE_IF_BUSY)
+        self.kill()
+        status = self._process.returncode
+        if status >= 0:
+            return f"exited with status {status}"
+        names = {int(number): number.name for number in signal.Signals}
+        return f"was killed by {names.get(-status, f'signal {-status}')}"
+
+
+def _launch(channel: int, shared: list[int]) -> "subprocess.Popen[bytes]":
+    inheritance: dict[str, Any]
+    if sys.platform == "win32":
+        os.set_handle_inheritable(channel, True)
+        inheritance = {
+            "startupinfo": subprocess.STARTUPINFO(lpAttributeList={"handle_list": [channel]}),
+            "creationflags": subprocess.CREATE_NEW_PROCESS_GROUP,
+        }
+    else:
+        # In its own session it gets no Ctrl-C, and can be ended along with its children.
+        inheritance = {"pass_fds": [channel, *shared], "start_new_session": True}
+    path = json.dumps([str(entry) for entry in sys.path])
+    return subprocess.Popen(
+        [sys.executable, "-P", "-c", _BOOT, str(channel), path],
+        stdin=subprocess.PIPE,
+        env={**os.environ, **ONE_THREAD},
+        **inheritance,
+    )

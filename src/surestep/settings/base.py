@@ -1,0 +1,35 @@
+"""What all settings classes share: they are frozen, and their errors read as sentences."""
+
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from surestep.errors import InputError, brief, nearest
+
+
+def setting(default: Any, description: str, placeholder: str = "X") -> Any:
+    """A field. `placeholder` stands for its value in `--help`."""
+    return Field(default, description=description, title=placeholder)
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    def __init__(self, /, **values: Any) -> None:
+        for name in values.keys() - type(self).model_fields:
+            raise unknown_setting(name, list(type(self).model_fields))
+        try:
+            super().__init__(**values)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            name = str(problem["loc"][0])
+            wanted = problem["msg"].removeprefix("Value error, ").removeprefix("Input should be ")
+            raise InputError(f"{name} must be {wanted}; got {brief(values[name])}.") from None
+
+    def replace(self, **changes: Any) -> Self:
+        return type(self)(**{**dict(self), **changes})
+
+
+def unknown_setting(name: str, known: list[str]) -> InputError:
+    hint = nearest(name, known) or " `surestep train --help` lists the settings."
+    return InputError(f"There is no setting {brief(name)}.{hint}")

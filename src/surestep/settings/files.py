@@ -1,0 +1,77 @@
+"""Reading TOML and JSON settings files, however an editor saved them."""
+
+import codecs
+import json
+import os
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from surestep.errors import InputError, brief
+
+MAX_FILE_BYTES = 256 * 1024
+MAX_NESTING = 16
+
+
+def read_settings_file(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """The file's top-level table, with keys and values as written."""
+    path = Path(path).expanduser()
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read the settings file {path}: {error.strerror}.") from None
+    if len(raw) > MAX_FILE_BYTES:
+        raise InputError(f"{path} is over {MAX_FILE_BYTES // 1024} KiB: too large for settings.")
+    text = _decode(raw).replace("\r\n", "\n").replace("\r", "\n")
+    is_json = path.suffix.lower() in (".json", ".json5", ".jsonc") or text.lstrip()[:1] in (
+        "{",
+        "/",
+    )
+    try:
+        table = _parse_json(text) if is_json else tomllib.loads(text)
+        if _nests_deeper(table, MAX_NESTING):
+            raise RecursionError
+    except RecursionError:
+        raise InputError(f"{path} nests more than {MAX_NESTING} levels deep.") from None
+    except ValueError as error:
+        problem = str(error).replace("<string>:", "line ")
+        raise InputError(
+            f"{path} is not valid {'JSON' if is_json else 'TOML'}: {problem}"
+        ) from None
+    if not isinstance(table, dict):
+        raise InputError(f"{path} must hold names and their values; it holds {brief(table)}.")
+    return table
+
+
+def _decode(raw: bytes) -> str:
+    # JSON's rule finds UTF-16 and UTF-32, with or without a BOM, in any text that starts in ASCII.
+    try:
+        return raw.decode(json.detect_encoding(raw)).lstrip("\ufeff")
+    except UnicodeDecodeError:
+        return raw.removeprefix(codecs.BOM_UTF8).decode("cp1252", errors="replace")
+
+
+def _parse_json(text: str) -> Any:
+    try:
+        return json.loads(text, object_pairs_hook=_without_repeats)
+    except json.JSONDecodeError:
+        import json5  # reads comments and trailing commas, but slowly
+
+        return json5.loads(text, object_pairs_hook=_without_repeats)
+
+
+def _without_repeats(pairs: Any) -> dict[str, Any]:
+    table: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in table:
+            raise ValueError(f"{brief(key)} is given twice")
+        table[key] = value
+    return table
+
+
+def _nests_deeper(value: Any, levels: int) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    children = value.values() if isinstance(value, dict) else value
+    return levels == 0 or any(_nests_deeper(child, levels - 1) for child in children)

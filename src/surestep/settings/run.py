@@ -1,0 +1,88 @@
+"""The settings of a run and of an evaluation, apart from the algorithm's."""
+
+from typing import Annotated, Any, Literal
+
+from surestep.settings.base import Settings, setting
+from surestep.settings.values import (
+    AnyCase,
+    Count,
+    Duration,
+    OneOrMany,
+    PositiveCount,
+    Seed,
+    within,
+)
+
+MAX_ENVS = 4096
+Copies = Annotated[Count, within(1, MAX_ENVS)]
+
+
+class EnvSettings(Settings):
+    """How to make one copy of the environment. From Python, objects may stand for the names."""
+
+    env: Any = setting(
+        None, "A Gymnasium id, module:Id-v0, package.module:callable or file.py:callable.", "ENV"
+    )
+    env_args: dict[str, Any] = setting(
+        {}, "An argument for the environment: a TOML value, else a string. Repeatable.", "K=V"
+    )
+    wrappers: Annotated[tuple[Any, ...], OneOrMany] = setting(
+        (), "A callable that wraps the environment. Repeatable.", "FILE.py:NAME"
+    )
+    max_episode_steps: PositiveCount | None = setting(
+        None, "Truncate episodes at this length. Default: the environment's own limit.", "N"
+    )
+
+
+class Experiment(Settings):
+    """What decides a run's result, besides the environment and the algorithm."""
+
+    steps: PositiveCount = setting(
+        1_000_000, "The run's total, rounded down to a multiple of envs.", "N"
+    )
+    seed: Seed = setting(0, "The source of all randomness.", "S")
+    envs: Copies | None = setting(
+        None, "Copies of the environment. Default: 8, or 1 for a ready-made instance.", "E"
+    )
+    fast: bool = setting(True, "Use the tuned path. Without it, plain PyTorch autograd.")
+    eval_every: PositiveCount | None = setting(
+        None, "Evaluate every N steps and at the end; log eval_return and keep best.zip.", "N"
+    )
+    eval_episodes: Annotated[Count, within(1, 1_000_000)] = setting(
+        10, "Episodes in each of those evaluations.", "N"
+    )
+    log_info: Annotated[tuple[str, ...], OneOrMany] = setting(
+        (), "Log the mean of info[KEY] at episode ends as info/KEY. Repeatable.", "KEY"
+    )
+
+
+class Operation(Settings):
+    """Where and how a run is carried out. `resume` may change these."""
+
+    workers: Copies | None = setting(
+        None,
+        "Processes that step environments; 1 is the calling process. Default: fits the cores.",
+        "W",
+    )
+    device: Annotated[Literal["cpu"], AnyCase] = setting("cpu", "Where the learner runs.", "D")
+    checkpoint_every: Duration = setting(60.0, "Time between checkpoints, such as 10m.", "T")
+    max_time: Duration | None = setting(None, "Save and stop within this time, such as 23h.", "T")
+    on_env_error: Annotated[Literal["stop", "restart"], AnyCase] = setting(
+        "stop",
+        "When an environment fails: save and stop, or drop its episode and go on.",
+        "stop|restart",
+    )
+    max_env_restarts: Annotated[Count, within(0)] = setting(
+        100, "With restart, stop after this many failures.", "N"
+    )
+    step_timeout: Duration | None = setting(
+        None, "A step or reset that takes longer is a failure. Default: no limit.", "T"
+    )
+
+
+class EvalSettings(Settings):
+    episodes: Annotated[Count, within(1, 1_000_000)] = setting(10, "Episodes to play.", "N")
+    seed: Seed = setting(0, "Decides where the episodes start.", "S")
+    stochastic: bool = setting(False, "Sample actions. Without it, take the most likely one.")
+    workers: Copies = setting(1, "Processes that share the episodes.", "W")
+    render: bool = setting(False, "Show the episodes, in a window or as text.")

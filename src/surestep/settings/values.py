@@ -1,0 +1,105 @@
+"""Types of settings that accept what people type: 1M, 1e6, "0.99", 23h, 64x64."""
+
+import re
+from decimal import Decimal, InvalidOperation
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator
+
+MAX_LAYER_WIDTH = 4096
+MAX_LAYERS = 8
+_MULTIPLES = {"k": 10**3, "m": 10**6, "g": 10**9, "b": 10**9}
+_SECONDS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+_DURATION_PART = r"(\d+(?:\.\d*)?|\.\d+)\s*(ms|sec|min|s|m|h|d)\s*"
+
+
+def parse_count(value: Any) -> int:
+    text = str(value).strip().lower()
+    if re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+", text):
+        text = text.replace(",", "")
+    multiple = _MULTIPLES.get(text[-1:], 1)
+    try:
+        number = Decimal(text[:-1] if multiple > 1 else text)
+        if number.is_finite() and number.adjusted() < 20 and (number * multiple) % 1 == 0:
+            return int(number * multiple)
+    except InvalidOperation:
+        pass
+    raise ValueError("a whole number of at most 20 digits, such as 2048, 500k, 1M or 1e6")
+
+
+def parse_number(value: Any) -> float:
+    try:
+        # Through text, so that True is refused and float32(0.99) is 0.99.
+        number = float(str(value))
+    except ValueError:
+        number = float("nan")
+    if number - number != 0:
+        raise ValueError("a finite number, such as 0.99 or 1e-3")
+    return number
+
+
+def parse_duration(value: Any) -> float:
+    text = str(value).strip().lower()
+    if re.fullmatch(r"\d+:\d\d:\d\d", text):
+        text = "{}h{}m{}s".format(*text.split(":"))
+    if re.fullmatch(f"(?:{_DURATION_PART})+", text):
+        parts = re.findall(_DURATION_PART, text)
+        return sum(float(amount) * _SECONDS[unit] for amount, unit in parts)
+    try:
+        return parse_number(text)
+    except ValueError:
+        raise ValueError("a time, such as 90 (seconds), 30s, 10m, 1h30m or 23:00:00") from None
+
+
+def parse_widths(value: Any) -> tuple[int, ...]:
+    try:
+        widths = tuple(map(parse_count, re.findall(r"[^\s,x\[\]()'\"]+", _as_text(value))))
+    except ValueError:
+        widths = (0,)
+    if len(widths) > MAX_LAYERS or not all(1 <= width <= MAX_LAYER_WIDTH for width in widths):
+        raise ValueError(
+            f"at most {MAX_LAYERS} layer widths from 1 to {MAX_LAYER_WIDTH}, such as 64,64"
+        )
+    return widths
+
+
+def _as_text(value: Any) -> str:
+    return ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _choice(value: Any) -> Any:
+    return value.strip().lower().replace("-", "_") if isinstance(value, str) else value
+
+
+def within(low: float, high: float | None = None, *, exclusive: str = "") -> AfterValidator:
+    """A range whose error states the whole range. `exclusive` names ends: "low", "high"."""
+    open_low, open_high = "low" in exclusive, "high" in exclusive
+    wanted = f"{'above' if open_low else 'at least'} {low:,}"
+    if high is not None:
+        wanted += f" and {'below' if open_high else 'at most'} {high:,}"
+
+    def check(value: float) -> float:
+        too_low = value <= low if open_low else value < low
+        too_high = high is not None and (value >= high if open_high else value > high)
+        if too_low or too_high:
+            raise ValueError(wanted)
+        return value
+
+    return AfterValidator(check)
+
+
+Count = Annotated[int, BeforeValidator(parse_count)]
+PositiveCount = Annotated[Count, within(1)]
+Seed = Annotated[Count, within(0, 2**63 - 1)]
+Number = Annotated[float, BeforeValidator(parse_number)]
+PositiveNumber = Annotated[Number, within(0, exclusive="low")]
+Fraction = Annotated[Number, within(0, 1)]
+PositiveFraction = Annotated[Number, within(0, 1, exclusive="low")]
+Duration = Annotated[float, BeforeValidator(parse_duration), within(0, exclusive="low")]
+Widths = Annotated[tuple[int, ...], BeforeValidator(parse_widths)]
+OneOrMany = BeforeValidator(_listed)
+AnyCase = BeforeValidator(_choice)

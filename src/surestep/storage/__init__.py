@@ -1,0 +1,1 @@
+"""Files: archives of arrays, and the run folder."""

@@ -1,0 +1,114 @@
+"""The container of agent files and checkpoints: a zip of JSON facts and safetensors arrays."""
+
+import io
+import json
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from surestep import __version__
+from surestep.errors import InputError, brief, summary
+from surestep.storage.atomic import write_atomically
+
+FORMAT = "surestep"
+FORMAT_VERSION = 1
+FACTS, ARRAYS = "agent.json", "arrays.safetensors"
+MAX_FACTS_BYTES = 16 * 2**20
+# surestep does not compress, but a user may have zipped a file anew.
+MAX_GROWTH, ALWAYS_ALLOWED_BYTES = 20, 32 * 2**20
+
+
+@dataclass(frozen=True)
+class Archive:
+    facts: dict[str, Any]
+    arrays: dict[str, np.ndarray]
+
+    def add(self, prefix: str, arrays: dict[str, np.ndarray]) -> None:
+        self.arrays.update({f"{prefix}/{name}": array for name, array in arrays.items()})
+
+    def under(self, prefix: str) -> dict[str, np.ndarray]:
+        return {
+            name.removeprefix(f"{prefix}/"): array
+            for name, array in self.arrays.items()
+            if name.startswith(f"{prefix}/")
+        }
+
+    def write(self, path: Path) -> None:
+        header = {"format": FORMAT, "format_version": FORMAT_VERSION, "written_by": __version__}
+        facts = json.dumps({**header, **self.facts}, indent=1, default=lambda array: array.tolist())
+        arrays = {name: np.asarray(array, order="C") for name, array in self.arrays.items()}
+        content = io.BytesIO()
+        with zipfile.ZipFile(content, "w") as file:
+            # A ZipInfo carries no date, so equal agents make equal files.
+            file.writestr(zipfile.ZipInfo(FACTS), facts)
+            file.writestr(zipfile.ZipInfo(ARRAYS), safetensors.numpy.save(arrays))
+        write_atomically(path, content.getvalue())
+
+    @classmethod
+    def read(cls, path: Path) -> "Archive":
+        try:
+            source = path.open("rb")
+        except OSError as error:
+            raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+        with source, damaged_if_unusable(path):
+            if not zipfile.is_zipfile(source):
+                source.seek(0)
+                if b"PK\x03\x04".startswith(source.read(4)):
+                    raise InputError(f"{path} is truncated: the end of the file is missing.")
+                raise _foreign(path)
+            with zipfile.ZipFile(source) as file:
+                _check_contents(file, path)
+                facts = json.loads(_member(file, FACTS))
+                _check_format(facts, path)
+                return cls(facts, safetensors.numpy.load(_member(file, ARRAYS)))
+
+
+@contextmanager
+def damaged_if_unusable(path: Path) -> Iterator[None]:
+    """Whatever goes wrong while a file's contents are taken apart is the file's fault."""
+    try:
+        yield
+    except InputError as error:
+        raise (error if str(path) in str(error) else InputError(f"{path}: {error}")) from None
+    except Exception as error:
+        raise InputError(f"{path} is damaged ({summary(error)[:200]}).") from error
+
+
+def _foreign(path: Path) -> InputError:
+    return InputError(f"{path} is not a surestep agent file.")
+
+
+def _check_contents(file: zipfile.ZipFile, path: Path) -> None:
+    sizes = {member.filename: member.file_size for member in file.infolist()}
+    if FACTS not in sizes:
+        raise _foreign(path)
+    unpacked = sum(sizes.values())
+    allowed = max(ALWAYS_ALLOWED_BYTES, MAX_GROWTH * path.stat().st_size)
+    if unpacked > allowed or sizes[FACTS] > MAX_FACTS_BYTES:
+        raise InputError(
+            f"{path} would unpack to {unpacked / 1e6:,.0f} MB: too large to be an agent."
+        )
+
+
+def _check_format(facts: Any, path: Path) -> None:
+    if not isinstance(facts, dict) or facts.get("format") != FORMAT:
+        raise _foreign(path)
+    if facts["format_version"] > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has the newer format {brief(facts['format_version'])}; surestep {__version__} "
+            f"reads up to {FORMAT_VERSION}. Upgrade surestep."
+        )
+
+
+def _member(file: zipfile.ZipFile, name: str) -> bytes:
+    member = file.getinfo(name)
+    if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise ValueError("unsupported compression")  # zipfile cannot bound what the others unpack
+    with file.open(member) as stream:
+        return stream.read(member.file_size)  # bounded even if the stated size is a lie

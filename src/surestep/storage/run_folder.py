@@ -1,0 +1,76 @@
+"""The files of a run, and who may write them."""
+
+import itertools
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from surestep.errors import InputError
+from surestep.storage.atomic import PARTIAL_FILES
+
+
+class RunFolder:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser()
+        # Absolute, because a simulator may change the working folder.
+        self._root = root = self.path.absolute()
+        self.settings = root / "settings.toml"
+        self.metrics = root / "metrics.jsonl"
+        self.agent = root / "agent.zip"
+        self.best = root / "best.zip"
+        self.checkpoint = root / "checkpoint.zip"
+        self.curve = root / "curve.png"
+
+    @classmethod
+    def unused(cls, label: str) -> "RunFolder":
+        """runs/LABEL, or runs/LABEL-2 and so on. Made at once, so that no other job picks it."""
+        stem = re.sub(r"[^\w.-]+", "-", label).strip("-.")[:80] or "run"
+        names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
+        while True:
+            folder = cls(Path("runs", next(names)))
+            with folder._usable():
+                folder.path.parent.mkdir(exist_ok=True)
+                try:
+                    folder.path.mkdir()
+                except FileExistsError:
+                    continue
+            return folder
+
+    def holds_run(self) -> bool:
+        files = (self.settings, self.metrics, self.agent, self.best, self.checkpoint, self.curve)
+        return any(map(os.path.exists, files))
+
+    def refuse_if_taken(self) -> None:
+        if self.holds_run():
+            raise InputError(
+                f"{self.path} already holds a run. Pass --resume to continue it, or another --out."
+            )
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Be the only writer. The system frees the lock when its holder dies."""
+        import filelock
+
+        with self._usable():
+            self._root.mkdir(parents=True, exist_ok=True)
+            lock = filelock.FileLock(self._root / ".lock")
+            try:
+                lock.acquire(timeout=0)
+            except filelock.Timeout:
+                raise InputError(f"Another process is already training in {self.path}.") from None
+        try:
+            for leftover in self._root.glob(PARTIAL_FILES):
+                leftover.unlink(missing_ok=True)
+            yield
+        finally:
+            lock.release()
+
+    @contextmanager
+    def _usable(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            reason = "It is a file" if isinstance(error, FileExistsError) else error.strerror
+            raise InputError(f"Cannot use {self.path} as a run folder: {reason}.") from None

@@ -1,0 +1,165 @@
+"""Collect, learn, log; until the steps are spent or something says stop."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from surestep.agent import Agent
+from surestep.errors import EnvError, log
+from surestep.evaluation import CAP_NOTICE, Evaluation
+from surestep.rollout.group import Order
+from surestep.rollout.player import Match
+from surestep.rollout.sampler import Rollout, Sampler
+from surestep.settings.plan import Plan
+from surestep.storage.metrics import Row
+from surestep.training.checkpoint import RunState
+from surestep.training.recorder import Recorder
+from surestep.training.stopping import Reason, Stop, Stopper
+
+Callback = Callable[[Row, Agent], object]
+
+
+class Observer:
+    """Hears what the loop has done. Override what is of interest."""
+
+    def on_row(self, row: Row) -> None:
+        """After each update."""
+
+    def on_save(self) -> None:
+        """After each checkpoint that has rows to show."""
+
+
+@dataclass
+class Trainer:
+    plan: Plan
+    agent: Agent
+    sampler: Sampler
+    state: RunState
+    stopper: Stopper
+    recorder: Recorder | None = None
+    callback: Callback | None = None
+    observers: Sequence[Observer] = ()
+
+    def __post_init__(self) -> None:
+        self.restarts = 0
+        self._started = time.monotonic() - self.state.seconds
+        self._at_boundary = True
+        self._notices: set[str] = set()
+
+    @property
+    def total(self) -> int:
+        steps = self.plan.experiment.steps
+        return steps - steps % self.sampler.world.envs
+
+    def steps_so_far(self) -> int:
+        """With those of the batch under way. Any thread may ask."""
+        return self.state.steps + self.sampler.steps_in_flight()
+
+    def run(self) -> Reason:
+        """Train. However this ends, the last update's boundary is saved."""
+        self._save()
+        try:
+            while self.state.steps < self.total:
+                if self._update() is False and self.state.steps < self.total:
+                    return Reason.CALLBACK
+                if self.recorder and self.recorder.checkpoint_is_due:
+                    self._save()
+            return Reason.FINISHED
+        except Stop as stop:
+            return stop.reason
+        finally:
+            if self._at_boundary:
+                self._save()
+
+    def _update(self) -> bool:
+        """One batch. Returns False if the callback asks to stop."""
+        state, learner, envs = self.state, self.agent.learner, self.sampler.world.envs
+        steps_per_env = max(1, min(learner.steps_wanted(), self.total - state.steps) // envs)
+        with self.stopper.interruptible():
+            rollout = self.sampler.collect(self._order(), steps_per_env)
+        for failure in rollout.failures:
+            self.restarts += 1
+            log.warning(f"{failure} Its episode is dropped, and it starts anew.")
+
+        self._at_boundary = False
+        learner.progress = state.steps / self.total
+        state.steps += steps_per_env * envs
+        state.episodes += len(rollout.episode_returns)
+        state.positions = rollout.positions
+        if not len(rollout.batch):  # every episode in it failed
+            self._at_boundary = True
+            return True
+        metrics = self.agent.learn(rollout.batch, self.sampler.submit)
+        row = {**self._rollout_metrics(rollout), **metrics}
+        try:
+            self._evaluate_if_due(row)
+            answer = self.callback(row, self.agent) if self.callback else None
+        finally:
+            if self.recorder:
+                self.recorder.log(row)
+            self._at_boundary = True
+        for observer in self.observers:
+            observer.on_row(row)
+        return answer is not False and answer is not np.False_
+
+    def _order(self) -> Order:
+        operation = self.plan.operation
+        allowed = operation.max_env_restarts if operation.on_env_error == "restart" else 0
+        return Order(self.agent.actor(), self.state.steps, restarts_left=allowed - self.restarts)
+
+    def _rollout_metrics(self, rollout: Rollout) -> Row:
+        ended = len(rollout.episode_returns) > 0
+        row = {
+            "steps": self.state.steps,
+            "seconds": time.monotonic() - self._started,
+            "episodes": self.state.episodes,
+            "reward_per_step": float(rollout.batch.rewards.mean()),
+            "episode_return": float(rollout.episode_returns.mean()) if ended else None,
+            "episode_length": float(rollout.episode_lengths.mean()) if ended else None,
+        }
+        for key in self.plan.experiment.log_info:
+            values = rollout.infos.get(key)
+            row[f"info/{key}"] = statistics.fmean(values) if values else None
+            if ended and not values:
+                self._notice_once(f"Episodes ended without {key!r} in their info.")
+        return row
+
+    def _evaluate_if_due(self, row: Row) -> None:
+        experiment, state = self.plan.experiment, self.state
+        every = experiment.eval_every
+        if not every:
+            return
+        if state.steps // every == state.evaluated_at // every and state.steps < self.total:
+            return
+        match = Match(self.agent.actor(), range(experiment.eval_episodes), experiment.seed)
+        try:
+            with self.stopper.interruptible():
+                result = Evaluation.of(self.sampler.play(match))
+        except EnvError as error:
+            if self._order().restarts_left <= 0:
+                raise
+            self.restarts += 1
+            log.warning(f"{error} The evaluation is put off to the next update.")
+            return
+        if result.capped:
+            self._notice_once(CAP_NOTICE)
+        row["eval_return"], state.evaluated_at = result.mean, state.steps
+        if state.best_return is None or result.mean > state.best_return:
+            if self.recorder:
+                self.agent.save(self.recorder.folder.best)
+            state.best_return = result.mean
+
+    def _save(self) -> None:
+        self.state.seconds = time.monotonic() - self._started
+        if self.recorder:
+            self.recorder.save(self.agent, self.state)
+            for observer in self.observers if self.state.steps else ():
+                observer.on_save()
+
+    def _notice_once(self, text: str) -> None:
+        if text not in self._notices:
+            self._notices.add(text)
+            log.warning(text)

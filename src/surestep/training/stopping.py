@@ -1,0 +1,90 @@
+"""Ctrl-C, SIGTERM and the time limit: they cut a rollout short, but never an update or a save."""
+
+import _thread
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import Enum
+from typing import Any, Self
+
+# A repeated Ctrl-C this long after the first one no longer waits.
+PATIENCE_SECONDS = 5.0
+
+
+class Reason(Enum):
+    FINISHED = "finished"
+    CALLBACK = "the callback"
+    TIME_LIMIT = "the time limit"
+    SIGINT = "Ctrl-C"
+    SIGTERM = "SIGTERM"
+
+
+class Stop(BaseException):
+    """Not an Exception, so that a simulator's own `except Exception` lets it through."""
+
+    def __init__(self, reason: Reason) -> None:
+        self.reason = reason
+
+
+class Stopper:
+    def __init__(self, max_time: float | None) -> None:
+        self.reason: Reason | None = None
+        self._asked_at: float | None = None
+        self._interrupts: set[Reason] = set()
+        self._previous: dict[signal.Signals, Any] = {}
+        self._timer: threading.Timer | None = None
+        if max_time is not None:
+            time_to_save = min(max(0.02 * max_time, 2.5), 60.0, max_time / 2)
+            wait = min(max_time - time_to_save, threading.TIMEOUT_MAX)
+            self._timer = threading.Timer(wait, self._on_time_limit)
+            self._timer.daemon = True
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                self._previous[number] = signal.signal(number, self._on_signal)
+        if self._timer:
+            self._timer.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer.join()
+        for number, handler in self._previous.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    @contextmanager
+    def interruptible(self, *, by_time_limit: bool = True) -> Iterator[None]:
+        """Work that may be dropped at any point, by raising Stop."""
+        try:
+            self._interrupts = set(Reason) - (set() if by_time_limit else {Reason.TIME_LIMIT})
+            self._interrupt()
+            yield
+        finally:
+            self._interrupts = set()
+
+    def _interrupt(self) -> None:
+        if self.reason is not None and self.reason in self._interrupts:
+            self._interrupts = set()  # once: cleaning up must not be cut short in turn
+            raise Stop(self.reason)
+
+    def _on_signal(self, number: int, _: object) -> None:
+        now = time.monotonic()
+        self._asked_at = self._asked_at or now
+        if number == signal.SIGINT and now - self._asked_at > PATIENCE_SECONDS:
+            raise KeyboardInterrupt
+        self.reason = self.reason or (Reason.SIGINT if number == signal.SIGINT else Reason.SIGTERM)
+        self._interrupt()
+
+    def _on_time_limit(self) -> None:
+        if self.reason is not None:
+            return
+        self.reason = Reason.TIME_LIMIT
+        if self._previous and hasattr(signal, "pthread_kill"):
+            # A real signal also wakes a step that is asleep or waiting on a socket.
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+        elif self._previous:
+            _thread.interrupt_main()
