@@ -149,9 +149,10 @@ def _key_and_value(text: str) -> tuple[str, Any]:
     # As a string, Python's False would count as true.
     spelled = value.lower() if value in ("True", "False") else re.sub(r"^(-?)\.", r"\g<1>0.", value)
     try:
-        return key.strip(), tomllib.loads(f"value = {spelled}")["value"]
+        (parsed,) = tomllib.loads(f"value = {spelled}").values()
     except (ValueError, RecursionError):
-        return key.strip(), value
+        parsed = value
+    return key.strip(), parsed
 
 
 def _tidied(arguments: Sequence[str]) -> list[str]:

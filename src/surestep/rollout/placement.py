@@ -18,6 +18,8 @@ def fitting_workers(envs: int) -> int:
 def open_sampler(world: World, workers: int | None, step_timeout: float | None = None) -> Sampler:
     """A hung simulator can only be ended in another process, so a timeout always takes one."""
     count = workers or fitting_workers(world.envs)
+    if world.envs:  # an evaluation has none but the one that each worker makes for it
+        count = min(count, world.envs)
     if count == 1 and step_timeout is None:
         return LocalSampler(world)
     try:

@@ -1,0 +1,60 @@
+"""Timing a command from its start, and watching the memory of all its processes."""
+
+import os
+import subprocess
+import tempfile
+import threading
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).parent.parent
+
+
+@dataclass
+class Measurement:
+    seconds: float = 0.0
+    peak_mb: float = 0.0  # resident memory, summed over the processes
+    largest_child_mb: float = 0.0
+    lines: list[str] = field(default_factory=list)
+
+
+def measure(*command: object, until: str | None = None) -> Measurement:
+    """The clock stops when the command prints the line `until`, or else when it has exited."""
+    result, stopped = Measurement(), threading.Event()
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as errors:
+        start = time.perf_counter()
+        with subprocess.Popen(
+            list(map(str, command)),
+            cwd=folder,
+            env={**os.environ, "PYTHONPATH": str(ROOT)},
+            stdout=subprocess.PIPE,
+            stderr=errors,
+            text=True,
+        ) as process:
+            watcher = threading.Thread(target=_watch, args=(process.pid, result, stopped))
+            watcher.start()
+            for line in process.stdout:
+                result.lines.append(line.strip())
+                if line.strip() == until:
+                    result.seconds = time.perf_counter() - start
+                    stopped.set()
+        result.seconds = result.seconds or time.perf_counter() - start
+        stopped.set()
+        watcher.join()
+        if process.returncode:
+            errors.seek(0)
+            raise SystemExit(f"{command} failed:\n{errors.read()}")
+    return result
+
+
+def _watch(pid: int, result: Measurement, stopped: threading.Event) -> None:
+    while not stopped.wait(0.2):
+        with suppress(psutil.Error):
+            parent = psutil.Process(pid)
+            children = [child.memory_info().rss / 1e6 for child in parent.children(recursive=True)]
+            result.peak_mb = max(result.peak_mb, parent.memory_info().rss / 1e6 + sum(children))
+            result.largest_child_mb = max([result.largest_child_mb, *children])

@@ -1,0 +1,47 @@
+"""What the defaults learn: the final agent's mean return over 20 episodes, for several seeds.
+
+python -m benchmarks.returns [TASK ...] [--seeds 0 1 2] [--set gamma=0.99]
+"""
+
+import argparse
+import statistics
+from concurrent.futures import ProcessPoolExecutor
+
+import surestep as ss
+from surestep.machine import usable_cores
+
+STEPS = {
+    "CartPole-v1": 50_000,
+    "Pendulum-v1": 200_000,
+    "Reacher-v5": 1_000_000,
+    "HalfCheetah-v5": 1_000_000,
+    "Hopper-v5": 1_000_000,
+}
+
+
+def final_return(task: str, seed: int, settings: dict[str, str]) -> float:
+    chosen = {"steps": STEPS.get(task, 1_000_000), **settings}
+    agent = ss.train(task, seed=seed, workers=1, quiet=True, **chosen)
+    return ss.evaluate(agent, episodes=20, seed=1000 + seed).mean
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tasks", nargs="*", default=list(STEPS))
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--set", action="append", default=[], metavar="SETTING=VALUE")
+    args = parser.parse_args()
+    settings = dict(pair.split("=", 1) for pair in args.set)
+    with ProcessPoolExecutor(usable_cores()) as pool:
+        runs = {
+            task: [pool.submit(final_return, task, seed, settings) for seed in args.seeds]
+            for task in args.tasks
+        }
+        for task, futures in runs.items():
+            returns = [future.result() for future in futures]
+            each = "; ".join(f"{value:,.1f}" for value in returns)
+            print(f"{task:16} mean {statistics.fmean(returns):9,.1f}   seeds {each}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

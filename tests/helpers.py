@@ -1,0 +1,97 @@
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+import surestep as ss
+from surestep.envs.recipe import EnvRecipe
+from surestep.rollout.group import Order, World
+from surestep.rollout.placement import open_sampler
+from surestep.settings.run import EnvSettings
+
+ROOT = Path(__file__).parent.parent
+WORLDS = ROOT / "tests" / "worlds.py"
+SMALL = {"batch_size": 256, "envs": 4, "hidden": (16,), "critic_epochs": 2}
+SMALL_FLAGS = ["--batch-size", 256, "--envs", 4, "--hidden", 16, "--critic-epochs", 2]
+
+
+def train(env, algo=None, **settings):
+    return ss.train(env, algo, **{"workers": 1, "quiet": True, **settings})
+
+
+def train_with_rows(env, algo=None, **settings):
+    rows = []
+    return train(env, algo, callback=lambda row, _: rows.append(row), **settings), rows
+
+
+def stop_at(steps):
+    return lambda row, _: row["steps"] < steps
+
+
+def sampler_for(env, envs=4, workers=1, seed=0):
+    return open_sampler(World(EnvRecipe.of(EnvSettings(env=env)), envs, seed), workers)
+
+
+def agent_for(sampler, fast=True, **settings):
+    spaces = sampler.spaces.observations.space, sampler.spaces.actions.space
+    return ss.Agent(ss.TRPO(**settings), *spaces, fast=fast)
+
+
+def collect(sampler, agent, steps_per_env):
+    return sampler.collect(Order(agent.actor(), agent.steps), steps_per_env)
+
+
+def weights(agent):
+    """Every bit that the agent has learned."""
+    return {name: array.tobytes() for name, array in agent.to_archive().arrays.items()}
+
+
+def rows_in(folder, without=()):
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not JSON")
+
+    text = (Path(folder) / "metrics.jsonl").read_text()
+    assert not text or text.endswith("\n")
+    rows = [json.loads(line, parse_constant=refuse) for line in text.splitlines()]
+    return [{key: row[key] for key in row if key not in without} for row in rows]
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+
+def start(*arguments, **options):
+    command = [sys.executable, "-m", "surestep", *map(str, arguments)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.Popen(command, text=True, **{**pipes, **options})
+
+
+def run(*arguments, **options):
+    with start(*arguments, **options) as process:
+        output = process.communicate(timeout=120)
+    return subprocess.CompletedProcess(arguments, process.returncode, *output)
+
+
+def run_python(code):
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.01)
+
+
+def wait_for_rows(folder, count):
+    path = Path(folder) / "metrics.jsonl"
+    wait_until(lambda: path.exists() and path.read_text().count("\n") >= count)
+
+
+def random_rows(*shape, seed=0):
+    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)

@@ -1,0 +1,202 @@
+"""Small environments whose right answers are known in advance."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.spaces import Box, Discrete
+
+
+class Steady(gym.Env):
+    """The same reward every step. With `counter`, the observation is the step, one-hot."""
+
+    action_space = Discrete(2)
+
+    def __init__(self, length=10, terminates=False, truncates=True, counter=False, reward=1.0):
+        self.length, self.counter, self.reward = length, counter, reward
+        self.terminates, self.truncates = terminates, truncates
+        self.observation_space = Discrete(length + 1) if counter else Box(0, 1, (1,))
+
+    def look(self):
+        return self.time if self.counter else np.ones(1, np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        return self.look(), {}
+
+    def step(self, action):
+        self.time += 1
+        over = self.time == self.length
+        flags = over and self.terminates, over and self.truncates
+        return self.look(), self.reward, *flags, {"time": self.time}
+
+
+class Drift(gym.Env):
+    """A noisy point to steer to 0, in episodes of random length."""
+
+    observation_space = Box(-np.inf, np.inf, (3,))
+    action_space = Box(-1, 1, (3,))
+
+    def __init__(self, reuses_buffer=False, offset=0.0, pause=0.0):
+        self.reuses_buffer, self.offset, self.pause = reuses_buffer, offset, pause
+        self.buffer = np.zeros(3, np.float32)
+
+    def look(self):
+        self.buffer[:] = self.point + self.offset
+        return self.buffer if self.reuses_buffer else self.buffer.copy()
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.point, self.time = self.np_random.normal(size=3), 0
+        return self.look(), {}
+
+    def step(self, action):
+        if self.pause:
+            time.sleep(self.pause)
+        self.time += 1
+        self.point = self.point + 0.3 * action + 0.05 * self.np_random.normal(size=3)
+        reward = -float(self.point @ self.point)
+        return self.look(), reward, self.np_random.random() < 0.02, self.time >= 40, {}
+
+
+class Unrepeatable(Drift):
+    """Its episodes depend on more than `np_random`, so a replay cannot restore them."""
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.point += np.random.default_rng().normal(size=3)
+        return self.look(), {}
+
+
+class Ageing(Drift):
+    """Carries state across episodes, and can save it."""
+
+    age = 0
+
+    def step(self, action):
+        self.age += 1
+        self.point = self.point + 1e-4 * self.age
+        return super().step(action)
+
+    def get_state(self):
+        return self.age, self.point, self.time
+
+    def set_state(self, state):
+        self.age, self.point, self.time = state
+
+
+class Bandit(gym.Env):
+    """One step. Refuses any action outside its space, and keeps the others."""
+
+    def __init__(self, action_space, pay, observation_space=None, look=None):
+        self.action_space, self.pay, self.actions = action_space, pay, []
+        self.observation_space = observation_space or Box(-1, 1, (2,))
+        self.look = look or self.observation_space.sample
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        if seed is not None:
+            self.observation_space.seed(seed)
+        self.observation = self.look()
+        return self.observation, {}
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        self.actions.append(action)
+        return self.look(), self.pay(self.observation, action), True, False, {}
+
+
+class Faulty(Steady):
+    """Episodes of 10 steps and return 10, with a fault on the `at`-th step of a copy's life.
+
+    With `once`, a path, only the first copy to get there fails.
+    """
+
+    def __init__(self, fault, at=25, once=None):
+        super().__init__()
+        self.fault, self.at, self.once, self.lived = fault, at, once, 0
+
+    def is_due(self):
+        self.lived += 1
+        if self.lived != self.at:
+            return False
+        try:
+            if self.once:
+                Path(self.once).touch(exist_ok=False)
+        except FileExistsError:
+            return False
+        return True
+
+    def reset(self, *, seed=None, options=None):
+        observation, info = super().reset(seed=seed)
+        if self.fault == "old_reset":
+            return observation
+        return observation * (np.nan if self.fault == "nan_reset" and self.lived else 1), info
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        fault = self.fault if self.is_due() else None
+        if fault == "raise":
+            raise RuntimeError("the mesh is tangled")
+        if fault == "die":
+            os.kill(os.getpid(), signal.SIGKILL)
+        if fault == "hang":
+            time.sleep(600)
+        if fault == "hang_with_gil":
+            Path(self.once).write_text("hanging")
+            sum(range(10**13))
+        if fault == "old_step":
+            return observation, reward, False, {}
+        observations = {
+            "nan_observation": observation * np.nan,
+            "inf_observation": observation * np.inf,
+            "wide_observation": np.ones(2),
+            "scalar_observation": 1.0,
+            "no_observation": None,
+        }
+        rewards = {"nan_reward": np.nan, "inf_reward": -np.inf, "two_rewards": np.ones(2)}
+        return observations.get(fault, observation), rewards.get(fault, reward), *rest
+
+
+class WithChild(Faulty):
+    """Starts a process of its own, as many simulators do."""
+
+    def __init__(self, **arguments):
+        super().__init__(**arguments)
+        self.child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
+
+
+class Lottery(Steady):
+    """Episodes last 1 step or 50, by a fair coin."""
+
+    def reset(self, *, seed=None, options=None):
+        result = super().reset(seed=seed)
+        self.length = 1 if self.np_random.random() < 0.5 else 50
+        return result
+
+
+class Drawn(Steady):
+    metadata = {"render_modes": ["rgb_array", "ansi"], "render_fps": 10}
+
+    def __init__(self, render_mode=None):
+        super().__init__()
+        self.render_mode = render_mode
+
+    def render(self):
+        if self.render_mode == "ansi":
+            return f"tick {self.time}"
+        return np.full((32, 48, 3), 20 * self.time, np.uint8)
+
+
+def doubled(env):
+    return gym.wrappers.TransformReward(env, lambda reward: 2 * reward)
+
+
+def stacked(env):
+    return gym.wrappers.FrameStackObservation(env, 3)
