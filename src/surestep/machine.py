@@ -65,3 +65,11 @@ def one_thread() -> Iterator[None]:
             torch.set_num_threads(1)
         restore.enter_context(threadpool_limits(1, user_api="blas"))
         yield
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from returning an update's arrays to the system, and faulting them in again.
+
+    It keeps freed blocks up to the size of the largest that it has seen freed, to 32 MiB.
+    """
+    bytes(16 * 2**20)

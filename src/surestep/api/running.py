@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from surestep.agent import Agent
 from surestep.envs.recipe import EnvRecipe
 from surestep.errors import EnvError, InputError, Interrupted
-from surestep.machine import one_thread
+from surestep.machine import keep_freed_memory, one_thread
 from surestep.report.curve import Curve
 from surestep.report.progress import Progress, RecentReturn
 from surestep.rollout.group import World
@@ -115,6 +115,7 @@ class Job:
         agent, state = self.checkpoint or (self.new_agent(sampler.spaces), fresh)
         self.prepare(agent, sampler.spaces)
         stack.enter_context(one_thread())  # now, since the agent may just have imported torch
+        keep_freed_memory()
         if state.steps:
             sampler.restore(state.positions)
         return sampler, agent, state

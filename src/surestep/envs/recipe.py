@@ -5,7 +5,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -106,7 +106,7 @@ class EnvRecipe:
             _creator(source)  # imports MuJoCo, if it is needed, in time to quieten it
             arguments = {"max_episode_steps": limit, "disable_env_checker": True, **arguments}
             with _quiet_mujoco():
-                return gym.make(source, **arguments)
+                return gym.make(replace(source, order_enforce=False), **arguments)
         with _quiet_mujoco():
             env = source if self.is_instance else source(**arguments)
         _require_env(env, f"The result of {self.label}")

@@ -22,3 +22,21 @@ def cast(array: Array, dtype: str) -> Array:
     if isinstance(array, np.ndarray):
         return array.astype(dtype, copy=False)
     return array.to(getattr(namespace(array), dtype))
+
+
+class Tiles(dict[int, list[np.ndarray]]):
+    """Constants repeated for a number of rows: `tiles[rows]`.
+
+    On the few rows of a rollout's step, broadcasting costs three times the arithmetic.
+    """
+
+    MAX_ROWS = 32
+
+    def __init__(self, *constants: np.ndarray) -> None:
+        self.constants = list(constants)
+
+    def __missing__(self, rows: int) -> list[np.ndarray]:
+        if rows > self.MAX_ROWS:
+            return self.constants
+        self[rows] = [np.repeat(constant[None], rows, axis=0) for constant in self.constants]
+        return self[rows]

@@ -63,8 +63,8 @@ class Gaussian:
 
     def sample(self, parameters: np.ndarray, noise: np.ndarray) -> np.ndarray:
         mean, log_std = self.split(parameters)
-        # NumPy may round exp differently on strided input, and one row alone is never strided.
-        return mean + np.exp(log_std.copy()) * noise
+        # The copies are faster than strided arithmetic, where NumPy may also round differently.
+        return mean.copy() + np.exp(log_std.copy()) * noise
 
     def mode(self, parameters: np.ndarray) -> np.ndarray:
         return parameters[:, : self.action_size]

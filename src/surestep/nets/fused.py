@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from surestep.maths.arrays import Tiles
 from surestep.nets.network import MLPShape, State
 
 Layers = list[tuple[np.ndarray, np.ndarray]]
@@ -126,19 +127,17 @@ class FusedRows:
 
     def __init__(self, network: FusedMLP) -> None:
         *hidden, (weight, bias) = network.layers
-        self._hidden = [(weight.T.copy(), bias.copy()) for weight, bias in hidden]
         # A free output is a bias with no weights, which saves a call on every step.
-        self._weight = np.zeros((weight.shape[1], len(bias) + len(network.free)), np.float32)
-        self._weight[:, : len(bias)] = weight.T
-        self._bias = np.concatenate([bias, network.free])
+        weight = np.vstack([weight, np.zeros((len(network.free), weight.shape[1]), np.float32)])
+        layers = [*hidden, (weight, np.concatenate([bias, network.free]))]
+        *self._hidden_weights, self._last_weight = (weight.T.copy() for weight, _ in layers)
+        self._biases = Tiles(*(bias[None].copy() for _, bias in layers))
 
     def __call__(self, rows: np.ndarray) -> np.ndarray:
-        stack = rows[:, None]
-        for weight, bias in self._hidden:
-            stack = np.matmul(stack, weight)
-            stack += bias
-            np.tanh(stack, stack)
-        return np.matmul(stack, self._weight)[:, 0] + self._bias
+        stack, biases = rows[:, None], self._biases[len(rows)]
+        for weight, bias in zip(self._hidden_weights, biases):  # noqa: B905
+            stack = np.tanh(stack @ weight + bias)
+        return (stack @ self._last_weight + biases[-1])[:, 0]
 
 
 class FusedAdam:

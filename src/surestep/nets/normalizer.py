@@ -1,28 +1,24 @@
 """Standardising observations."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
+from surestep.maths.arrays import Tiles
 from surestep.maths.moments import Moments
 from surestep.nets.network import State
+from surestep.rollout.actor import RowFunction
 
 
-@dataclass(frozen=True)
 class Standardizer:
-    """The statistics of one moment. Without them, rows pass unchanged."""
+    """The statistics of one moment."""
 
-    mean: np.ndarray | None = None
-    inverse_std: np.ndarray | None = None
-    clip: float = np.inf
+    def __init__(self, moments: Moments, clip: float) -> None:
+        limit = np.full_like(moments.mean, min(clip, 1e38))
+        constants = moments.mean, 1 / np.sqrt(moments.variance + 1e-8), -limit, limit
+        self._tiles = Tiles(*(constant.astype(np.float32) for constant in constants))
 
     def __call__(self, rows: np.ndarray) -> np.ndarray:
-        if self.mean is None:
-            return rows
-        standard = rows - self.mean
-        standard *= self.inverse_std
-        # Two plain calls are faster than one `clip` on a few rows.
-        return np.minimum(np.maximum(standard, -self.clip, out=standard), self.clip, out=standard)
+        mean, inverse_std, low, high = self._tiles[len(rows)]
+        return np.minimum(np.maximum((rows - mean) * inverse_std, low), high)
 
 
 class Normalizer:
@@ -44,9 +40,6 @@ class Normalizer:
 
     def _adopt(self, moments: Moments) -> None:
         self._moments = moments
-        self.standardize = Standardizer()
-        if self._enabled:
-            inverse_std = (1 / np.sqrt(moments.variance + 1e-8)).astype(np.float32)
-            self.standardize = Standardizer(
-                moments.mean.astype(np.float32), inverse_std, self._clip
-            )
+        self.standardize: RowFunction = (
+            Standardizer(moments, self._clip) if self._enabled else np.asarray
+        )

@@ -8,10 +8,12 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from multiprocessing import connection
 from typing import Any
 
 from surestep.errors import InputError, SurestepError, summary
+from surestep.machine import keep_freed_memory
 from surestep.rollout.grid import Grid, GridLayout
 from surestep.rollout.group import EnvGroup, Order, Report, World
 from surestep.rollout.player import Episode, Match
@@ -63,6 +65,11 @@ def main(handle: int) -> None:
     global is_worker
     is_worker = True
     _follow_the_parent()
+    keep_freed_memory()
+    if sys.platform == "linux":
+        # Waking must not push the parent off its core before it has woken the other workers.
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     if sys.platform == "win32":
         channel = connection.PipeConnection(handle)
     else:

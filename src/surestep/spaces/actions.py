@@ -6,6 +6,7 @@ from typing import Any, Protocol
 import gymnasium as gym
 import numpy as np
 
+from surestep.maths.arrays import Tiles
 from surestep.maths.distributions import Categorical, Family, Gaussian, Product
 from surestep.spaces.choices import Choices, check_supported
 
@@ -40,13 +41,14 @@ class BoxActions:
         work = np.float32 if space.dtype == np.float32 else np.float64
         self.centre = ((left + right) / 2).astype(work)
         self.scale = np.where(half_range > 0, half_range, 1).astype(work)
-        self._low, self._high = low.astype(work), high.astype(work)
+        self._tiles = Tiles(self.centre, self.scale, low.astype(work), high.astype(work))
         self._is_unit = bool((self.centre == 0).all() and (self.scale == 1).all())
         self._is_flat = len(space.shape) == 1 and space.dtype == work
 
     def decode(self, samples: np.ndarray) -> Sequence[Any] | np.ndarray:
-        actions = samples if self._is_unit else samples * self.scale + self.centre
-        actions = np.minimum(np.maximum(actions, self._low), self._high)
+        centre, scale, low, high = self._tiles[len(samples)]
+        actions = samples if self._is_unit else samples * scale + centre
+        actions = np.minimum(np.maximum(actions, low), high)
         if self._is_flat:
             return actions
         actions = (np.rint(actions) if self._rounds else actions).astype(self.space.dtype)
