@@ -1,0 +1,33 @@
+"""The tables of docs/settings.md, made from the settings classes. `make format` rewrites them."""
+
+from surestep.cli.parser import described, flag_for
+from surestep.settings.algorithms import TRPO
+from surestep.settings.run import EnvSettings, EvalSettings, Experiment, Operation
+from tests.helpers import ROOT
+
+PAGE = ROOT / "docs" / "settings.md"
+MARK = "<!-- `make format` writes the rest of this page from the settings classes. -->\n"
+GROUPS = {
+    "The run": Experiment,
+    "The environment": EnvSettings,
+    "Where and how it runs": Operation,
+    "TRPO": TRPO,
+    "`eval`": EvalSettings,
+}
+
+
+def current_page():
+    lines = [PAGE.read_text().partition(MARK)[0] + MARK]
+    for title, group in GROUPS.items():
+        lines += [f"## {title}\n", "| Setting | Flag | Meaning |", "|---|---|---|"]
+        for name, field in group.model_fields.items():
+            flag = flag_for(name)
+            usage = f"--[no-]{flag[2:]}" if field.annotation is bool else f"{flag} {field.title}"
+            cells = f"`{name}`", f"`{usage}`", described(field)
+            lines.append("| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |")
+        lines.append("")
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(current_page())
