@@ -58,7 +58,7 @@ def test_help_imports_neither_torch_nor_gymnasium(command):
         ("train CartPole-v1 --resume", "--resume needs --out"),
         (f"train CartPole-v1 --out {WORLDS}", "It is a file"),
         ("resume nowhere", "holds no run"),
-        ("resume nowhere --gamma 1", "not understood here"),
+        ("resume nowhere --gamma 1", "A run keeps its settings"),
         ("eval nowhere", "Cannot read nowhere"),
         ("eval nowhere --episodes 0", "episodes must be at least 1"),
     ],

@@ -1,5 +1,6 @@
 import os
 import signal
+import time
 from functools import partial
 from pathlib import Path
 
@@ -38,6 +39,7 @@ TWO_COPIES = {"envs": 2, "batch_size": 32, "steps": 320}
         ("no_observation", 25, "returned an observation that is not an array"),
         ("old_step", 25, "returned 4 values from step"),
         ("raise", 25, "raised RuntimeError: the mesh is tangled"),
+        ("exit", 25, "raised SystemExit"),
     ],
 )
 def test_a_bad_step_is_named_and_the_last_good_agent_is_kept(fault, at, words, workers):
@@ -100,14 +102,65 @@ def test_restarts_do_not_depend_on_the_workers():
 
 
 @pytest.mark.parametrize(
-    ("fault", "at", "workers", "limit"),
-    [("raise", 25, 1, 3), ("raise", 1, 1, 100), ("die", 25, 2, 2), ("die", 1, 2, 100)],
+    ("fault", "at", "workers", "limit", "restarts"),
+    [
+        ("raise", 25, 1, 4, 4),
+        ("raise", 25, 2, 4, 4),
+        ("die", 25, 2, 2, 2),
+        ("raise", 1, 1, 100, 0),  # six in a row end the batch, before its notices are shown
+        ("die", 1, 2, 100, 0),
+    ],
 )
-def test_restarts_are_bounded(fault, at, workers, limit, caplog):
+def test_restarts_are_bounded(fault, at, workers, limit, restarts, caplog):
     settings = {"on_env_error": "restart", "max_env_restarts": limit, **TWO_COPIES}
     with pytest.raises(ss.EnvError, match="Restarting did not help"):
         train(partial(Faulty, fault, at), workers=workers, **settings)
-    assert caplog.text.count("is dropped") <= min(limit, 12)
+    assert caplog.text.count("is dropped") == restarts
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_the_restart_limit_is_for_all_workers_together(workers):
+    settings = {"envs": 4, "steps": 128, "on_env_error": "restart", "workers": workers}
+    assert train(partial(Faulty, "raise"), max_env_restarts=4, **settings).steps == 108
+    with pytest.raises(ss.EnvError):
+        train(partial(Faulty, "raise"), max_env_restarts=3, **settings)
+
+
+@pytest.mark.parametrize(("fault", "workers"), [("raise", 1), ("die", 2)])
+def test_restart_tries_again_if_a_copy_cannot_be_made_at_once(fault, workers, caplog):
+    def make():
+        if Path("failed").exists() and not Path("refused").exists():
+            Path("refused").touch()
+            raise RuntimeError("the licence is busy")
+        return Faulty(fault, once="failed")
+
+    assert train(make, workers=workers, on_env_error="restart", **TWO_COPIES).steps == 315
+    assert "the licence is busy" in caplog.text
+
+
+def test_a_run_whose_every_episode_failed_is_no_success():
+    with pytest.raises(ss.EnvError, match="nothing was learned"):
+        train(partial(Faulty, "raise", at=2), envs=2, steps=8, on_env_error="restart")
+
+
+def test_the_old_reset_is_recognised():
+    class Old(Steady):
+        def reset(self):
+            return 0
+
+    with pytest.raises(ss.EnvError, match="old Gym's reset"):
+        train(Old)
+
+
+def test_a_busy_worker_gets_time_to_close_its_copies(tmp_path):
+    class SlowToClose(Faulty):
+        def close(self):
+            time.sleep(0.7)
+            with open(tmp_path / "closed", "a") as file:
+                file.write("x")
+
+    train(partial(SlowToClose, "hang"), envs=4, workers=2, max_time=4)
+    assert (tmp_path / "closed").read_text() == "xxxx"
 
 
 def test_a_worker_lost_between_batches_is_replaced():

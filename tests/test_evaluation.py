@@ -9,7 +9,7 @@ import pytest
 
 import surestep as ss
 from tests import worlds
-from tests.helpers import WORLDS, train
+from tests.helpers import WORLDS, run, train
 
 
 @pytest.fixture(scope="module")
@@ -62,6 +62,19 @@ def test_the_runs_environment_is_recorded_and_reused(cli):
     assert "Mean return 8," in cli("eval", "run", "--env-arg", "reward=1")[1]
 
 
+def test_a_python_environment_passed_again_gets_its_recorded_arguments():
+    train(worlds.Steady, steps=64, out="run", env_args={"reward": 3}, max_episode_steps=4)
+    assert [ss.evaluate(path, worlds.Steady).mean for path in ("run", "run/agent.zip")] == [12, 12]
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_what_a_simulator_prints_stays_out_of_the_json(agent, workers):
+    agent.save("a.zip")
+    result = run("eval", "a.zip", "--env", f"{WORLDS}:Chatty", "--json", "--workers", workers)
+    assert json.loads(result.stdout)["mean"] == 10
+    assert result.stderr.count("from C") == result.stderr.count("from Python") == 10
+
+
 def test_another_environment_starts_clean_and_must_fit(caplog):
     train(f"{WORLDS}:Steady", steps=64, out="run", env_args={"reward": 3})
     assert ss.evaluate("run", f"{WORLDS}:Drawn").mean == 10
@@ -81,8 +94,8 @@ def test_code_named_by_an_agent_file_runs_only_if_the_user_names_it_too(cli):
     ]:
         agent.env_settings = agent.env_settings.replace(**recorded)
         agent.save("gift/agent.zip")
-        for run in ("gift/agent.zip", "gift"):
-            status, _, errors = cli("eval", run)
+        for path in ("gift/agent.zip", "gift"):
+            status, _, errors = cli("eval", path)
             assert (status, words in errors) == (2, True), errors
     assert cli("eval", "gift/agent.zip", "--env", "CartPole-v1")[0] == 2
     assert not Path("ran").exists()

@@ -3,6 +3,7 @@ import os
 import resource
 import signal
 import time
+from datetime import date
 from functools import partial
 from pathlib import Path
 
@@ -92,6 +93,96 @@ def test_a_python_environment_has_to_be_passed_again():
     with pytest.raises(ss.InputError, match=r"does not fit CartPole-v1, whose observation space"):
         resume("run", "CartPole-v1")
     assert resume("run", worlds.Drift).steps == 512
+
+
+def test_a_python_object_that_stands_in_for_a_name_gets_the_runs_arguments():
+    settings = {"steps": 768, "env_args": {"offset": 3}, **SMALL}
+    train(DRIFT, out="whole", **settings)
+    train(DRIFT, out="run", callback=stop_at(256), **settings)
+    resume("run", worlds.Drift, callback=stop_at(512))
+    resume("run", lambda: worlds.Drift(offset=3))
+    assert_same_run("run", "whole")
+
+
+def test_environment_arguments_come_back_as_they_were_given():
+    Path("picky.py").write_text(
+        "import gymnasium\n"
+        "def make(**given):\n"
+        "    open('seen', 'w').write(repr(sorted(given.items())))\n"
+        "    return gymnasium.make('CartPole-v1')\n"
+    )
+    given = {"a": None, "b": (2, [3]), "c": Path("x"), "d": {1: b"y"}, "e": date(2026, 1, 2)}
+    train("picky.py:make", out="run", steps=512, env_args=given, callback=stop_at(256), **SMALL)
+    for reopen in (partial(resume, "run"), partial(ss.evaluate, "run/agent.zip", "picky.py:make")):
+        Path("seen").unlink()
+        reopen()
+        assert Path("seen").read_text() == repr(sorted(given.items()))
+
+
+def test_resume_never_changes_the_environment_silently(caplog):
+    train(DRIFT, out="run", steps=512, callback=stop_at(256), **SMALL)
+    with pytest.raises(ss.InputError, match="max_episode_steps = None, not 5"):
+        resume("run", max_episode_steps=5)
+    resume("run", env_args={"pause": 1e-9})
+    assert "goes on with env_args = {'pause': 1e-09}, in place of {}" in caplog.text
+
+
+def test_a_set_state_of_another_meaning_is_not_used(caplog):
+    class WithPose(worlds.Drift):
+        def get_state(self):
+            return self.point
+
+        def set_state(self, position, velocity):
+            pytest.fail("this is not for surestep")
+
+    whole = train(WithPose, steps=512, **SMALL)
+    train(WithPose, out="run", steps=512, callback=stop_at(256), **SMALL)
+    assert weights(resume("run", WithPose)) == weights(whole)
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("evaluations_before", [0, 1])
+def test_an_evaluation_cut_short_is_done_on_resuming(evaluations_before):
+    made = []
+
+    class Interrupting(worlds.Steady):
+        def reset(self, *, seed=None, options=None):
+            made.extend([self] if seed is not None else [])  # four copies, then each evaluation
+            if len(made) == 5 + evaluations_before:
+                os.kill(os.getpid(), signal.SIGTERM)
+                time.sleep(5)
+            return super().reset(seed=seed)
+
+    settings = {"steps": 512, "eval_every": 256, "eval_episodes": 1, **SMALL}
+    train(worlds.Steady, out="whole", **settings)
+    with pytest.raises(ss.Interrupted):
+        train(Interrupting, out="run", **settings)
+    resume("run", worlds.Steady)
+    assert_same_run("run", "whole")
+    assert ss.Agent.load("run/best.zip").steps == 256
+
+
+def test_a_resubmitted_job_keeps_a_total_that_was_raised_since():
+    job = partial(train, DRIFT, out="run", steps=256, resume=True, **SMALL)
+    job()
+    resume("run", steps=768, callback=stop_at(512))
+    assert job().steps == 768
+
+
+@pytest.mark.parametrize("flags", [[], ["--resume"]])
+def test_a_users_own_settings_file_is_not_overwritten(cli, flags):
+    Path("settings.toml").write_text("env = 'CartPole-v1'  # mine")
+    status, _, errors = cli("train", "--config", "settings.toml", "--out", ".", *flags)
+    assert (status, "would overwrite" in errors) == (2, True)
+    assert contents(".") == {"settings.toml": b"env = 'CartPole-v1'  # mine"}
+
+
+def test_sigterm_ends_a_start_that_the_time_limit_is_waiting_for():
+    Path("slow.py").write_text("import time\ndef make(): open('began', 'w'); time.sleep(600)")
+    with start("train", "slow.py:make", "--workers", 2, "--max-time", "0.1") as process:
+        wait_until(Path("began").exists)
+        process.terminate()
+        assert process.wait(30) == 130
 
 
 def test_a_run_resumes_from_another_working_folder(monkeypatch):
@@ -202,7 +293,7 @@ def test_a_metrics_file_that_cannot_grow_is_left_whole(undisturbed):
     limit = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (25_000, 25_000))
     result = run(*LONG, "--out", "run", "--workers", 1, preexec_fn=limit)
     assert (result.returncode, "Traceback" in result.stderr) == (1, False)
-    assert "metrics.jsonl: File too large" in result.stderr
+    assert "File too large" in result.stderr
     assert len(rows_in("run")) > 10
     resume("run")
     assert_same_run("run", undisturbed)
@@ -218,14 +309,15 @@ def test_max_time_does_not_wait_for_a_slow_step(workers):
     assert ss.Agent.load("run").steps == 256 * len(rows_in("run"))
 
 
-def test_ctrl_c_in_python_finishes_the_update_and_hands_over_the_agent():
+@pytest.mark.parametrize("steps", [256, 100_000], ids=["last update", "first of many"])
+def test_ctrl_c_in_python_finishes_the_update_and_hands_over_the_agent(steps):
     def interrupt(row, _):
         os.kill(os.getpid(), signal.SIGINT)
         time.sleep(0.01)
         row["finished"] = True
 
     with pytest.raises(KeyboardInterrupt) as caught:
-        train(DRIFT, out="run", callback=interrupt, **SMALL)
+        train(DRIFT, out="run", steps=steps, callback=interrupt, **SMALL)
     assert weights(caught.value.agent) == weights(ss.Agent.load("run"))
     assert [(row["steps"], row["finished"]) for row in rows_in("run")] == [(256, True)]
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler

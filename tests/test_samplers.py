@@ -1,5 +1,6 @@
 """One contract, wherever the environments run."""
 
+import os
 import subprocess
 import sys
 import threading
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import threadpoolctl
 
 import surestep as ss
 from surestep import machine
@@ -82,6 +84,16 @@ def test_a_worker_imports_no_torch_and_ends_with_its_sampler():
         assert not sampler.submit(lambda: "torch" in sys.modules)()
         assert len(psutil.Process().children()) == 2
     assert not psutil.Process().children()
+
+
+def test_a_worker_has_one_blas_thread_and_the_users_openmp_count(monkeypatch):
+    def threads():
+        blas = [pool for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "blas"]
+        return {pool["num_threads"] for pool in blas}, os.environ["OMP_NUM_THREADS"]
+
+    monkeypatch.setenv("OMP_NUM_THREADS", "3")
+    with sampler_for(worlds.Drift, workers=2) as sampler:
+        assert sampler.submit(threads)() == ({1}, "3")
 
 
 def test_the_tuned_path_never_imports_torch():

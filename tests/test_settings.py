@@ -81,7 +81,9 @@ def test_a_million_has_many_spellings(resolved, text):
     assert resolved("CartPole-v1", "--eval-every", text)["eval_every"] == 1_000_000
 
 
-@pytest.mark.parametrize("text", ["5400", "90m", "1.5h", "1h30m", "1h 30min", "01:30:00"])
+@pytest.mark.parametrize(
+    "text", ["5400", "90m", "1.5h", "1h30m", "1h 30min", "01:30:00", "0-1:30:00"]
+)
 def test_a_time_has_many_spellings(resolved, text):
     assert resolved("CartPole-v1", "--checkpoint_every", text)["checkpoint_every"] == 5400
 

@@ -70,6 +70,14 @@ def test_the_best_action_of_a_box_is_learned_in_its_own_units(space, best, toler
     np.testing.assert_allclose(agent.predict([0, 0]), best, atol=tolerance)
 
 
+@pytest.mark.parametrize(("unit", "offset"), [(1e-9, 0), (1e9, 0), (1, 1e4)])
+def test_observations_are_standardised_whatever_their_unit(unit, offset):
+    space = Box(offset - unit, offset + unit, (1,))
+    env = Bandit(Discrete(2), lambda seen, action: float(action == (seen[0] > offset)), space)
+    agent = train(env, steps=3000, batch_size=200, max_kl=0.05)
+    assert [agent.predict([offset + sign * unit / 2]) for sign in (-1, 1)] == [0, 1]
+
+
 def test_the_first_std_is_half_of_the_half_range():
     policy = ss.Agent(ss.TRPO(), Box(-1, 1, (2,)), Box(0, 1000, (1,))).distribution([[0, 0]])
     assert (policy.mean.item(), policy.stddev.item()) == pytest.approx((500, 250))

@@ -165,5 +165,11 @@ def test_training_works_outside_the_main_thread():
     assert agents[0].steps == 64
 
 
+def test_an_object_where_a_path_belongs_is_bad_input():
+    for call in (ss.resume, ss.Agent.load, lambda value: train("CartPole-v1", config=value)):
+        with pytest.raises(ss.InputError, match="must be a path"):
+            call({})
+
+
 def test_every_public_name_loads():
     assert [getattr(ss, name).__name__ for name in ss.__all__] == ss.__all__

@@ -1,5 +1,6 @@
 """Small environments whose right answers are known in advance."""
 
+import ctypes
 import os
 import signal
 import subprocess
@@ -144,6 +145,8 @@ class Faulty(Steady):
         fault = self.fault if self.is_due() else None
         if fault == "raise":
             raise RuntimeError("the mesh is tangled")
+        if fault == "exit":
+            sys.exit()
         if fault == "die":
             os.kill(os.getpid(), signal.SIGKILL)
         if fault == "hang":
@@ -192,6 +195,13 @@ class Drawn(Steady):
         if self.render_mode == "ansi":
             return f"tick {self.time}"
         return np.full((32, 48, 3), 20 * self.time, np.uint8)
+
+
+class Chatty(Steady):
+    def reset(self, **arguments):
+        print("from Python")
+        ctypes.CDLL(None).printf(b"from C\n")
+        return super().reset(**arguments)
 
 
 def doubled(env):

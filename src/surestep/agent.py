@@ -1,7 +1,6 @@
 """The agent: spaces, normaliser, networks and learner together. It is what is saved and loaded."""
 
 import os
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
@@ -9,7 +8,7 @@ import numpy as np
 
 from surestep.algorithms import LEARNERS
 from surestep.algorithms.learner import Metrics, Submit, run_when_awaited
-from surestep.errors import InputError, brief
+from surestep.errors import InputError, as_path, brief
 from surestep.machine import one_thread, usable_memory
 from surestep.maths.arrays import to_numpy
 from surestep.nets.network import State
@@ -122,12 +121,12 @@ class Agent:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write an agent file, replacing any file at that path in one step."""
-        self.to_archive().write(Path(path).expanduser())
+        self.to_archive().write(as_path(path, "An agent's place"))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Agent":
         """Read an agent file, or a run folder's latest agent. Runs no code from the file."""
-        path = Path(path).expanduser()
+        path = as_path(path, "An agent's place")
         if os.path.isdir(path):
             if not RunFolder(path).agent.exists():
                 raise InputError(f"{path} is not a run folder: it has no agent.zip.")

@@ -2,11 +2,15 @@
 
 import difflib
 import logging
+import os
 import traceback
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any, Self
 
 log = logging.getLogger("surestep")
+# A simulator that calls sys.exit() has failed; it does not get to end the run as a success.
+USER_ERRORS = (Exception, SystemExit)
 
 
 class SurestepError(Exception):
@@ -43,7 +47,7 @@ class StorageError(SurestepError):
 class Interrupted(KeyboardInterrupt):
     """Ctrl-C or SIGTERM ended training. `agent` is the agent after its last update."""
 
-    def __init__(self, message: str, agent: Any) -> None:
+    def __init__(self, message: str, agent: Any = None) -> None:
         super().__init__(message)
         self.agent = agent
 
@@ -57,6 +61,12 @@ def nearest(name: str, known: Iterable[str]) -> str:
 
 def missing_extra(purpose: str, extra: str) -> InputError:
     return InputError(f'{purpose} needs the {extra} extra: pip install "surestep[{extra}]"')
+
+
+def as_path(value: object, name: str) -> Path:
+    if not isinstance(value, str | os.PathLike) or value == "":
+        raise InputError(f"{name} must be a path; got {brief(value)}.")
+    return Path(value).expanduser()
 
 
 def brief(value: object, limit: int = 80) -> str:

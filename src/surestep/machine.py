@@ -9,9 +9,6 @@ from pathlib import Path
 
 CGROUPS = Path("/sys/fs/cgroup")
 OWN_CGROUP = Path("/proc/self/cgroup")
-ONE_THREAD = dict.fromkeys(
-    ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"), "1"
-)
 
 
 def usable_cores() -> int:
@@ -49,6 +46,12 @@ def _words(path: Path) -> list[str]:
 def _numbers(*paths: Path) -> list[int]:
     """The limits in cgroup files, which write "no limit" as max or -1."""
     return [int(word) for path in paths for word in _words(path) if word.isdigit()]
+
+
+def one_thread_environment() -> dict[str, str]:
+    """Variables for one BLAS thread. A simulator keeps the user's own OpenMP count."""
+    blas = "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"
+    return {"OMP_NUM_THREADS": "1", **os.environ, **dict.fromkeys(blas, "1")}
 
 
 @contextmanager

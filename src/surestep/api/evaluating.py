@@ -18,7 +18,7 @@ from surestep.rollout.placement import open_sampler
 from surestep.rollout.player import Episode, Match, play
 from surestep.settings.base import unknown_setting
 from surestep.settings.plan import merge, pick, read_config, setting_names
-from surestep.settings.record import lost_object
+from surestep.settings.record import lost_object, written
 from surestep.settings.run import EnvSettings, EvalSettings
 from surestep.spaces import Spaces
 from surestep.storage.run_folder import RunFolder
@@ -80,11 +80,11 @@ def _recipe(agent: Agent, given: EnvSettings) -> EnvRecipe:
     changes = {name: getattr(given, name) for name in given.model_fields_set}
     if given.env is not None:
         recipe = EnvRecipe.of(given)
-        if recipe.settings.env != recorded.env:
+        changes["env"] = env = recipe.settings.env
+        if recorded.env not in (env, written(env)):
             if unused := [name for name, value in recorded if value and name not in changes]:
                 log.warning(f"Another env is given, so the run's {', '.join(unused)} are not used.")
             return recipe
-        changes["env"] = recorded.env
     elif recorded.env is None:
         raise InputError("The agent records no environment. Name one with --env.")
     if not agent.env_is_trusted:

@@ -1,23 +1,25 @@
 """Continuing the run that a folder holds."""
 
+import inspect
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from surestep.agent import Agent
 from surestep.api.running import Job, Outcome
 from surestep.envs.recipe import EnvRecipe
-from surestep.errors import InputError, brief
+from surestep.errors import InputError, brief, log
 from surestep.report.curve import Curve
 from surestep.settings.plan import Plan, merge, read_config, setting_names
-from surestep.settings.record import lost_object, written
-from surestep.settings.run import EnvSettings, Operation
+from surestep.settings.record import lost_object, written, written_settings
+from surestep.settings.run import Operation
 from surestep.storage.run_folder import RunFolder
 from surestep.training.checkpoint import RunState, read_checkpoint
 from surestep.training.loop import Callback
 from surestep.training.stopping import Reason
 
-# The environment is here because its file may have moved, or it was never a name.
-CHANGEABLE = ["steps", *setting_names(Operation, EnvSettings)]
+# The environment is here because it may have moved, or may never have been a name.
+_MAY_MOVE = ["env", "env_args", "wrappers"]
 
 
 def continue_run(
@@ -31,44 +33,64 @@ def continue_run(
     """A resubmission repeats the command that began the run, and must agree with it."""
     if not folder.settings.is_file():
         raise InputError(f"{folder.path} holds no run to resume: it has no settings.toml.")
+    folder.refuse_users_own_settings()
     with folder.claimed():
         stored = read_config(folder.settings)
         stored.pop("out", None)
         before, plan = Plan.from_values(stored), Plan.from_values(merge(stored, given))
-        _refuse_changes(folder, before, plan, is_resubmission)
+        _check_changes(folder, before, plan, is_resubmission)
+        if is_resubmission and plan.experiment.steps < before.experiment.steps:
+            plan = replace(plan, experiment=before.experiment)  # it has been extended since
         checkpoint = _read_checkpoint(folder, plan)
         if checkpoint:
             agent, state = checkpoint
             steps = plan.experiment.steps
-            if steps < state.steps and not is_resubmission:
+            if steps < state.steps:
                 raise InputError(
                     f"The run has taken {state.steps:,} steps. steps is its new total, so it must "
                     f"be at least that; got {steps:,}."
                 )
-            if steps - state.steps < len(state.positions):
+            if steps - state.steps < len(state.positions) and not state.unfinished_row:
                 return _already_finished(folder, plan, agent, state)
 
         # A Python object may stand in for a name, but the folder should keep the name.
         stands_in = lost_object(written(plan.env.env)) and not lost_object(before.env.env)
-        if stands_in:
+        if stands_in and not _accepts(plan.env.env, plan.env.env_args):  # they are built in
             plan = replace(plan, env=plan.env.replace(env_args=given.get("env_args", {})))
-        env_to_record = before.env if stands_in else None
-        job = Job(plan, folder, callback, quiet, False, True, checkpoint, env_to_record)
-        return job.run()
+        return Job(
+            plan,
+            folder,
+            callback,
+            quiet,
+            is_claimed=True,
+            checkpoint=checkpoint,
+            env_to_record=before.env if stands_in else None,
+        ).run()
 
 
-def _refuse_changes(folder: RunFolder, before: Plan, plan: Plan, is_resubmission: bool) -> None:
-    changeable = CHANGEABLE
-    if is_resubmission:
-        changeable = ["steps", *setting_names(Operation)]
+def _check_changes(folder: RunFolder, before: Plan, plan: Plan, is_resubmission: bool) -> None:
+    with suppress(InputError):  # the job will say what is wrong with the environment
         plan = replace(plan, env=EnvRecipe.of(plan.env).settings)
-    old = before.values()
-    for name, value in plan.values().items():
-        if name not in changeable and written(value) != written(old.get(name)):
+    old, new = (written_settings(each.values()) for each in (before, plan))
+    for name in plan.values():
+        was, now = old.get(name), new.get(name)
+        if was == now or name in ("steps", *setting_names(Operation)):
+            continue
+        if is_resubmission or name not in _MAY_MOVE:
             raise InputError(
-                f"{folder.path} holds a run with {name} = {brief(old.get(name))}, not "
-                f"{brief(value)}. A run keeps its settings; start another for new ones."
+                f"{folder.path} holds a run with {name} = {brief(was)}, not {brief(now)}. "
+                "A run keeps its settings; start another for new ones."
             )
+        if not lost_object([was, now]):
+            log.warning(f"The run goes on with {name} = {now!r}, in place of {was!r}.")
+
+
+def _accepts(env: Any, arguments: dict[str, Any]) -> bool:
+    try:
+        inspect.signature(env).bind_partial(**arguments)
+    except (TypeError, ValueError):
+        return False
+    return True
 
 
 def _read_checkpoint(folder: RunFolder, plan: Plan) -> tuple[Agent, RunState] | None:

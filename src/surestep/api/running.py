@@ -21,9 +21,11 @@ from surestep.storage.run_folder import RunFolder
 from surestep.training.checkpoint import RunState
 from surestep.training.loop import Callback, Observer, Trainer
 from surestep.training.recorder import Recorder
-from surestep.training.stopping import Reason, Stop, Stopper
+from surestep.training.stopping import SIGNALS, Reason, Stop, Stopper
 
-DEFAULT_ENVS = 8
+DEFAULT_ENVS = 16
+# A shorter time limit waits for the start, so that even such a job leaves a run to resume.
+SHORT_JOB_SECONDS = 30
 
 
 @dataclass(frozen=True)
@@ -79,10 +81,10 @@ class Job:
         return agent
 
     def run(self) -> Outcome:
-        with Stopper(self.plan.operation.max_time) as stopper, ExitStack() as stack:
+        max_time = self.plan.operation.max_time
+        with Stopper(max_time) as stopper, ExitStack() as stack:
             try:
-                # The time limit waits, so that even a very short job leaves a run to resume.
-                with stopper.interruptible(by_time_limit=False):
+                with stopper.interruptible(by_time_limit=(max_time or 0) >= SHORT_JOB_SECONDS):
                     sampler, agent, state = self._start(stack)
             except Stop as stop:
                 message = f"Stopped by {stop.reason.value} before training began."
@@ -103,6 +105,8 @@ class Job:
             except EnvError as error:
                 error.args, error.agent = (f"{error}\n{self._way_out(trainer)}",), agent
                 raise
+        if stopper.reason in SIGNALS:  # one that came during the last update is not swallowed
+            reason = stopper.reason
         return Outcome(agent, reason, state, self.folder, recent.text)
 
     def _start(self, stack: ExitStack) -> tuple[Sampler, Agent, RunState]:
@@ -129,9 +133,9 @@ class Job:
         if not self.is_claimed:
             stack.enter_context(self.folder.claimed())
             self.folder.refuse_if_taken()
-        write_atomically(self.folder.settings, self.settings_toml(agent).encode())
         recorder = Recorder(self.folder, state, self.plan.operation.checkpoint_every)
         stack.callback(recorder.close)
+        write_atomically(self.folder.settings, self.settings_toml(agent).encode())
         return recorder
 
     def _refuse_what_cannot_run(self) -> None:

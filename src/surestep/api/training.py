@@ -12,7 +12,7 @@ from surestep.settings.algorithms import Algorithm
 from surestep.settings.plan import Plan, gather
 from surestep.storage.run_folder import RunFolder
 from surestep.training.loop import Callback
-from surestep.training.stopping import Reason
+from surestep.training.stopping import SIGNALS
 
 
 def train(
@@ -73,8 +73,6 @@ def start_run(
 ) -> Outcome:
     values = gather(given)
     out = values.pop("out", None)
-    if not (out is None or isinstance(out, str | os.PathLike)) or out == "":
-        raise InputError(f"out must be a folder's path; got {out!r}.")
     folder = None if out is None else RunFolder(out)
     if resume and folder is None:
         raise InputError("--resume needs --out, to know which run to continue.")
@@ -109,7 +107,7 @@ def resolve_settings(given: dict[str, Any]) -> tuple[Agent, str]:
 
 
 def _agent_of(outcome: Outcome) -> Agent:
-    if outcome.reason in (Reason.SIGINT, Reason.SIGTERM):
+    if outcome.reason in SIGNALS:
         # Returning would let a script's next run start as if this one had finished.
         message = f"Stopped by {outcome.reason.value} at step {outcome.state.steps:,}."
         raise Interrupted(message, outcome.agent)

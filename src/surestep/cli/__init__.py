@@ -8,14 +8,14 @@ from collections.abc import Sequence
 from surestep.cli import commands
 from surestep.cli.parser import parse
 from surestep.errors import SurestepError
-from surestep.machine import ONE_THREAD
+from surestep.machine import one_thread_environment
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     flags = parse(sys.argv[1:] if arguments is None else arguments)
     debug = flags.pop("debug", False)
     if "numpy" not in sys.modules:
-        os.environ.update(ONE_THREAD)  # saves starting threads that would never be used
+        os.environ.update(one_thread_environment())  # saves starting threads that go unused
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # `module:callable` is found as `python -m surestep` finds it
     try:

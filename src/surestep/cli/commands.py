@@ -2,10 +2,10 @@
 
 import json
 import shlex
-import sys
-from contextlib import redirect_stdout
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
+
+from surestep.cli.output import chatter_to_stderr
 
 if TYPE_CHECKING:
     from surestep.api.running import Outcome
@@ -18,7 +18,7 @@ def train(flags: dict[str, Any]) -> int:
 
     quiet, resume = flags.pop("quiet", False), flags.pop("resume", False)
     if flags.pop("dry_run", False):
-        with redirect_stdout(sys.stderr):  # what a simulator prints is not the result
+        with chatter_to_stderr():
             _, text = resolve_settings(flags)
         print(text, end="")
         return 0
@@ -37,7 +37,7 @@ def evaluate(flags: dict[str, Any]) -> int:
     from surestep.report.progress import figure
 
     as_json = flags.pop("json", False)
-    with redirect_stdout(sys.stderr):
+    with chatter_to_stderr():
         result = evaluating.evaluate(flags.pop("run"), **flags)
     if as_json:
         print(json.dumps(asdict(result)))

@@ -44,8 +44,13 @@ def parse(arguments: Sequence[str]) -> dict[str, Any]:
         word = next((word for word in unknown if word.startswith("-")), unknown[0]).partition("=")[
             0
         ]
-        command.error(f"{word!r} is not understood here.{nearest(word, command.flags())}")
+        hint = nearest(word, set(command.flags()) - {"-h", "--help"})
+        if namespace.command == "resume" and word in commands["train"].flags():
+            hint = " A run keeps its settings; start another for new ones."
+        command.error(f"{word!r} is not understood here.{hint}")
     flags = vars(namespace)
+    if "ENV" in flags:
+        flags["env"] = flags.pop("ENV")
     if "env_args" in flags:
         flags["env_args"] = dict(flags["env_args"])
     return flags
@@ -72,7 +77,7 @@ def build() -> tuple[_Parser, dict[str, _Parser]]:
 
 def _add_train(parser: _Parser) -> None:
     env_help = EnvSettings.model_fields["env"].description
-    parser.add_argument("env", nargs="?", metavar="ENV", help=env_help)
+    parser.add_argument("ENV", nargs="?", help=env_help)
     parser.add_argument("--algo", help=f"One of: {', '.join(ALGORITHMS)}. Default: trpo.")
     parser.add_argument("--out", metavar="DIR", help="The run folder. Default: a new one in runs/.")
     parser.add_argument("--config", metavar="FILE", help="Settings in TOML or JSON. Flags win.")
@@ -82,7 +87,7 @@ def _add_train(parser: _Parser) -> None:
     _add_switch(parser, "--dry-run", "Print the resolved settings as TOML, and write nothing.")
     _add_switch(parser, "--quiet", "Show no progress.")
     _add_settings(parser, "the run", Experiment)
-    _add_settings(parser, "the environment", EnvSettings, skip=["env"])
+    _add_settings(parser, "the environment", EnvSettings)
     _add_settings(parser, "where and how it runs", Operation)
     for algorithm in ALGORITHMS.values():
         _add_settings(parser, algorithm.name, algorithm)
@@ -95,7 +100,7 @@ def _add_resume(parser: _Parser) -> None:
     _add_settings(
         parser, "where and how it runs (default: as before, without --max-time)", Operation
     )
-    _add_settings(parser, "the environment, if its code has moved", EnvSettings)
+    _add_settings(parser, "the environment, if it has moved", EnvSettings, ["max_episode_steps"])
 
 
 def _add_eval(parser: _Parser) -> None:

@@ -37,7 +37,7 @@ def as_reward(reward: Any) -> float:
     return number
 
 
-def failure(error: Exception, who: str, when: str) -> EnvError:
+def failure(error: BaseException, who: str, when: str) -> EnvError:
     """The error to report for what went wrong in a step or a reset."""
     if isinstance(error, BadValue):
         return EnvError(f"{who} returned {error} {when}.")
@@ -47,4 +47,11 @@ def failure(error: Exception, who: str, when: str) -> EnvError:
             f"{who} returned 4 values from step {when}, as old Gym did. Gymnasium's step returns "
             "5: (observation, reward, terminated, truncated, info)."
         )
+    if re.search(r"reset\(\) got an unexpected keyword argument '(seed|options)'", str(error)):
+        return EnvError(
+            f"{who} has old Gym's reset. Gymnasium's is reset(self, *, seed=None, options=None), "
+            "and returns (observation, info)."
+        )
+    if isinstance(error, gym.error.DependencyNotInstalled):
+        return EnvError(f"{who} needs another package: {error}")
     return EnvError(f"{who} raised {summary(error)} {when}.").caused_by(error)

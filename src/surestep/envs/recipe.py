@@ -15,6 +15,7 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from surestep.envs.registry import find_spec
 from surestep.envs.user_code import anchored, load_callable, load_module
 from surestep.errors import (
+    USER_ERRORS,
     EnvError,
     InputError,
     SurestepError,
@@ -77,7 +78,7 @@ class EnvRecipe:
             if "mujoco" in str(error).lower():
                 raise missing_extra(self.label, "mujoco") from None
             raise InputError(f"{self.label} cannot be made: {error}") from None
-        except Exception as error:
+        except USER_ERRORS as error:
             unknown = re.search(r"unexpected keyword argument '(\w+)'", str(error))
             if unknown and unknown[1] in {**self.settings.env_args, **extra_args}:
                 raise self._unknown_argument(unknown[1]) from None
@@ -87,7 +88,7 @@ class EnvRecipe:
     def release(self, env: gym.Env) -> None:
         """Close a copy, unless it is the user's own. A broken one must not hide why it broke."""
         if not self.is_instance:
-            with suppress(Exception):
+            with suppress(*USER_ERRORS):
                 env.close()
 
     def _source(self) -> Any:

@@ -9,7 +9,15 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from surestep.errors import EnvError, InputError, brief, nearest, summary
+from surestep.errors import (
+    USER_ERRORS,
+    EnvError,
+    InputError,
+    SurestepError,
+    brief,
+    nearest,
+    summary,
+)
 
 _loaded_files: dict[tuple[Path, int], ModuleType] = {}
 
@@ -45,10 +53,13 @@ def load_module(source: str) -> ModuleType:
         raise InputError(f"{brief(source)} is neither a module's name nor a .py file.")
     try:
         return _load_file(_path(source)) if is_file else importlib.import_module(source)
-    except Exception as error:
+    except USER_ERRORS as error:
         if isinstance(error, ModuleNotFoundError) and f"{source}.".startswith(f"{error.name}."):
             raise InputError(f"There is no module {source} on Python's path.") from None
-        raise EnvError(f"Importing {source} raised {summary(error)}").caused_by(error) from error
+        failure = f"Importing {source} raised {summary(error)}"
+        if isinstance(error, SystemExit | SurestepError):
+            failure += '\nPut its script code under `if __name__ == "__main__":`.'
+        raise EnvError(failure).caused_by(error) from error
 
 
 def _path(source: str) -> Path:

@@ -13,7 +13,9 @@ class Standardizer:
 
     def __init__(self, moments: Moments, clip: float) -> None:
         limit = np.full_like(moments.mean, min(clip, 1e38))
-        constants = moments.mean, 1 / np.sqrt(moments.variance + 1e-8), -limit, limit
+        # The floor follows the feature's own size, since its unit may be a micrometre.
+        std = np.sqrt(moments.variance + (1e-6 * moments.mean) ** 2 + 1e-24)
+        constants = moments.mean, 1 / std, -limit, limit
         self._tiles = Tiles(*(constant.astype(np.float32) for constant in constants))
 
     def __call__(self, rows: np.ndarray) -> np.ndarray:

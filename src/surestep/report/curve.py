@@ -38,7 +38,7 @@ def _draw(points: dict[str, list[tuple[int, float]]], title: str) -> bytes:
     episodes_end = bool(points["episode_return"])
     steps, values = np.array(points["episode_return" if episodes_end else "reward_per_step"]).T
     figure = Figure(figsize=(8, 4.5), dpi=110)
-    figure.subplots_adjust(left=0.11, right=0.97, top=0.92, bottom=0.12)
+    figure.subplots_adjust(left=0.13, right=0.97, top=0.92, bottom=0.2)
     axes = figure.subplots()
     axes.plot(
         steps, values, ".", color="C0", alpha=0.35, markersize=4, label="training, per update"
@@ -51,7 +51,8 @@ def _draw(points: dict[str, list[tuple[int, float]]], title: str) -> bytes:
     axes.set_xlim(left=0)
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.grid(alpha=0.3)
-    axes.legend(loc="lower right")
+    axes.ticklabel_format(axis="y", scilimits=(-3, 5))  # keeps the labels within the margin
+    figure.legend(loc="lower center", ncols=3, frameon=False)
     picture = io.BytesIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # a title in a script that the font lacks

@@ -26,7 +26,9 @@ class RecentReturn(Observer):
 
     def on_row(self, row: Row) -> None:
         if row.get("episode_return") is not None:
-            self._recent.append((row["episodes"] - self._episodes, row["episode_return"]))
+            # At least 1, since a resumed run may begin with a row that it has already counted.
+            ended = max(1, row["episodes"] - self._episodes)
+            self._recent.append((ended, row["episode_return"]))
             self._episodes = row["episodes"]
             while sum(count for count, _ in self._recent) - self._recent[0][0] >= RECENT_EPISODES:
                 self._recent.popleft()

@@ -11,7 +11,7 @@ import numpy as np
 from surestep.envs import contract
 from surestep.envs.contract import LARGEST_REWARD
 from surestep.envs.recipe import EnvRecipe
-from surestep.errors import EnvError, InputError, summary
+from surestep.errors import USER_ERRORS, EnvError, InputError, summary
 from surestep.rollout.actor import Actor
 from surestep.rollout.batch import Ending
 from surestep.rollout.grid import FAILED, RUNNING, Grid
@@ -123,7 +123,7 @@ class EnvGroup:
                         copy.failures_in_a_row = 0
                         copy.before_reset = copy.state.before_reset()
                         self._reset(copy, None)
-                except Exception as error:
+                except USER_ERRORS as error:
                     self._recover(error, copy, grid, order, column, report)
                 filled[line, 0] = column + 1
             if not isfinite(np.vdot(current, current)):  # one cheap look at all the rows
@@ -149,7 +149,7 @@ class EnvGroup:
                 copy.state.restore(position, self.spaces, deadline)
             except NotRestored as error:
                 reasons[line] = str(error)
-            except Exception as error:
+            except USER_ERRORS as error:
                 reasons[line] = f"it raised {summary(error)}"
             else:
                 copy.seed, copy.before_reset = (
@@ -184,8 +184,9 @@ class EnvGroup:
         return self._open[-1]
 
     def _release(self, env: gym.Env) -> None:
-        self._open = [other for other in self._open if other is not env]
-        self.world.recipe.release(env)
+        if env in self._open:
+            self._open.remove(env)
+            self.world.recipe.release(env)
 
     def _env_for_evaluation(self) -> gym.Env:
         if self._evaluation_env is None:
@@ -212,12 +213,18 @@ class EnvGroup:
             copy.seed = draw_reset_seed(stream)
             try:
                 self._reset(copy, copy.seed)
-            except Exception as error:
+            except USER_ERRORS as error:
                 when = f"in its reset before step {self._step_number(copy, order, column):,}"
                 self._replace(error, when, copy, order, report)
 
     def _recover(
-        self, error: Exception, copy: _Copy, grid: Grid, order: Order, column: int, report: Report
+        self,
+        error: BaseException,
+        copy: _Copy,
+        grid: Grid,
+        order: Order,
+        column: int,
+        report: Report,
     ) -> None:
         line, when = copy.index - self.indices.start, "in its reset after"
         if grid.endings[line, column] == RUNNING:
@@ -234,18 +241,22 @@ class EnvGroup:
                 self._recover(error, copy, grid, order, column, report)
 
     def _replace(
-        self, error: Exception, when: str, copy: _Copy, order: Order, report: Report
+        self, error: BaseException, when: str, copy: _Copy, order: Order, report: Report
     ) -> None:
         """Swap a failed copy for a new one, or raise if that is not allowed any more."""
         who = f"Environment {copy.index} of {self.world.recipe.label}"
         failure = contract.failure(error, who, when)
-        copy.failures_in_a_row += 1
-        spent = len(report.failures) >= order.restarts_left
-        if spent or copy.failures_in_a_row > MAX_FAILURES_IN_A_ROW:
-            raise failure from failure.__cause__
-        report.failures.append(str(failure))
-        self._release(copy.env)
-        copy.adopt(self._make())
+        while True:
+            copy.failures_in_a_row += 1
+            spent = len(report.failures) >= order.restarts_left
+            if spent or copy.failures_in_a_row > MAX_FAILURES_IN_A_ROW:
+                raise failure from failure.__cause__
+            report.failures.append(str(failure))
+            self._release(copy.env)
+            try:
+                return copy.adopt(self._make())
+            except EnvError as next_failure:
+                failure = next_failure
 
     def _step_number(self, copy: _Copy, order: Order, column: int) -> int:
         return order.steps_before + column * self.world.envs + copy.index + 1
@@ -262,7 +273,7 @@ class EnvGroup:
         assert copy.seed is not None
         try:
             return Bookmark(copy.seed, copy.before_reset, copy.state.now(), copy.row.copy())
-        except Exception as error:
+        except USER_ERRORS as error:
             who = f"Environment {copy.index} of {self.world.recipe.label}"
             raise contract.failure(error, who, "while its get_state() was saved") from error
 

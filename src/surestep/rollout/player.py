@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import gymnasium as gym
 
 from surestep.envs import contract
+from surestep.errors import USER_ERRORS
 from surestep.rollout.actor import Actor
 from surestep.seeds import Purpose, draw_reset_seed, random_stream
 
@@ -49,7 +50,7 @@ def play(
                 row = codec.encode(observation)
                 total += contract.as_reward(reward)
                 ended = bool(terminated or truncated)
-            except Exception as error:
+            except USER_ERRORS as error:
                 when = f"at step {length + 1:,} of evaluation episode {number}"
                 failure = contract.failure(error, label, when)
                 raise failure from failure.__cause__

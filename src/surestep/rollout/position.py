@@ -4,6 +4,7 @@ Pickling an environment is no way to save it: a MuJoCo one comes back silently r
 is restored by its own `get_state` and `set_state`, or else by replaying its episode.
 """
 
+import inspect
 import pickle
 import time
 from collections.abc import Iterator
@@ -68,7 +69,7 @@ class StateAccess:
         self._keeper: Any = None
         self._outside: list[Any] = []
         for layer in _layers(env):
-            if all(callable(getattr(layer, name, None)) for name in ("get_state", "set_state")):
+            if _takes(layer, "get_state") and _takes(layer, "set_state", "state"):
                 self._keeper = layer
                 break
             self._outside.append(layer)
@@ -117,6 +118,17 @@ class StateAccess:
             self._keeper.set_state(pickle.loads(snapshot.own_state))
         if snapshot.random_state is not None:
             self._core.np_random.bit_generator.state = snapshot.random_state
+
+
+def _takes(env: gym.Env, method: str, *arguments: str) -> bool:
+    """MuJoCo's environments have a set_state of another meaning, with two arguments."""
+    try:
+        inspect.signature(getattr(env, method)).bind(*arguments)
+    except (AttributeError, TypeError):
+        return False
+    except ValueError:  # native code, whose signature is unknown
+        pass
+    return True
 
 
 def _layers(env: gym.Env) -> Iterator[gym.Env]:

@@ -106,7 +106,7 @@ class ProcessSampler(Sampler):
             # The episodes under way went with the worker. Those that had ended are in the grid.
             lines.endings[:, column] = FAILED
             lines.filled[:, 0] = column + 1
-            successor = self._replace(worker)
+            successor = self._replace(worker, losses, order.restarts_left)
             left = order.restarts_left - len(losses)
             rest = replace(order, first_column=column + 1, restarts_left=left)
             successor.call("fill", self._region, self._layout, rest)
@@ -125,10 +125,19 @@ class ProcessSampler(Sampler):
         worker.call("open", self._pickled_world, indices, worker.pulse_region)
         return worker
 
-    def _replace(self, lost: WorkerHandle) -> WorkerHandle:
-        successor = self._workers[self._workers.index(lost)] = self._launch(lost.indices)
-        self._gather("while starting again", [successor])
-        return successor
+    def _replace(self, lost: WorkerHandle, losses: list[str], allowed: int) -> WorkerHandle:
+        """A start that fails is one more loss."""
+        slot, limit = self._workers.index(lost), min(allowed, len(losses) + MAX_FAILURES_IN_A_ROW)
+        while True:
+            successor = self._workers[slot] = self._launch(lost.indices)
+            try:
+                self._gather("while starting again", [successor])
+                return successor
+            except EnvError as error:
+                successor.kill()
+                losses.append(str(error))
+                if len(losses) > limit:
+                    raise
 
     def _gather(self, when: str, workers: list[WorkerHandle] | None = None) -> list[Any]:
         """Every worker's reply, in order. Raises only once none is left to read."""

@@ -29,6 +29,14 @@ class Unsendable(InputError):
     """The environment cannot be made in another process."""
 
 
+class _Dismissed(BaseException):
+    """The parent ends a worker that is busy."""
+
+
+def _dismiss(*_: object) -> None:
+    raise _Dismissed
+
+
 class Host:
     """The calls that a worker answers."""
 
@@ -80,9 +88,10 @@ def main(handle: int) -> None:
         while True:
             request = channel.recv_bytes()
             channel.send(_answer(host, request))
-    except (EOFError, OSError):
+    except (EOFError, OSError, _Dismissed):
         pass  # the parent has hung up
     finally:
+        channel.close()  # tells the parent that this worker is closing, and not stuck
         if hasattr(host, "group"):
             host.group.close()
 
@@ -105,7 +114,7 @@ def _follow_the_parent() -> None:
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, lambda *_: None)
     if sys.platform != "win32":
-        signal.signal(signal.SIGHUP, lambda *_: sys.exit(0))  # the parent ends a busy worker so
+        signal.signal(signal.SIGHUP, _dismiss)
 
     # Standard input is a pipe that the parent never writes to: it ends when the parent does.
     lifeline = os.dup(0)

@@ -11,7 +11,7 @@ from typing import Any
 
 import cloudpickle
 
-from surestep.machine import ONE_THREAD
+from surestep.machine import one_thread_environment
 from surestep.rollout.pulse import Pulse
 from surestep.rollout.shared_memory import Region, SharedBlock
 
@@ -22,7 +22,7 @@ _BOOT = (
     "from surestep.rollout.worker import main; main(int(sys.argv.pop()))"
 )
 SECONDS_TO_CLOSE = 10.0
-SECONDS_TO_CLOSE_IF_BUSY = 1.0
+SECONDS_TO_REACT = 1.0
 
 
 class WorkerLost(Exception):
@@ -72,17 +72,29 @@ class WorkerHandle:
             raise WorkerLost(f"hung past the step timeout of {step_timeout:g} s")
 
     def ask_to_close(self) -> None:
-        self.channel.close()
         if self.is_busy and sys.platform != "win32":
             self._process.send_signal(signal.SIGHUP)
+        else:
+            self.channel.close()
 
     def finish_closing(self) -> None:
         """Give its environments time to close, then end it and all that it started."""
         try:
-            with suppress(subprocess.TimeoutExpired):
-                self._process.wait(SECONDS_TO_CLOSE_IF_BUSY if self.is_busy else SECONDS_TO_CLOSE)
+            if self._has_hung_up():
+                with suppress(subprocess.TimeoutExpired):
+                    self._process.wait(SECONDS_TO_CLOSE)
         finally:
             self.kill()
+
+    def _has_hung_up(self) -> bool:
+        """False for a worker that is stuck where no signal reaches it."""
+        try:
+            while self.channel.poll(SECONDS_TO_REACT):
+                if not os.read(self.channel.fileno(), 2**16):
+                    return True
+        except OSError:  # closed at this end already
+            return True
+        return False
 
     def kill(self) -> None:
         assert self._process.stdin is not None
@@ -99,7 +111,7 @@ class WorkerHandle:
 
     def _cause_of_death(self) -> str:
         with suppress(subprocess.TimeoutExpired):
-            self._process.wait(SECONDS_TO_CLOSE_IF_BUSY)
+            self._process.wait(SECONDS_TO_REACT)
         self.kill()
         status = self._process.returncode
         if status >= 0:
@@ -123,6 +135,6 @@ def _launch(channel: int, shared: list[int]) -> "subprocess.Popen[bytes]":
     return subprocess.Popen(
         [sys.executable, "-P", "-c", _BOOT, str(channel), path],
         stdin=subprocess.PIPE,
-        env={**os.environ, **ONE_THREAD},
+        env=one_thread_environment(),
         **inheritance,
     )

@@ -81,9 +81,9 @@ class TRPO(Algorithm):
         0.1, "The rate falls linearly to this share of learning_rate."
     )
     critic_epochs: Annotated[Count, within(0, 1000)] = setting(
-        10, "The critic's passes over each batch.", "N"
+        5, "The critic's passes over each batch.", "N"
     )
-    critic_minibatch: PositiveCount = setting(256, "Steps in each of its minibatches.", "N")
+    critic_minibatch: PositiveCount = setting(128, "Steps in each of its minibatches.", "N")
 
     def resolved(self, action_size: int) -> Self:
         return self.replace(max_kl=self.max_kl or max(0.01, action_size / 200))

@@ -4,10 +4,9 @@ import codecs
 import json
 import os
 import tomllib
-from pathlib import Path
 from typing import Any
 
-from surestep.errors import InputError, brief
+from surestep.errors import InputError, as_path, brief
 
 MAX_FILE_BYTES = 256 * 1024
 MAX_NESTING = 16
@@ -15,7 +14,7 @@ MAX_NESTING = 16
 
 def read_settings_file(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The file's top-level table, with keys and values as written."""
-    path = Path(path).expanduser()
+    path = as_path(path, "config")
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_FILE_BYTES + 1)

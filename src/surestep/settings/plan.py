@@ -66,7 +66,10 @@ def merge(*layers: dict[str, Any]) -> dict[str, Any]:
 def gather(given: dict[str, Any]) -> dict[str, Any]:
     """Put the named `config` file, then the named `preset`, beneath the given values."""
     given = merge(given)
-    if isinstance(algorithm := given.get("algo"), Algorithm):
+    algorithm = given.get("algo")
+    if isinstance(algorithm, type) and issubclass(algorithm, Algorithm):
+        algorithm = algorithm()
+    if isinstance(algorithm, Algorithm):
         chosen = {name: getattr(algorithm, name) for name in algorithm.model_fields_set}
         given = merge(chosen, given, {"algo": algorithm.name})
     if "config" in given:

@@ -1,7 +1,5 @@
 """Writing settings down, so that a run can be resumed, repeated or evaluated."""
 
-import datetime
-import os
 import platform
 from typing import Any
 
@@ -9,6 +7,7 @@ import tomli_w
 
 from surestep import __version__
 from surestep.errors import InputError
+from surestep.settings.arguments import tagged
 from surestep.settings.plan import Plan
 from surestep.settings.run import EnvSettings
 
@@ -25,16 +24,14 @@ def written(value: Any) -> Any:
         return [written(item) for item in value]
     if isinstance(value, dict) and all(isinstance(key, str) for key in value):
         return {key: written(item) for key, item in value.items()}
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if isinstance(value, datetime.date | datetime.time):
-        return value.isoformat()
     if type(value) in (str, int, float, bool):
         return value
     return PYTHON_OBJECT + getattr(value, "__qualname__", type(value).__name__)
 
 
 def written_settings(values: dict[str, Any]) -> dict[str, Any]:
+    if "env_args" in values:
+        values = {**values, "env_args": {k: tagged(v) for k, v in values["env_args"].items()}}
     return {name: written(value) for name, value in values.items() if value is not None}
 
 

@@ -2,6 +2,9 @@
 
 from typing import Annotated, Any, Literal
 
+from pydantic import AfterValidator
+
+from surestep.settings.arguments import untagged
 from surestep.settings.base import Settings, setting
 from surestep.settings.values import (
     AnyCase,
@@ -23,7 +26,7 @@ class EnvSettings(Settings):
     env: Any = setting(
         None, "A Gymnasium id, module:Id-v0, package.module:callable or file.py:callable.", "ENV"
     )
-    env_args: dict[str, Any] = setting(
+    env_args: dict[str, Annotated[Any, AfterValidator(untagged)]] = setting(
         {}, "An argument for the environment: a TOML value, else a string. Repeatable.", "K=V"
     )
     wrappers: Annotated[tuple[Any, ...], OneOrMany] = setting(
@@ -42,7 +45,7 @@ class Experiment(Settings):
     )
     seed: Seed = setting(0, "The source of all randomness.", "S")
     envs: Copies | None = setting(
-        None, "Copies of the environment. Default: 8, or 1 for a ready-made instance.", "E"
+        None, "Copies of the environment. Default: 16, or 1 for a ready-made instance.", "E"
     )
     fast: bool = setting(True, "Use the tuned path. Without it, plain PyTorch autograd.")
     eval_every: PositiveCount | None = setting(

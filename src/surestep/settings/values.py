@@ -40,8 +40,8 @@ def parse_number(value: Any) -> float:
 
 def parse_duration(value: Any) -> float:
     text = str(value).strip().lower()
-    if re.fullmatch(r"\d+:\d\d:\d\d", text):
-        text = "{}h{}m{}s".format(*text.split(":"))
+    if clock := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", text):  # as SLURM writes it
+        text = "{}d{}h{}m{}s".format(*clock.groups("0"))
     if re.fullmatch(f"(?:{_DURATION_PART})+", text):
         parts = re.findall(_DURATION_PART, text)
         return sum(float(amount) * _SECONDS[unit] for amount, unit in parts)

@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from surestep.errors import InputError
+from surestep.errors import InputError, as_path
 from surestep.storage.atomic import PARTIAL_FILES
 
 
 class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser()
+        self.path = as_path(path, "A run folder")
         # Absolute, because a simulator may change the working folder.
         self._root = root = self.path.absolute()
         self.settings = root / "settings.toml"
@@ -40,9 +40,18 @@ class RunFolder:
 
     def holds_run(self) -> bool:
         files = (self.settings, self.metrics, self.agent, self.best, self.checkpoint, self.curve)
-        return any(map(os.path.exists, files))
+        # A run starts with an empty metrics file. Alone, that is one killed as it began.
+        found = [file for file in files if os.path.exists(file)]
+        return bool(found) and (found != [self.metrics] or self.metrics.stat().st_size > 0)
+
+    def refuse_users_own_settings(self) -> None:
+        if self.settings.is_file() and not (self.metrics.exists() or self.checkpoint.exists()):
+            raise InputError(
+                f"{self.path} has a settings.toml that a run would overwrite. Choose another --out."
+            )
 
     def refuse_if_taken(self) -> None:
+        self.refuse_users_own_settings()
         if self.holds_run():
             raise InputError(
                 f"{self.path} already holds a run. Pass --resume to continue it, or another --out."

@@ -24,6 +24,8 @@ class RunState:
     metrics_bytes: int = 0
     evaluated_at: int = 0
     best_return: float | None = None
+    # The last update's row, if a stop came before its evaluation was done.
+    unfinished_row: dict[str, Any] | None = None
 
 
 def write_checkpoint(path: Path, agent: Agent, state: RunState) -> None:

@@ -62,11 +62,16 @@ class Trainer:
         """Train. However this ends, the last update's boundary is saved."""
         self._save()
         try:
-            while self.state.steps < self.total:
-                if self._update() is False and self.state.steps < self.total:
+            while self.state.steps < self.total or self.state.unfinished_row:
+                if not self.state.unfinished_row:
+                    self._update()
+                row = self.state.unfinished_row
+                if row and not self._finish_row(row) and self.state.steps < self.total:
                     return Reason.CALLBACK
                 if self.recorder and self.recorder.checkpoint_is_due:
                     self._save()
+            if not self.agent.steps:
+                raise EnvError("Every episode failed, so nothing was learned.")
             return Reason.FINISHED
         except Stop as stop:
             return stop.reason
@@ -74,36 +79,43 @@ class Trainer:
             if self._at_boundary:
                 self._save()
 
-    def _update(self) -> bool:
-        """One batch. Returns False if the callback asks to stop."""
+    def _update(self) -> None:
         state, learner, envs = self.state, self.agent.learner, self.sampler.world.envs
         steps_per_env = max(1, min(learner.steps_wanted(), self.total - state.steps) // envs)
         with self.stopper.interruptible():
             rollout = self.sampler.collect(self._order(), steps_per_env)
         for failure in rollout.failures:
-            self.restarts += 1
-            log.warning(f"{failure} Its episode is dropped, and it starts anew.")
+            self._go_on_after(EnvError(failure), "Its episode is dropped, and it starts anew.")
 
         self._at_boundary = False
         learner.progress = state.steps / self.total
         state.steps += steps_per_env * envs
         state.episodes += len(rollout.episode_returns)
         state.positions = rollout.positions
-        if not len(rollout.batch):  # every episode in it failed
-            self._at_boundary = True
-            return True
-        metrics = self.agent.learn(rollout.batch, self.sampler.submit)
-        row = {**self._rollout_metrics(rollout), **metrics}
+        if len(rollout.batch):  # empty if every episode in it failed
+            metrics = self.agent.learn(rollout.batch, self.sampler.submit)
+            state.unfinished_row = {**self._rollout_metrics(rollout), **metrics}
+        self._at_boundary = True
+
+    def _finish_row(self, row: Row) -> bool:
+        """Evaluate, call back and log. Returns False if the callback asks to stop."""
+        self._evaluate_if_due(row)
+        extended = dict(row)
         try:
-            self._evaluate_if_due(row)
-            answer = self.callback(row, self.agent) if self.callback else None
+            answer = self.callback(extended, self.agent) if self.callback else None
         finally:
             if self.recorder:
-                self.recorder.log(row)
-            self._at_boundary = True
+                self.recorder.log({**extended, **row})
+            self.state.unfinished_row = None
         for observer in self.observers:
             observer.on_row(row)
         return answer is not False and answer is not np.False_
+
+    def _go_on_after(self, failure: EnvError, consequence: str) -> None:
+        if self._order().restarts_left <= 0:
+            raise failure
+        self.restarts += 1
+        log.warning(f"{failure} {consequence}")
 
     def _order(self) -> Order:
         operation = self.plan.operation
@@ -139,17 +151,14 @@ class Trainer:
             with self.stopper.interruptible():
                 result = Evaluation.of(self.sampler.play(match))
         except EnvError as error:
-            if self._order().restarts_left <= 0:
-                raise
-            self.restarts += 1
-            log.warning(f"{error} The evaluation is put off to the next update.")
+            self._go_on_after(error, "This evaluation is skipped.")
             return
         if result.capped:
             self._notice_once(CAP_NOTICE)
         row["eval_return"], state.evaluated_at = result.mean, state.steps
         if state.best_return is None or result.mean > state.best_return:
             if self.recorder:
-                self.agent.save(self.recorder.folder.best)
+                self.recorder.save_best(self.agent, result.mean)
             state.best_return = result.mean
 
     def _save(self) -> None:

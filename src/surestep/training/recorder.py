@@ -1,8 +1,11 @@
 """Keeping a run folder up to date."""
 
 import time
+from contextlib import suppress
 
 from surestep.agent import Agent
+from surestep.errors import InputError
+from surestep.storage.archive import Archive
 from surestep.storage.metrics import MetricsLog, Row
 from surestep.storage.run_folder import RunFolder
 from surestep.training.checkpoint import RunState, write_checkpoint
@@ -14,6 +17,9 @@ class Recorder:
         self._metrics = MetricsLog(folder.metrics, state.metrics_bytes)
         self._every = checkpoint_every
         self._saved_at = time.monotonic()
+        if folder.best.exists():  # after a kill, it may be newer than the checkpoint
+            with suppress(InputError):
+                state.best_return = Archive.read(folder.best).facts.get("eval_return")
 
     @property
     def checkpoint_is_due(self) -> bool:
@@ -21,6 +27,11 @@ class Recorder:
 
     def log(self, row: Row) -> None:
         self._metrics.append(row)
+
+    def save_best(self, agent: Agent, eval_return: float) -> None:
+        archive = agent.to_archive()
+        archive.facts["eval_return"] = eval_return
+        archive.write(self.folder.best)
 
     def save(self, agent: Agent, state: RunState) -> None:
         """Rows first, then the checkpoint that counts them. `resume` reads no other file."""

@@ -21,6 +21,9 @@ class Reason(Enum):
     SIGTERM = "SIGTERM"
 
 
+SIGNALS = (Reason.SIGINT, Reason.SIGTERM)
+
+
 class Stop(BaseException):
     """Not an Exception, so that a simulator's own `except Exception` lets it through."""
 
@@ -31,6 +34,7 @@ class Stop(BaseException):
 class Stopper:
     def __init__(self, max_time: float | None) -> None:
         self.reason: Reason | None = None
+        self._timer_has_signalled = False
         self._asked_at: float | None = None
         self._interrupts: set[Reason] = set()
         self._previous: dict[signal.Signals, Any] = {}
@@ -72,17 +76,20 @@ class Stopper:
             raise Stop(self.reason)
 
     def _on_signal(self, number: int, _: object) -> None:
+        if self._timer_has_signalled and number == signal.SIGINT:
+            self._timer_has_signalled = False
+            return self._interrupt()
         now = time.monotonic()
         self._asked_at = self._asked_at or now
         if number == signal.SIGINT and now - self._asked_at > PATIENCE_SECONDS:
             raise KeyboardInterrupt
-        self.reason = self.reason or (Reason.SIGINT if number == signal.SIGINT else Reason.SIGTERM)
+        self.reason = Reason.SIGINT if number == signal.SIGINT else Reason.SIGTERM
         self._interrupt()
 
     def _on_time_limit(self) -> None:
         if self.reason is not None:
             return
-        self.reason = Reason.TIME_LIMIT
+        self.reason, self._timer_has_signalled = Reason.TIME_LIMIT, True
         if self._previous and hasattr(signal, "pthread_kill"):
             # A real signal also wakes a step that is asleep or waiting on a socket.
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
