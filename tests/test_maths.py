@@ -40,6 +40,7 @@ def test_running_moments_equal_those_of_all_the_rows(lengths):
 def test_advantages_are_standardised_at_any_scale_but_rounding_is_no_signal():
     np.testing.assert_allclose(standardized(np.array([1e-20, 3e-20])), [-1, 1])
     assert standardized(np.array([0.1 + 0.2, 0.3, 0.3])).tolist() == [0, 0, 0]
+    assert standardized(1 + np.finfo(np.float32).eps * np.arange(8)).tolist() == [0] * 8
 
 
 def test_explained_variance_runs_from_constant_to_perfect():

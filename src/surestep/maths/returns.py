@@ -40,7 +40,7 @@ def generalized_advantages(
 def standardized(advantages: np.ndarray) -> np.ndarray:
     """Mean 0 and spread 1. All 0 where they differ by rounding alone, which is no signal."""
     mean, spread = advantages.mean(), advantages.std()
-    if spread <= 1e-7 * abs(mean):
+    if spread <= 1e-5 * abs(mean):  # a float32 critic gives equal rows unequal last bits
         return np.zeros_like(advantages)
     return (advantages - mean) / spread
 
