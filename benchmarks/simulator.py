@@ -17,8 +17,8 @@ import gymnasium as gym
 import surestep as ss
 from surestep.api.running import DEFAULT_ENVS
 from surestep.envs.recipe import EnvRecipe
-from surestep.rollout.group import Order, World
 from surestep.rollout.processes import ProcessSampler
+from surestep.rollout.sampler import Order, World
 from surestep.settings.run import EnvSettings
 
 PROCESSES = 2
@@ -66,7 +66,7 @@ def start_rollouts(task: str, stack: ExitStack) -> Callable[[int], float]:
     def seconds_for(steps: int) -> float:
         start = time.perf_counter()
         for before in range(0, steps, BATCH):
-            sampler.collect(Order(agent.actor(), before), BATCH // DEFAULT_ENVS)
+            sampler.collect(Order(agent.actor(), before), BATCH)
         return time.perf_counter() - start
 
     return seconds_for

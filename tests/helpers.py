@@ -8,8 +8,8 @@ import numpy as np
 
 import surestep as ss
 from surestep.envs.recipe import EnvRecipe
-from surestep.rollout.group import Order, World
 from surestep.rollout.placement import open_sampler
+from surestep.rollout.sampler import Order, World
 from surestep.settings.run import EnvSettings
 
 ROOT = Path(__file__).parent.parent
@@ -35,13 +35,13 @@ def sampler_for(env, envs=4, workers=1, seed=0):
     return open_sampler(World(EnvRecipe.of(EnvSettings(env=env)), envs, seed), workers)
 
 
-def agent_for(sampler, fast=True, **settings):
+def agent_for(sampler, fast=True, algo=ss.TRPO, network=None, **settings):
     spaces = sampler.spaces.observations.space, sampler.spaces.actions.space
-    return ss.Agent(ss.TRPO(**settings), *spaces, fast=fast)
+    return ss.Agent(algo(**settings), *spaces, network=network, fast=fast)
 
 
 def collect(sampler, agent, steps_per_env):
-    return sampler.collect(Order(agent.actor(), agent.steps), steps_per_env)
+    return sampler.collect(Order(agent.actor(), agent.steps), steps_per_env * sampler.world.envs)
 
 
 def weights(agent):

@@ -1,26 +1,25 @@
 """The tables of docs/settings.md, made from the settings classes. `make format` rewrites them."""
 
-from surestep.cli.parser import described, flag_for
-from surestep.settings.algorithms import TRPO
+from surestep.cli.parser import algorithm_groups, described, flag_for
 from surestep.settings.run import EnvSettings, EvalSettings, Experiment, Operation
 from tests.helpers import ROOT
 
 PAGE = ROOT / "docs" / "settings.md"
 MARK = "<!-- `make format` writes the rest of this page from the settings classes. -->\n"
 GROUPS = {
-    "The run": Experiment,
-    "The environment": EnvSettings,
-    "Where and how it runs": Operation,
-    "TRPO": TRPO,
-    "`eval`": EvalSettings,
+    "The run": Experiment.model_fields,
+    "The environment": EnvSettings.model_fields,
+    "Where and how it runs": Operation.model_fields,
+    **{f"For {title}": fields for title, fields in algorithm_groups().items()},
+    "`eval`": EvalSettings.model_fields,
 }
 
 
 def current_page():
     lines = [PAGE.read_text().partition(MARK)[0] + MARK]
-    for title, group in GROUPS.items():
+    for title, fields in GROUPS.items():
         lines += [f"## {title}\n", "| Setting | Flag | Meaning |", "|---|---|---|"]
-        for name, field in group.model_fields.items():
+        for name, field in fields.items():
             flag = flag_for(name)
             usage = f"--[no-]{flag[2:]}" if field.annotation is bool else f"{flag} {field.title}"
             cells = f"`{name}`", f"`{usage}`", described(field)

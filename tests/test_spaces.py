@@ -4,7 +4,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
 import surestep as ss
 from tests.helpers import agent_for, collect, sampler_for, train, train_with_rows, weights
@@ -118,7 +118,10 @@ def test_an_environment_that_overwrites_its_action_changes_nothing():
     ("space", "words"),
     [
         (gym.spaces.Text(5), "action space is a Text"),
-        (gym.spaces.Dict(a=Discrete(2)), "action space is a Dict"),
+        (gym.spaces.Graph(Box(0, 1), None), "action space is a Graph"),
+        (gym.spaces.Sequence(Discrete(2)), "action space is a Sequence"),
+        (Dict(a=Tuple([Discrete(2), gym.spaces.Text(5)])), "part 'a.1' is a Text"),
+        (Dict(), "0 numbers"),
         (Discrete(10**9), "1,000,000,000 numbers"),
         (Box(0, 1, (0,)), "0 numbers"),
     ],
@@ -136,6 +139,15 @@ def test_a_space_that_cannot_work_is_refused_by_name(space, words):
         (Box(0, 1, (2,)), [0, np.nan], "nan at index 1"),
         (Discrete(3, start=-1), 2, "outside Discrete"),
         (Discrete(3), 0.5, "outside Discrete"),
+        (MultiBinary(2), [0, 2], "outside MultiBinary"),
+        (Dict(a=Discrete(2), b=Box(0, 1, (2,))), {"a": 0}, "without the part 'b'"),
+        (
+            Dict(a=Discrete(2), b=Box(0, 1, (2,))),
+            {"a": 0, "b": [0, np.inf]},
+            "'b' with inf at index 1",
+        ),
+        (Tuple([Discrete(2), Discrete(2)]), 1, "without the part '0'"),
+        (Box(0, 255, (8, 8), np.uint8), np.full((8, 8), 0.5), "do not fit its space's uint8"),
     ],
 )
 def test_predict_says_what_is_wrong_with_an_observation(space, observation, words):

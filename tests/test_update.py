@@ -9,14 +9,15 @@ import torch
 from torch.distributions import kl_divergence
 
 import surestep as ss
-from surestep.algorithms.critic import Critic, CriticFit
+from surestep.algorithms.critic import CriticFit
 from surestep.algorithms.reward_scale import RewardScale
 from surestep.algorithms.surrogate import PolicySurrogate
 from surestep.maths.arrays import to_numpy
+from surestep.nets.inputs import Inputs
 from surestep.rollout.batch import Ending
 from tests import worlds
 from tests.helpers import agent_for, collect, random_rows, sampler_for, train, train_with_rows
-from tests.test_maths import torch_kl, torch_log_prob
+from tests.test_distributions import torch_kl, torch_log_prob
 
 PATHS = pytest.mark.parametrize("fast", [True, False], ids=["fast", "autograd"])
 ENVS = {
@@ -54,11 +55,11 @@ def test_gradient_and_fisher_product_equal_autograd_and_an_explicit_hessian(
     network, family = policy.network, policy.family
     start = 0.5 * random_rows(len(network.parameters()))  # away from the behaviour, too
     network.set_parameters(network.array(start))
-    inputs = policy.inputs(batch.observations)
+    inputs = policy.inputs(batch)
     surrogate = PolicySurrogate(policy, inputs, batch, advantages, fisher_rows)
 
     double = partial(torch.tensor, dtype=torch.float64)
-    outputs = partial(reference_outputs, network.state(), inputs=double(to_numpy(inputs)))
+    outputs = partial(reference_outputs, network.state(), inputs=double(to_numpy(inputs.vectors)))
     flat, actions = double(start), double(batch.actions)
     behaviour = torch_log_prob(family, double(batch.behaviour), actions)
 
@@ -82,11 +83,9 @@ def test_gradient_and_fisher_product_equal_autograd_and_an_explicit_hessian(
 
 @PATHS
 def test_the_critic_fit_equals_torch_adam_on_the_mean_squared_error(fast):
-    critic, inputs, targets = (
-        Critic(3, (8, 8), 0, fast),
-        random_rows(50, 3),
-        random_rows(50, seed=1),
-    )
+    spaces = worlds.Drift.observation_space, worlds.Drift.action_space
+    critic = ss.Agent(ss.TRPO(hidden=(8, 8)), *spaces, fast=fast).learner.critic
+    inputs, targets = random_rows(50, 3), random_rows(50, seed=1)
     state = critic.network.state()
     flat = torch.tensor(to_numpy(critic.network.parameters())).double().requires_grad_()
     adam, order = torch.optim.Adam([flat], lr=0.01), np.random.default_rng(5)
@@ -99,7 +98,7 @@ def test_the_critic_fit_equals_torch_adam_on_the_mean_squared_error(fast):
     network, stream = critic.network, np.random.default_rng(5)
     for _ in range(2):  # Adam's state has to carry over
         fit = CriticFit(
-            network, critic.optimizer, network.array(inputs), targets, 2, 16, 0.01, stream
+            network, critic.optimizer, Inputs(network.array(inputs)), targets, 2, 16, 0.01, stream
         )
         critic.adopt(fit())
     np.testing.assert_allclose(critic.network.parameters(), flat.detach(), atol=1e-5)

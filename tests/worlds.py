@@ -210,3 +210,74 @@ def doubled(env):
 
 def stacked(env):
     return gym.wrappers.FrameStackObservation(env, 3)
+
+
+class Cue(gym.Env):
+    """Shows -1 or 1 once. `delay` steps later, naming it earns 1."""
+
+    observation_space = Box(-1, 1, (2,))
+    action_space = Discrete(2)
+
+    def __init__(self, delay=10):
+        self.delay = delay
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.cue, self.time = int(self.np_random.integers(2)), 0
+        return np.float32([2 * self.cue - 1, 0]), {}
+
+    def step(self, action):
+        self.time += 1
+        over = self.time > self.delay
+        reward = float(over and action == self.cue)
+        return np.float32([0, self.time == self.delay]), reward, over, False, {}
+
+
+class Doors(gym.Env):
+    """Door n pays n, but only some are open, and the observation does not say which."""
+
+    observation_space = Box(0, 1, (1,))
+    action_space = Discrete(5)
+
+    def __init__(self, by="info"):
+        self.open = np.zeros(5, np.int8)  # reused, as simulators do
+        if by == "method":
+            self.action_masks = lambda: self.open.astype(bool).tolist()
+        self.by = by
+
+    def look(self, over=False):
+        self.open[:] = 0
+        if not over:
+            self.open[self.np_random.choice(5, 2, replace=False)] = 1
+        return np.float32([self.time / 7]), {"action_mask": self.open} if self.by == "info" else {}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        return self.look()
+
+    def step(self, action):
+        assert self.open[action], "a closed door"
+        self.time += 1
+        reward, over = float(action == np.flatnonzero(self.open)[-1]), self.time == 7
+        observation, info = self.look(over)
+        return observation, reward, over, False, info
+
+
+class SavedDoors(Doors):
+    def get_state(self):
+        return self.open.copy(), self.time
+
+    def set_state(self, state):
+        self.open[:], self.time = state
+
+
+class Forking(Faulty):
+    """Its forked child holds its pipes open for a while after it has died."""
+
+    def is_due(self):
+        due = super().is_due()
+        if due and not os.fork():
+            time.sleep(3)
+            os._exit(0)
+        return due

@@ -7,19 +7,26 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from surestep.agent import Agent
+    from surestep.algorithms.own_learner import Learner
     from surestep.api.evaluating import evaluate
     from surestep.api.training import resume, train
     from surestep.errors import EnvError, InputError, Interrupted, StorageError, SurestepError
     from surestep.evaluation import Evaluation
-    from surestep.settings.algorithms import TRPO
+    from surestep.rollout.batch import Batch
+    from surestep.settings.algorithms import NPG, PPO, TRPO, Algorithm
 
 __all__ = [
+    "NPG",
+    "PPO",
     "TRPO",
     "Agent",
+    "Algorithm",
+    "Batch",
     "EnvError",
     "Evaluation",
     "InputError",
     "Interrupted",
+    "Learner",
     "StorageError",
     "SurestepError",
     "evaluate",
@@ -29,12 +36,17 @@ __all__ = [
 
 # Names load on first use, so that `--help` and worker processes import only what they need.
 _HOMES = {
+    "NPG": "settings.algorithms",
+    "PPO": "settings.algorithms",
     "TRPO": "settings.algorithms",
     "Agent": "agent",
+    "Algorithm": "settings.algorithms",
+    "Batch": "rollout.batch",
     "EnvError": "errors",
     "Evaluation": "evaluation",
     "InputError": "errors",
     "Interrupted": "errors",
+    "Learner": "algorithms.own_learner",
     "StorageError": "errors",
     "SurestepError": "errors",
     "evaluate": "api.evaluating",
@@ -44,6 +56,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "maths":
+        return importlib.import_module("surestep.maths")
     if name not in _HOMES:
         raise AttributeError(f"module 'surestep' has no attribute {name!r}")
     return getattr(importlib.import_module(f"surestep.{_HOMES[name]}"), name)

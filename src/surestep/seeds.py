@@ -18,6 +18,8 @@ class Purpose(IntEnum):
     FISHER_ROWS = 5
     EVALUATION = 6
     PREDICTION = 7
+    OWN_LOOP = 8
+    POLICY_MINIBATCHES = 9
 
 
 def random_stream(seed: int, purpose: Purpose, *place: int) -> np.random.Generator:

@@ -1,11 +1,22 @@
 """One learner a file, and the parts that they share."""
 
-from collections.abc import Callable
-from typing import Any
-
-from surestep.algorithms.learner import Learner
+from surestep.algorithms.learner import BaseLearner
+from surestep.algorithms.npg import NPGLearner
+from surestep.algorithms.ppo import PPOLearner
 from surestep.algorithms.trpo import TRPOLearner
-from surestep.spaces import Spaces
+from surestep.errors import InputError, brief
+from surestep.settings.algorithms import Algorithm
 
-# By the name of their settings class: (settings, spaces, seed, fast) to a learner.
-LEARNERS: dict[str, Callable[[Any, Spaces, int, bool], Learner]] = {"trpo": TRPOLearner}
+LEARNERS: dict[str, type[BaseLearner]] = {"trpo": TRPOLearner, "npg": NPGLearner, "ppo": PPOLearner}
+
+
+def learner_class(algorithm: Algorithm) -> type[BaseLearner]:
+    found = algorithm.learner or LEARNERS.get(getattr(algorithm, "name", ""))
+    if not (isinstance(found, type) and issubclass(found, BaseLearner)):
+        raise InputError(
+            f"{type(algorithm).__name__}.learner must be a subclass of surestep.Learner; "
+            f"got {brief(found)}."
+        )
+    if missing := sorted(found.__abstractmethods__):
+        raise InputError(f"{found.__name__} must define {' and '.join(missing)}.")
+    return found

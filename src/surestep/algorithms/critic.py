@@ -4,19 +4,45 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from surestep.maths.arrays import Array, to_numpy
-from surestep.nets.network import MLPShape, Network, Optimizer, State, build_mlp
-from surestep.seeds import Purpose, random_stream
+from surestep.maths.arrays import to_numpy
+from surestep.nets.inputs import Inputs, minibatches
+from surestep.nets.network import Network, Optimizer, State
+from surestep.nets.normalizer import Normalizer
+from surestep.nets.policy import Policy
+from surestep.nets.workshop import Design, Workshop
+from surestep.seeds import Purpose
+from surestep.settings.algorithms import Algorithm
+from surestep.spaces import Spaces
+from surestep.spaces.observations import View
 
 
 class Critic:
-    def __init__(self, inputs: int, hidden: tuple[int, ...], seed: int, fast: bool) -> None:
-        shape = MLPShape((inputs, *hidden, 1))
-        weights = shape.initial_state(random_stream(seed, Purpose.CRITIC_WEIGHTS), 1.0, free=0)
-        self.network = build_mlp(shape, weights, fast)
+    """It sees the whole observation, and reads the policy's memory in place of keeping one."""
+
+    def __init__(
+        self, settings: Algorithm, spaces: Spaces, policy: Policy, workshop: Workshop
+    ) -> None:
+        self.normalizer = policy.normalizer
+        if settings.critic_only:
+            self.normalizer = Normalizer(View(spaces.observations), settings)
+        self._memory_size = policy.design.memory_size
+        design = Design(
+            spaces.observations,
+            settings.hidden,
+            np.zeros(1),
+            Purpose.CRITIC_WEIGHTS,
+            extra_inputs=self._memory_size,
+        )
+        self.network = workshop.build(design)
         self.optimizer = self.network.adam()
 
-    def values(self, inputs: Array) -> np.ndarray:
+    def inputs(self, observations: np.ndarray, states: np.ndarray) -> Inputs:
+        vectors, pixels = self.normalizer.read(observations)
+        if self._memory_size:
+            vectors = np.hstack([vectors, states[:, : self._memory_size]])
+        return Inputs(vectors, pixels).converted(self.network.array)
+
+    def values(self, inputs: Inputs) -> np.ndarray:
         return to_numpy(self.network.forward(inputs))[:, 0].astype(np.float64)
 
     def adopt(self, fitted: tuple[State, State]) -> None:
@@ -30,7 +56,7 @@ class CriticFit:
 
     network: Network
     optimizer: Optimizer
-    inputs: Array
+    inputs: Inputs
     targets: np.ndarray
     epochs: int
     minibatch: int
@@ -38,13 +64,10 @@ class CriticFit:
     stream: np.random.Generator
 
     def __call__(self) -> tuple[State, State]:
-        all_targets = self.network.array(self.targets[:, None])
-        for _ in range(self.epochs):
-            order = self.stream.permutation(len(self.targets))
-            inputs, targets = self.inputs[order], all_targets[order]
-            for first in range(0, len(order), self.minibatch):
-                rows = slice(first, first + self.minibatch)
-                linear = self.network.linearize(inputs[rows])
-                errors = linear.outputs - targets[rows]
-                self.optimizer.step(linear.vjp(errors * (2 / len(errors))), self.learning_rate)
+        columns = [self.network.array(self.targets[:, None])]
+        passes = minibatches(self.inputs, columns, self.epochs, self.minibatch, self.stream)
+        for inputs, targets in passes:
+            linear = self.network.linearize(inputs)
+            errors = linear.outputs - targets
+            self.optimizer.step(linear.vjp(errors * (2 / len(errors))), self.learning_rate)
         return self.network.state(), self.optimizer.state()

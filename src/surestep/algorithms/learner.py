@@ -6,9 +6,12 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
+from surestep.errors import InputError
 from surestep.nets.network import State
 from surestep.nets.policy import Policy
+from surestep.nets.workshop import Workshop
 from surestep.rollout.batch import Batch
+from surestep.spaces import Spaces
 
 Result = TypeVar("Result")
 Metrics = dict[str, Any]
@@ -26,28 +29,40 @@ class Stateful(Protocol):
     def load_state(self, state: State) -> None: ...
 
 
-class Learner(ABC):
-    policy: Policy
+class BaseLearner(ABC):
     # The share of the run that is done. It stays 0, and schedules constant, without a total.
     progress = 0.0
     updates = 0
     submit: Submit = staticmethod(run_when_awaited)
 
+    def __init__(self, settings: Any, spaces: Spaces, workshop: Workshop) -> None:
+        self.settings, self.seed = settings, workshop.seed
+        self.policy = Policy(settings, spaces, workshop)
+        self.normalizers = [self.policy.normalizer]
+
     @abstractmethod
     def update(self, batch: Batch) -> Metrics:
         """Learn from a batch that the present policy collected."""
 
-    @abstractmethod
+    def learn(self, batch: Batch) -> Metrics:
+        metrics = self.update(batch)
+        # Last, so that the whole update saw the statistics that the rollout saw.
+        for normalizer in self.normalizers:
+            normalizer.update(batch.observations)
+        self.updates += 1
+        return metrics
+
     def steps_wanted(self) -> int:
         """The size of the next batch."""
+        return self.settings.batch_size
 
-    @abstractmethod
-    def values(self, observations: np.ndarray) -> np.ndarray:
-        """Of rows of raw observations, in the environment's reward units."""
+    def values(self, observations: np.ndarray, states: np.ndarray) -> np.ndarray:
+        """Of rows of raw observations and the policy's memory, in the environment's units."""
+        raise InputError(f"{type(self).__name__} has no critic: it does not define `values`.")
 
-    @abstractmethod
     def parts(self) -> dict[str, Stateful]:
         """Everything that is saved, by name."""
+        return {"policy": self.policy.network, "normalizer": self.policy.normalizer}
 
     def scheduled(self, first: float, final_fraction: float) -> float:
         """A value that falls linearly over the run, to `final_fraction` of its first."""

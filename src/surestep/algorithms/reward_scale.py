@@ -20,6 +20,8 @@ class RewardScale:
 
     @property
     def unit(self) -> float:
+        if not self._enabled:
+            return 1.0
         # Returns that barely vary would otherwise be blown up without bound.
         return max(math.sqrt(self._moments.variance), 0.1 * abs(float(self._moments.mean))) or 1.0
 
@@ -30,7 +32,7 @@ class RewardScale:
         first_rows, last_rows = batch.first_rows, batch.last_rows
         discounts[first_rows] = 0
         for segment in np.flatnonzero(~batch.starts_episode):
-            carried = self._unfinished.get(int(batch.streams[segment]), 0.0)
+            carried = self._unfinished.pop(int(batch.streams[segment]), 0.0)
             terms[first_rows[segment]] += self._gamma * carried
         returns = discounted_sums(terms[::-1], discounts[::-1])[::-1]
         for segment in np.flatnonzero(batch.endings == Ending.CUT):

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from surestep.maths.arrays import Array, cast, namespace
+from surestep.maths.arrays import Array, on_host
+from surestep.nets.inputs import Inputs
 from surestep.nets.policy import Policy
 from surestep.rollout.batch import Batch
 
@@ -13,7 +14,7 @@ class PolicySurrogate:
     def __init__(
         self,
         policy: Policy,
-        inputs: Array,
+        inputs: Inputs,
         batch: Batch,
         advantages: np.ndarray,
         fisher_rows: np.ndarray | None = None,
@@ -26,10 +27,8 @@ class PolicySurrogate:
         self._metric = self._family.fisher(self._sampled.outputs)
 
         # The search compares small differences of large sums, so it measures in float64.
-        self._old = cast(self._linear.outputs, "float64")
-        self._actions, behaviour, self._advantages = (
-            cast(self._network.array(values), "float64")
-            for values in (batch.actions, batch.behaviour, advantages)
+        self._old, self._actions, behaviour, self._advantages = map(
+            on_host, (self._linear.outputs, batch.actions, batch.behaviour, advantages)
         )
         self._behaviour_log_prob = self._family.log_prob(behaviour, self._actions)
         self.ratios = self._ratios(self._old)
@@ -37,7 +36,7 @@ class PolicySurrogate:
     def gradient(self) -> Array:
         weights = self.ratios * self._advantages / len(self.ratios)
         at_outputs = weights[:, None] * self._family.score(self._old, self._actions)
-        return self._linear.vjp(cast(at_outputs, "float32"))
+        return self._linear.vjp(self._network.array(at_outputs))
 
     def fisher_product(self, vector: Array) -> Array:
         """F v = J' M J v / rows, with M the distribution's own Fisher matrix."""
@@ -45,13 +44,13 @@ class PolicySurrogate:
         return self._sampled.vjp(self._metric(tangent)) / len(tangent)
 
     def measure(self, parameters: Array) -> tuple[float, float]:
-        new = cast(self._network.forward(self._inputs, parameters), "float64")
+        new = on_host(self._network.forward(self._inputs, parameters))
         improvement = ((self._ratios(new) - self.ratios) * self._advantages).mean()
         return float(improvement), float(self._family.kl(self._old, new).mean())
 
     def entropy(self) -> float:
         return float(self._family.entropy(self._old).mean())
 
-    def _ratios(self, outputs: Array) -> Array:
+    def _ratios(self, outputs: np.ndarray) -> np.ndarray:
         log_prob = self._family.log_prob(outputs, self._actions)
-        return namespace(outputs).exp(log_prob - self._behaviour_log_prob)
+        return np.exp(log_prob - self._behaviour_log_prob)

@@ -7,18 +7,19 @@ from pathlib import Path
 from typing import Any
 
 from surestep.agent import Agent
-from surestep.envs.contract import spaces_of
+from surestep.envs.contract import is_vector, spaces_of
 from surestep.envs.recipe import EnvRecipe
 from surestep.errors import InputError, brief, log
 from surestep.evaluation import CAP_NOTICE, Evaluation
 from surestep.machine import one_thread
 from surestep.report import viewing
-from surestep.rollout.group import World
 from surestep.rollout.placement import open_sampler
 from surestep.rollout.player import Episode, Match, play
+from surestep.rollout.sampler import World
+from surestep.rollout.vector import play_vector
 from surestep.settings.base import unknown_setting
+from surestep.settings.objects import lost_object, written
 from surestep.settings.plan import merge, pick, read_config, setting_names
-from surestep.settings.record import lost_object, written
 from surestep.settings.run import EnvSettings, EvalSettings
 from surestep.spaces import Spaces
 from surestep.storage.run_folder import RunFolder
@@ -42,7 +43,7 @@ def evaluate(
     for name in given.keys() - known:
         raise unknown_setting(name, known)
     options = pick(EvalSettings, given)
-    agent = _opened(agent)
+    agent = _opened(agent, options)
     recipe = _recipe(agent, pick(EnvSettings, given))
     match = Match(agent.actor(), range(options.episodes), options.seed, options.stochastic)
     if options.workers == 1:
@@ -60,17 +61,21 @@ def evaluate(
     return result
 
 
-def _opened(run: Agent | str | os.PathLike[str]) -> Agent:
+def _opened(run: Agent | str | os.PathLike[str], options: EvalSettings) -> Agent:
     if isinstance(run, Agent):
         return run
     if not isinstance(run, str | os.PathLike):
         raise InputError(
             f"agent must be an Agent, an agent file or a run folder; got {brief(run)}."
         )
-    agent, folder = Agent.load(run), RunFolder(run)
-    if folder.settings.is_file():  # the user's own record, as `train --config` would take it
-        agent.env_settings = pick(EnvSettings, read_config(folder.settings))
-        agent.env_is_trusted = True
+    folder, code = RunFolder(run), {"network": options.network, "algo": options.algo}
+    if not folder.settings.is_file():
+        return Agent.load(run, device=options.device, **code)
+    # The user's own record, as `train --config` would take it: the code that it names may run.
+    recorded = read_config(folder.settings, options.algo)
+    named = {name: recorded.get(name) for name in code if not lost_object(recorded.get(name))}
+    agent = Agent.load(run, device=options.device, **merge(named, code))
+    agent.env_settings, agent.env_is_trusted = pick(EnvSettings, recorded), True
     return agent
 
 
@@ -122,6 +127,10 @@ def _play_here(
         stack.callback(recipe.release, env)
         stack.enter_context(one_thread())
         _check_fit(agent, spaces_of(env, recipe.label), recipe)
+        if is_vector(env):
+            if video or render:
+                raise InputError("Rendering or a video needs one environment, not a VectorEnv.")
+            return play_vector(env, match, recipe.label)
         if video:
             return play(env, match, recipe.label, stack.enter_context(viewing.filming(env, video)))
         if render:

@@ -9,17 +9,20 @@ from surestep.agent import Agent
 from surestep.api.running import Job, Outcome
 from surestep.envs.recipe import EnvRecipe
 from surestep.errors import InputError, brief, log
+from surestep.nets.devices import present_device
 from surestep.report.curve import Curve
+from surestep.settings.algorithms import ALGORITHMS, algorithm_class, is_built_in
+from surestep.settings.objects import lost_object, refuse_if_lost
 from surestep.settings.plan import Plan, merge, read_config, setting_names
-from surestep.settings.record import lost_object, written, written_settings
+from surestep.settings.record import written_settings
 from surestep.settings.run import Operation
 from surestep.storage.run_folder import RunFolder
 from surestep.training.checkpoint import RunState, read_checkpoint
 from surestep.training.loop import Callback
 from surestep.training.stopping import Reason
 
-# The environment is here because it may have moved, or may never have been a name.
-_MAY_MOVE = ["env", "env_args", "wrappers"]
+# Code may have moved, or may never have been a name.
+_MAY_MOVE = ["env", "env_args", "wrappers", "network", "algo"]
 
 
 def continue_run(
@@ -35,9 +38,12 @@ def continue_run(
         raise InputError(f"{folder.path} holds no run to resume: it has no settings.toml.")
     folder.refuse_users_own_settings()
     with folder.claimed():
-        stored = read_config(folder.settings)
+        stored = read_config(folder.settings, given.get("algo"))
         stored.pop("out", None)
-        before, plan = Plan.from_values(stored), Plan.from_values(merge(stored, given))
+        _check_algorithm(folder, stored.get("algo", "trpo"), given.get("algo"))
+        plan = Plan.from_values(merge(stored, given))
+        # The stored algorithm's code may be gone, so the given one's class reads its settings.
+        before = replace(Plan.from_values({**stored, "algo": plan.algo}), algo=stored.get("algo"))
         _check_changes(folder, before, plan, is_resubmission)
         if is_resubmission and plan.experiment.steps < before.experiment.steps:
             plan = replace(plan, experiment=before.experiment)  # it has been extended since
@@ -54,9 +60,16 @@ def continue_run(
                 return _already_finished(folder, plan, agent, state)
 
         # A Python object may stand in for a name, but the folder should keep the name.
-        stands_in = lost_object(written(plan.env.env)) and not lost_object(before.env.env)
-        if stands_in and not _accepts(plan.env.env, plan.env.env_args):  # they are built in
-            plan = replace(plan, env=plan.env.replace(env_args=given.get("env_args", {})))
+        names = {
+            name: stored[name]
+            for name in ("env", "network", "algo")
+            if lost_object(written_settings(plan.values()).get(name))
+            and not lost_object(stored[name])
+        }
+        if "env" in names:
+            names |= dict(before.env)
+            if not _accepts(plan.env.env, plan.env.env_args):  # they are built in
+                plan = replace(plan, env=plan.env.replace(env_args=given.get("env_args", {})))
         return Job(
             plan,
             folder,
@@ -64,8 +77,24 @@ def continue_run(
             quiet,
             is_claimed=True,
             checkpoint=checkpoint,
-            env_to_record=before.env if stands_in else None,
+            names_to_record=names,
         ).run()
+
+
+def _check_algorithm(folder: RunFolder, stored: str, given: Any) -> None:
+    """One of the user's own may stand in for another; a built-in one for none but itself."""
+    if given is None:
+        return
+    kind = algorithm_class(given)
+    if stored != kind.name if is_built_in(kind) else stored in ALGORITHMS:
+        raise _changed(folder, "algo", stored, kind.name)
+
+
+def _changed(folder: RunFolder, name: str, was: Any, now: Any) -> InputError:
+    return InputError(
+        f"{folder.path} holds a run with {name} = {brief(was)}, not {brief(now)}. "
+        "A run keeps its settings; start another for new ones."
+    )
 
 
 def _check_changes(folder: RunFolder, before: Plan, plan: Plan, is_resubmission: bool) -> None:
@@ -76,11 +105,8 @@ def _check_changes(folder: RunFolder, before: Plan, plan: Plan, is_resubmission:
         was, now = old.get(name), new.get(name)
         if was == now or name in ("steps", *setting_names(Operation)):
             continue
-        if is_resubmission or name not in _MAY_MOVE:
-            raise InputError(
-                f"{folder.path} holds a run with {name} = {brief(was)}, not {brief(now)}. "
-                "A run keeps its settings; start another for new ones."
-            )
+        if is_resubmission or name not in _MAY_MOVE or was is None:
+            raise _changed(folder, name, was, now)
         if not lost_object([was, now]):
             log.warning(f"The run goes on with {name} = {now!r}, in place of {was!r}.")
 
@@ -98,7 +124,9 @@ def _read_checkpoint(folder: RunFolder, plan: Plan) -> tuple[Agent, RunState] | 
         if folder.agent.exists() or (folder.metrics.exists() and folder.metrics.stat().st_size):
             raise InputError(f"{folder.path} cannot be resumed: its checkpoint.zip is missing.")
         return None  # it was killed as it began
-    agent, state = read_checkpoint(folder.checkpoint)
+    refuse_if_lost("network", network := plan.experiment.network)
+    device = present_device(plan.operation.device)
+    agent, state = read_checkpoint(folder.checkpoint, network, plan.algorithm, device)
     saved = {**dict(agent.algorithm), "seed": agent.seed, "fast": agent.fast}
     saved["envs"] = len(state.positions)
     for name, value in plan.values().items():

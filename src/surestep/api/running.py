@@ -1,18 +1,24 @@
 """Carrying out a plan: open the environments, claim the folder, train."""
 
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from surestep.agent import Agent
+from surestep.agent.arguments import network_maker
+from surestep.agent.sizes import refuse_if_too_large
+from surestep.api.fine_tuning import Origin
+from surestep.envs.contract import spaces_of, vector_size
 from surestep.envs.recipe import EnvRecipe
 from surestep.errors import EnvError, InputError, Interrupted
 from surestep.machine import keep_freed_memory, one_thread
+from surestep.nets.devices import present_device
 from surestep.report.curve import Curve
 from surestep.report.progress import Progress, RecentReturn
-from surestep.rollout.group import World
 from surestep.rollout.placement import open_sampler
-from surestep.rollout.sampler import Sampler
-from surestep.settings.plan import Plan
+from surestep.rollout.sampler import Sampler, World
+from surestep.rollout.vector import VectorSampler
+from surestep.settings.plan import Plan, pick
 from surestep.settings.record import to_toml
 from surestep.settings.run import EnvSettings
 from surestep.spaces import Spaces
@@ -47,37 +53,62 @@ class Job:
     # For a run that goes on, whose folder the caller has claimed.
     is_claimed: bool = False
     checkpoint: tuple[Agent, RunState] | None = None
-    env_to_record: EnvSettings | None = None
+    # The names that the folder should keep, where Python objects now stand in for them.
+    names_to_record: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if not (self.callback is None or callable(self.callback)):
             raise InputError("callback must be a function of (row, agent).")
         self.recipe = EnvRecipe.of(self.plan.env)
-        experiment = self.plan.experiment
-        self.envs = experiment.envs or (1 if self.recipe.is_instance else DEFAULT_ENVS)
-        self.plan = replace(
-            self.plan, env=self.recipe.settings, experiment=experiment.replace(envs=self.envs)
-        )
-        self._refuse_what_cannot_run()
+        self.plan = replace(self.plan, env=self.recipe.settings)
+        self.envs = self.plan.experiment.envs or (1 if self.recipe.is_instance else DEFAULT_ENVS)
+        # Before any worker starts: they are slow to, and need the network's folder on their path.
+        present_device(self.plan.operation.device)
+        network_maker(self.plan.experiment.network)
+        if self.recipe.is_instance:
+            self._settle_copies(vector_size(self.plan.env.env))
 
-    def new_agent(self, spaces: Spaces) -> Agent:
+    def dry_run(self) -> tuple[Agent, str]:
+        """The untrained agent and the run's settings as TOML. Some defaults need the spaces."""
+        env = self.recipe.make()
+        try:
+            spaces = spaces_of(env, self.recipe.label)
+            self._settle_copies(vector_size(env))
+        finally:
+            self.recipe.release(env)
+        agent = self._prepare(self._new_agent(spaces), spaces)
+        return agent, self._settings_toml(agent)
+
+    def _new_agent(self, spaces: Spaces) -> Agent:
         experiment = self.plan.experiment
-        return Agent(
+        origin = None if experiment.init is None else Origin.of(experiment.init)
+        if origin:
+            origin.check_spaces(spaces, self.recipe.label)
+        agent = Agent(
             self.plan.algorithm,
             spaces.observations.space,
             spaces.actions.space,
             experiment.seed,
+            experiment.network,
             fast=experiment.fast,
+            device=self.plan.operation.device,
+        )
+        if origin:
+            origin.hand_over(agent)
+        return agent
+
+    def _settings_toml(self, agent: Agent) -> str:
+        return to_toml(
+            replace(self.plan, algorithm=agent.algorithm).values() | self.names_to_record
         )
 
-    def settings_toml(self, agent: Agent) -> str:
-        return to_toml(replace(self.plan, env=agent.env_settings, algorithm=agent.algorithm))
-
-    def prepare(self, agent: Agent, spaces: Spaces) -> Agent:
+    def _prepare(self, agent: Agent, spaces: Spaces) -> Agent:
         if mismatch := agent.spaces.mismatch(spaces):
             raise InputError(f"The run does not fit {self.recipe.label}, whose {mismatch}.")
-        agent.refuse_if_too_large(min(agent.learner.steps_wanted(), self.plan.experiment.steps))
-        agent.env_settings, agent.env_is_trusted = self.env_to_record or self.plan.env, True
+        batch_size = min(agent.learner.steps_wanted(), self.plan.experiment.steps)
+        refuse_if_too_large(agent.algorithm, spaces, batch_size)
+        agent.env_settings = pick(EnvSettings, dict(self.plan.env) | self.names_to_record)
+        agent.env_is_trusted = True
         return agent
 
     def run(self) -> Outcome:
@@ -115,13 +146,15 @@ class Job:
         sampler = stack.enter_context(
             open_sampler(world, operation.workers, operation.step_timeout)
         )
+        self._is_vector = isinstance(sampler, VectorSampler)
+        self._settle_copies(sampler.world.envs if self._is_vector else None)
         fresh = RunState(positions=(None,) * self.envs)
-        agent, state = self.checkpoint or (self.new_agent(sampler.spaces), fresh)
-        self.prepare(agent, sampler.spaces)
+        agent, state = self.checkpoint or (self._new_agent(sampler.spaces), fresh)
+        self._prepare(agent, sampler.spaces)
         stack.enter_context(one_thread())  # now, since the agent may just have imported torch
         keep_freed_memory()
         if state.steps:
-            sampler.restore(state.positions)
+            sampler.restore(state.positions, agent.actor())
         return sampler, agent, state
 
     def _open_folder(self, stack: ExitStack, agent: Agent, state: RunState) -> Recorder | None:
@@ -135,14 +168,28 @@ class Job:
             self.folder.refuse_if_taken()
         recorder = Recorder(self.folder, state, self.plan.operation.checkpoint_every)
         stack.callback(recorder.close)
-        write_atomically(self.folder.settings, self.settings_toml(agent).encode())
+        write_atomically(self.folder.settings, self._settings_toml(agent).encode())
         return recorder
 
-    def _refuse_what_cannot_run(self) -> None:
+    def _settle_copies(self, in_vector: int | None) -> None:
+        """Fix how many there are, and refuse what they cannot do. A VectorEnv has its own count."""
         experiment, operation = self.plan.experiment, self.plan.operation
+        if in_vector:
+            self.envs = in_vector
+            needs_own_copies = {
+                f"envs = {experiment.envs}": experiment.envs not in (None, in_vector),
+                f"workers = {operation.workers}": (operation.workers or 1) > 1,
+                "step_timeout": operation.step_timeout,
+                "on_env_error = restart": operation.on_env_error == "restart",
+            }
+            for name in filter(needs_own_copies.get, needs_own_copies):
+                raise InputError(
+                    f"{self.recipe.label} is a VectorEnv, which runs its own {in_vector} copies. "
+                    f"For {name}, pass a function that makes one environment."
+                )
         if self.recipe.is_instance:
             needs_copies = {
-                "envs": self.envs > 1,
+                "envs": self.envs > (in_vector or 1),
                 "workers": (operation.workers or 1) > 1,
                 "eval_every": experiment.eval_every,
                 "step_timeout": operation.step_timeout,
@@ -154,10 +201,13 @@ class Job:
                 )
         if experiment.steps < self.envs:
             raise InputError(f"steps must be at least envs ({self.envs}); got {experiment.steps}.")
+        self.plan = replace(self.plan, experiment=experiment.replace(envs=self.envs))
 
     def _way_out(self, trainer: Trainer) -> str:
         where = f"in {self.folder.path}" if self.folder else "this error's `agent`"
-        if self.plan.operation.on_env_error == "stop":
+        if self._is_vector:
+            advice = "Where surestep makes the copies itself, --on-env-error restart goes on."
+        elif self.plan.operation.on_env_error == "stop":
             advice = "To drop such episodes and go on, pass --on-env-error restart."
         else:
             advice = (

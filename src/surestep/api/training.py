@@ -4,9 +4,9 @@ import os
 from typing import Any
 
 from surestep.agent import Agent
+from surestep.api.fine_tuning import with_inherited_settings
 from surestep.api.resuming import continue_run
 from surestep.api.running import Job, Outcome
-from surestep.envs.contract import spaces_of
 from surestep.errors import InputError, Interrupted
 from surestep.settings.algorithms import Algorithm
 from surestep.settings.plan import Plan, gather
@@ -17,14 +17,16 @@ from surestep.training.stopping import SIGNALS
 
 def train(
     env: Any = None,
-    algo: Algorithm | str | None = None,
+    algo: Algorithm | type[Algorithm] | str | None = None,
     *,
     steps: int | float | str | None = None,
     seed: int | None = None,
     envs: int | None = None,
     workers: int | None = None,
     out: str | os.PathLike[str] | None = None,
+    network: Any = None,
     callback: Callback | None = None,
+    device: str | None = None,
     resume: bool = False,
     dry_run: bool = False,
     quiet: bool = False,
@@ -32,14 +34,16 @@ def train(
 ) -> Agent:
     """Train an agent. Every flag of `surestep train` is a keyword here.
 
-    `env` is a Gymnasium id, "file.py:callable", a function that makes an environment, or one
-    environment. `algo` is settings such as `TRPO(max_kl=0.02)`. Without `out`, nothing is written.
+    `env` is a Gymnasium id, "file.py:callable", a function that makes an environment, one
+    environment, or a VectorEnv. `algo` is settings such as `TRPO(max_kl=0.02)`. `network` makes a
+    torch module from the observation space. Without `out`, nothing is written.
     `callback(row, agent)` gets each metrics row; it may add keys, and return False to stop.
 
     Ctrl-C and SIGTERM save the run and raise `Interrupted`, which holds the agent.
     """
     named = {"env": env, "algo": algo, "steps": steps, "seed": seed, "envs": envs}
-    given = {**named, "workers": workers, "out": out, **settings}
+    given = {**named, "workers": workers, "out": out, "network": network, "device": device}
+    given |= settings
     if dry_run:
         agent, text = resolve_settings(given)
         print(text, end="")
@@ -51,16 +55,18 @@ def resume(
     run: str | os.PathLike[str],
     env: Any = None,
     steps: int | float | str | None = None,
-    *,
+    network: Any = None,
     callback: Callback | None = None,
+    *,
     quiet: bool = False,
     **settings: Any,
 ) -> Agent:
     """Continue a run to its total, or to the new total `steps`.
 
-    Pass `env` again if it was a Python object. The flags of `surestep resume` are keywords here.
+    Pass `env`, `network` and `algo` again if they were Python objects. The flags of
+    `surestep resume` are keywords here.
     """
-    given = {"env": env, "steps": steps, **settings}
+    given = {"env": env, "steps": steps, "network": network, **settings}
     return _agent_of(resume_run(run, given, callback, quiet))
 
 
@@ -77,10 +83,12 @@ def start_run(
     if resume and folder is None:
         raise InputError("--resume needs --out, to know which run to continue.")
     if folder and resume and folder.holds_run():
+        values.pop("init", None)  # it has done its work, and may be gone
         return continue_run(folder, values, callback, quiet, is_resubmission=True)
     if folder:
         folder.refuse_if_taken()
-    return Job(Plan.from_values(values), folder, callback, quiet, names_its_folder).run()
+    plan = Plan.from_values(with_inherited_settings(values))
+    return Job(plan, folder, callback, quiet, names_its_folder).run()
 
 
 def resume_run(
@@ -93,17 +101,9 @@ def resume_run(
 
 
 def resolve_settings(given: dict[str, Any]) -> tuple[Agent, str]:
-    """The untrained agent and the run's settings as TOML. Some defaults need the spaces."""
     values = gather(given)
     values.pop("out", None)
-    job = Job(Plan.from_values(values))
-    env = job.recipe.make()
-    try:
-        spaces = spaces_of(env, job.recipe.label)
-    finally:
-        job.recipe.release(env)
-    agent = job.prepare(job.new_agent(spaces), spaces)
-    return agent, job.settings_toml(agent)
+    return Job(Plan.from_values(with_inherited_settings(values))).dry_run()
 
 
 def _agent_of(outcome: Outcome) -> Agent:

@@ -12,13 +12,15 @@ from surestep.machine import one_thread_environment
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    flags = parse(sys.argv[1:] if arguments is None else arguments)
-    debug = flags.pop("debug", False)
+    arguments = sys.argv[1:] if arguments is None else arguments
+    debug = "--debug" in arguments
     if "numpy" not in sys.modules:
         os.environ.update(one_thread_environment())  # saves starting threads that go unused
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # `module:callable` is found as `python -m surestep` finds it
     try:
+        flags = parse(arguments)  # may run a user's algorithm file, for its flags
+        flags.pop("debug", None)
         return commands.COMMANDS[flags.pop("command")](flags)
     except SurestepError as error:
         if debug:

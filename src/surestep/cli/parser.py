@@ -1,6 +1,8 @@
 """The flags, derived from the settings classes. Values stay text: those classes check them."""
 
 import argparse
+import copy
+import itertools
 import re
 import tomllib
 from collections.abc import Iterable, Sequence
@@ -9,14 +11,20 @@ from typing import Any, NoReturn
 from pydantic.fields import FieldInfo
 
 from surestep import __version__
-from surestep.errors import nearest
-from surestep.settings.algorithms import ALGORITHMS
+from surestep.errors import InputError, nearest
+from surestep.settings.algorithms import ALGORITHMS, Algorithm, algorithm_class
 from surestep.settings.base import Settings
+from surestep.settings.plan import RUN_GROUPS, setting_names
 from surestep.settings.presets import PRESETS
 from surestep.settings.run import EnvSettings, EvalSettings, Experiment, Operation
 
 # Repeatable flags are named for one item, and their settings for all of them.
-_REPEATABLE = {"env_args": "--env-arg", "wrappers": "--wrapper", "log_info": "--log-info"}
+_REPEATABLE = {
+    "env_args": "--env-arg",
+    "wrappers": "--wrapper",
+    "log_info": "--log-info",
+    "critic_only": "--critic-only",
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -33,6 +41,8 @@ class _Parser(argparse.ArgumentParser):
 
 def parse(arguments: Sequence[str]) -> dict[str, Any]:
     top, commands = build()
+    if arguments and arguments[0] == "train":
+        _add_own_algorithm(commands["train"], _tidied(arguments))
     if not arguments:
         top.print_help()
         top.exit(2)
@@ -78,7 +88,7 @@ def build() -> tuple[_Parser, dict[str, _Parser]]:
 def _add_train(parser: _Parser) -> None:
     env_help = EnvSettings.model_fields["env"].description
     parser.add_argument("ENV", nargs="?", help=env_help)
-    parser.add_argument("--algo", help=f"One of: {', '.join(ALGORITHMS)}. Default: trpo.")
+    parser.add_argument("--algo", help=f"{', '.join(ALGORITHMS)}, or file.py:Class. Default: trpo.")
     parser.add_argument("--out", metavar="DIR", help="The run folder. Default: a new one in runs/.")
     parser.add_argument("--config", metavar="FILE", help="Settings in TOML or JSON. Flags win.")
     presets = ", ".join(PRESETS)
@@ -89,8 +99,42 @@ def _add_train(parser: _Parser) -> None:
     _add_settings(parser, "the run", Experiment)
     _add_settings(parser, "the environment", EnvSettings)
     _add_settings(parser, "where and how it runs", Operation)
-    for algorithm in ALGORITHMS.values():
-        _add_settings(parser, algorithm.name, algorithm)
+    for title, fields in algorithm_groups().items():
+        _add_fields(parser, title, fields)
+
+
+def algorithm_groups() -> dict[str, dict[str, FieldInfo]]:
+    """Each setting once, under the names of the algorithms that have it."""
+    groups: dict[str, dict[str, FieldInfo]] = {}
+    for name in dict.fromkeys(setting_names(*ALGORITHMS.values())):
+        owners = {
+            key: each.model_fields[name]
+            for key, each in ALGORITHMS.items()
+            if name in each.model_fields
+        }
+        field = copy.copy(next(iter(owners.values())))
+        for key, other in owners.items():
+            if other.default != field.default:
+                field.description = (
+                    f"{field.description} For {key}, {other.default} is the default."
+                )
+        title = "every algorithm" if name in Algorithm.model_fields else ", ".join(owners)
+        groups.setdefault(title, {})[name] = field
+    return groups
+
+
+def _add_own_algorithm(parser: _Parser, arguments: Sequence[str]) -> None:
+    words = [word for each in arguments for word in re.split("(?<=^--algo)=", each)]
+    named = [value for flag, value in itertools.pairwise(words) if flag == "--algo"]
+    if not (named and ":" in named[-1]):
+        return
+    algorithm = algorithm_class(named[-1])
+    shared = setting_names(*ALGORITHMS.values(), *RUN_GROUPS)
+    fields = {name: field for name, field in algorithm.model_fields.items() if name not in shared}
+    for name in fields:
+        if flag_for(name) in parser.flags():
+            raise InputError(f"{algorithm.__name__}'s setting {name} has the name of a flag.")
+    _add_fields(parser, algorithm.name, fields)
 
 
 def _add_resume(parser: _Parser) -> None:
@@ -101,6 +145,8 @@ def _add_resume(parser: _Parser) -> None:
         parser, "where and how it runs (default: as before, without --max-time)", Operation
     )
     _add_settings(parser, "the environment, if it has moved", EnvSettings, ["max_episode_steps"])
+    own_code = {name: EvalSettings.model_fields[name] for name in ("network", "algo")}
+    _add_fields(parser, "your own code, if it has moved", own_code)
 
 
 def _add_eval(parser: _Parser) -> None:
@@ -118,11 +164,14 @@ def _add_switch(parser: _Parser, flag: str, description: str) -> None:
 def _add_settings(
     parser: _Parser, title: str, settings: type[Settings], skip: Iterable[str] = ()
 ) -> None:
+    fields = settings.model_fields
+    _add_fields(parser, title, {name: fields[name] for name in fields if name not in skip})
+
+
+def _add_fields(parser: _Parser, title: str, fields: dict[str, FieldInfo]) -> None:
     group = parser.add_argument_group(title)
-    for name, field in settings.model_fields.items():
-        if name in skip:
-            continue
-        options: dict[str, Any] = {"dest": name, "help": described(field)}
+    for name, field in fields.items():
+        options: dict[str, Any] = {"dest": name, "help": described(field).replace("%", "%%")}
         if field.annotation is bool:
             options["action"] = argparse.BooleanOptionalAction
         else:
@@ -138,13 +187,13 @@ def flag_for(name: str) -> str:
 
 def described(field: FieldInfo) -> str:
     default = field.default
-    if default in (None, (), {}):
-        return str(field.description)
+    if field.is_required() or default in (None, (), {}):
+        return field.description or ""
     if isinstance(default, bool):
         default = "on" if default else "off"
     elif isinstance(default, tuple):
         default = ",".join(map(str, default))
-    return f"{field.description} Default: {default}."
+    return f"{field.description or ''} Default: {default}.".strip()
 
 
 def _key_and_value(text: str) -> tuple[str, Any]:

@@ -1,30 +1,69 @@
 """Checking what an environment returns, and naming what went wrong."""
 
 import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
-from surestep.errors import EnvError, InputError, brief, summary
+from surestep.errors import USER_ERRORS, EnvError, InputError, brief, summary
 from surestep.spaces import Spaces
-from surestep.spaces.observations import BadValue
+from surestep.spaces.tree import BadValue
 
 LARGEST_REWARD = float(np.finfo(np.float32).max)
 
 
-def spaces_of(env: gym.Env, label: str) -> Spaces:
-    for name in ("observation_space", "action_space"):
+def is_vector(env: object) -> bool:
+    return isinstance(env, gym.vector.VectorEnv)
+
+
+def vector_size(env: Any) -> int | None:
+    return env.num_envs if is_vector(env) else None
+
+
+def spaces_of(env: Any, label: str) -> Spaces:
+    """Of one copy."""
+    prefix = "single_" if is_vector(env) else ""
+    names = f"{prefix}observation_space", f"{prefix}action_space"
+    for name in names:
         if getattr(env, name, None) is None:
             raise InputError(f"{label} has no {name}.")
-    return Spaces.of(env.observation_space, env.action_space)
+    return Spaces.of(*(getattr(env, name) for name in names))
 
 
-def reset(env: gym.Env, seed: int | None) -> Any:
+def has_time_limit(env: Any) -> bool:
+    return isinstance(env, gym.wrappers.TimeLimit) or (
+        isinstance(env, gym.Wrapper) and has_time_limit(env.env)
+    )
+
+
+def mask_method(env: gym.Env) -> Callable[[], Any] | None:
+    method = env.get_wrapper_attr("action_masks") if env.has_wrapper_attr("action_masks") else None
+    return method if callable(method) else None
+
+
+def mask_of(info: Any, method: Callable[[], Any] | None) -> Any:
+    if info and "action_mask" in info:
+        return info["action_mask"]
+    return method() if method else None
+
+
+def info_numbers(info: Any, keys: tuple[str, ...]) -> Iterator[tuple[str, float]]:
+    for key in keys:
+        if key in info:
+            value = np.asarray(info[key])
+            if value.size != 1 or value.dtype.kind not in "biuf":
+                raise BadValue(f"an info[{key!r}] that is not one number")
+            yield key, float(value.item())
+
+
+def reset(env: Any, seed: int | None) -> tuple[Any, Any]:
     result: Any = env.reset() if seed is None else env.reset(seed=seed)
     if not (isinstance(result, tuple) and len(result) == 2):
         raise BadValue(f"{brief(result)} from reset, and not (observation, info)")
-    return result[0]
+    return result
 
 
 def as_reward(reward: Any) -> float:
@@ -35,6 +74,15 @@ def as_reward(reward: Any) -> float:
     if not abs(number) < LARGEST_REWARD:
         raise BadValue(f"a reward of {number}")
     return number
+
+
+@contextmanager
+def blamed(who: str, when: str) -> Iterator[None]:
+    try:
+        yield
+    except USER_ERRORS as error:
+        reported = failure(error, who, when)
+        raise reported from reported.__cause__
 
 
 def failure(error: BaseException, who: str, when: str) -> EnvError:

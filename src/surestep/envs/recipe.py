@@ -12,8 +12,8 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
+from surestep.envs.contract import is_vector
 from surestep.envs.registry import find_spec
-from surestep.envs.user_code import anchored, load_callable, load_module
 from surestep.errors import (
     USER_ERRORS,
     EnvError,
@@ -25,8 +25,11 @@ from surestep.errors import (
     nearest,
     summary,
 )
-from surestep.settings.record import refuse_lost_objects
+from surestep.settings.objects import refuse_if_lost
 from surestep.settings.run import EnvSettings
+from surestep.user_code import anchored, load_callable, load_module
+
+_ENVS = gym.Env, gym.vector.VectorEnv
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,8 @@ class EnvRecipe:
 
     @classmethod
     def of(cls, settings: EnvSettings) -> "EnvRecipe":
-        refuse_lost_objects(settings)
+        for name, value in settings:
+            refuse_if_lost(name, value)
         env, spec = settings.env, None
         if env is None:
             raise InputError("No environment was named. Try: surestep train CartPole-v1")
@@ -53,19 +57,20 @@ class EnvRecipe:
         for wrapper in settings.wrappers:
             if not (isinstance(wrapper, str) or callable(wrapper)):
                 raise InputError(f"A wrapper must be a callable or its name; got {brief(wrapper)}.")
-        wrappers = [anchored(each) if isinstance(each, str) else each for each in settings.wrappers]
+        wrappers = list(map(anchored, settings.wrappers))
         return cls(settings.replace(env=env, wrappers=wrappers), spec)
 
     @property
     def is_instance(self) -> bool:
-        """Whether the user made the one copy that there is, and keeps it."""
-        return isinstance(self.settings.env, gym.Env)
+        """Whether the user made the environment, and keeps it."""
+        return isinstance(self.settings.env, _ENVS)
 
     @property
     def label(self) -> str:
         return label_of(self.settings.env)
 
-    def make(self, **extra_args: Any) -> gym.Env:
+    def make(self, **extra_args: Any) -> Any:
+        """One environment, or a VectorEnv if that is what the user gave."""
         try:
             env = self._make_bare({**self.settings.env_args, **extra_args})
             for wrapper in self.settings.wrappers:
@@ -85,7 +90,7 @@ class EnvRecipe:
             failure = EnvError(f"Making {self.label} raised {summary(error)}")
             raise failure.caused_by(error) from error
 
-    def release(self, env: gym.Env) -> None:
+    def release(self, env: Any) -> None:
         """Close a copy, unless it is the user's own. A broken one must not hide why it broke."""
         if not self.is_instance:
             with suppress(*USER_ERRORS):
@@ -111,6 +116,11 @@ class EnvRecipe:
         with _quiet_mujoco():
             env = source if self.is_instance else source(**arguments)
         _require_env(env, f"The result of {self.label}")
+        if limit and is_vector(env):
+            self.release(env)
+            raise InputError(
+                "max_episode_steps cannot reach a VectorEnv's copies. Limit them there."
+            )
         return gym.wrappers.TimeLimit(env, limit) if limit else env
 
     def _unknown_argument(self, name: str) -> InputError:
@@ -123,7 +133,7 @@ def label_of(env: Any) -> str:
     """A short name for messages and pictures."""
     if isinstance(env, str):
         return Path(env).name if ".py:" in env else env
-    if isinstance(env, gym.Env):
+    if isinstance(env, _ENVS):
         return str(getattr(env.unwrapped.spec, "id", type(env.unwrapped).__name__))
     return getattr(env, "__name__", type(env).__name__)
 
@@ -133,9 +143,9 @@ def _creator(spec: EnvSpec) -> Any:
     return load_env_creator(entry) if isinstance(entry, str) else entry
 
 
-def _require_env(env: object, what: str) -> gym.Env:
-    if not isinstance(env, gym.Env) or isinstance(env, gym.vector.VectorEnv):
-        raise InputError(f"{what} must be one gymnasium.Env; it is {brief(env)}.")
+def _require_env(env: object, what: str) -> Any:
+    if not isinstance(env, _ENVS):
+        raise InputError(f"{what} must be a gymnasium.Env or VectorEnv; it is {brief(env)}.")
     return env
 
 

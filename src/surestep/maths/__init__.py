@@ -1,1 +1,44 @@
-"""Pure functions. Those that run during an update take NumPy arrays or torch tensors alike."""
+"""TRPO's parts as functions, for training code of your own.
+
+What is in `__all__` is public. The modules behind it are not.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from surestep.maths.returns import gae
+    from surestep.maths.torch_policy import fisher_product, trpo_update
+    from surestep.maths.trust_region import (
+        Rejection,
+        Step,
+        Surrogate,
+        TrustRegion,
+        conjugate_gradient,
+        trust_region_step,
+    )
+
+__all__ = [
+    "Rejection",
+    "Step",
+    "Surrogate",
+    "TrustRegion",
+    "conjugate_gradient",
+    "fisher_product",
+    "gae",
+    "trpo_update",
+    "trust_region_step",
+]
+
+# Names load on first use, so that workers, which use this package too, import no torch.
+_HOMES = {"gae": "returns", "fisher_product": "torch_policy", "trpo_update": "torch_policy"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'surestep.maths' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES.get(name, 'trust_region')}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

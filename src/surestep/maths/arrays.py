@@ -1,5 +1,6 @@
 """One spelling for NumPy arrays and torch tensors, so that each formula is written once."""
 
+import importlib
 import sys
 from typing import Any, TypeAlias
 
@@ -14,8 +15,20 @@ def namespace(array: Array) -> Any:
     return np if isinstance(array, np.ndarray) else sys.modules["torch"]
 
 
+def special(array: Array) -> Any:
+    """The module of special functions that fits the array."""
+    if isinstance(array, np.ndarray):
+        return importlib.import_module("scipy.special")  # slow to import, and seldom needed
+    return sys.modules["torch"].special
+
+
 def to_numpy(array: Array) -> np.ndarray:
     return array if isinstance(array, np.ndarray) else array.detach().cpu().numpy()
+
+
+def on_host(array: Array) -> np.ndarray:
+    """In float64, which not every device has."""
+    return to_numpy(array).astype(np.float64)
 
 
 def cast(array: Array, dtype: str) -> Array:

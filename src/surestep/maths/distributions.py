@@ -4,9 +4,8 @@ Parameters are [rows, parameter_size] and actions [rows, action_size], both floa
 Every quantity is summed over the dimensions of an action.
 """
 
-import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -15,6 +14,8 @@ import numpy as np
 from surestep.maths.arrays import Array, cast, namespace
 
 HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
+# The logit of a masked option. Its probability is exactly 0, and unlike -inf it makes no NaN.
+MASKED = -1e30
 
 
 class Family(Protocol):
@@ -37,6 +38,8 @@ class Family(Protocol):
         """The gradient of each row's log-probability in its parameters."""
 
     def entropy(self, parameters: Array) -> Array: ...
+
+    def entropy_gradient(self, parameters: Array) -> Array: ...
 
     def kl(self, old: Array, new: Array) -> Array:
         """KL(old || new) of each row."""
@@ -84,6 +87,11 @@ class Gaussian:
     def entropy(self, parameters: Array) -> Array:
         return (self.split(parameters)[1] + 0.5 + HALF_LOG_TWO_PI).sum(1)
 
+    def entropy_gradient(self, parameters: Array) -> Array:
+        gradient = namespace(parameters).zeros_like(parameters)
+        gradient[:, self.action_size :] = 1
+        return gradient
+
     def kl(self, old: Array, new: Array) -> Array:
         xp = namespace(old)
         shift, log_ratio = self.split(old - new)
@@ -126,6 +134,10 @@ class Categorical:
         log_p = _log_softmax(parameters)
         return -(namespace(log_p).exp(log_p) * log_p).sum(1)
 
+    def entropy_gradient(self, parameters: Array) -> Array:
+        log_p = _log_softmax(parameters)
+        return -namespace(log_p).exp(log_p) * (log_p + self.entropy(parameters)[:, None])
+
     def kl(self, old: Array, new: Array) -> Array:
         log_p = _log_softmax(old)
         return (namespace(log_p).exp(log_p) * (log_p - _log_softmax(new))).sum(1)
@@ -145,54 +157,3 @@ def _log_softmax(logits: Array) -> Array:
 def _chosen(actions: Array) -> tuple[Array, Array]:
     rows = namespace(actions).arange(len(actions), device=actions.device)
     return rows, cast(actions[:, 0], "int64")
-
-
-class Product:
-    """Independent distributions side by side, in parameters, noise and actions."""
-
-    def __init__(self, parts: Sequence[Categorical]) -> None:
-        self.parts = tuple(parts)
-        self.parameter_size = sum(part.parameter_size for part in parts)
-        self.action_size = sum(part.action_size for part in parts)
-        self._parameter_columns = _side_by_side([part.parameter_size for part in parts])
-        self._action_columns = _side_by_side([part.action_size for part in parts])
-
-    def _each(self, *parameters: Array, actions: Array = None) -> Iterator[tuple[Family, list]]:
-        """Each part, with its own columns of the arrays."""
-        columns = zip(self.parts, self._parameter_columns, self._action_columns, strict=True)
-        for part, parameter_columns, action_columns in columns:
-            own = [array[:, parameter_columns] for array in parameters]
-            yield part, own if actions is None else [*own, actions[:, action_columns]]
-
-    def noise(self, stream: np.random.Generator, rows: int) -> np.ndarray:
-        return np.hstack([part.noise(stream, rows) for part in self.parts])
-
-    def sample(self, parameters: np.ndarray, noise: np.ndarray) -> np.ndarray:
-        return np.hstack([part.sample(*own) for part, own in self._each(parameters, noise)])
-
-    def mode(self, parameters: np.ndarray) -> np.ndarray:
-        return np.hstack([part.mode(*own) for part, own in self._each(parameters)])
-
-    def log_prob(self, parameters: Array, actions: Array) -> Array:
-        return sum(part.log_prob(*own) for part, own in self._each(parameters, actions=actions))
-
-    def score(self, parameters: Array, actions: Array) -> Array:
-        scores = [part.score(*own) for part, own in self._each(parameters, actions=actions)]
-        return namespace(parameters).hstack(scores)
-
-    def entropy(self, parameters: Array) -> Array:
-        return sum(part.entropy(*own) for part, own in self._each(parameters))
-
-    def kl(self, old: Array, new: Array) -> Array:
-        return sum(part.kl(*own) for part, own in self._each(old, new))
-
-    def fisher(self, parameters: Array) -> Callable[[Array], Array]:
-        products = [part.fisher(*own) for part, own in self._each(parameters)]
-        blocks = list(zip(products, self._parameter_columns, strict=True))
-        xp = namespace(parameters)
-        return lambda tangent: xp.hstack([product(tangent[:, own]) for product, own in blocks])
-
-
-def _side_by_side(widths: Sequence[int]) -> list[slice]:
-    edges = itertools.accumulate(widths, initial=0)
-    return [slice(left, right) for left, right in itertools.pairwise(edges)]

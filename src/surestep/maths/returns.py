@@ -2,6 +2,9 @@
 
 import numpy as np
 
+from surestep.errors import InputError
+from surestep.maths.arrays import Array, to_numpy
+
 
 def discounted_sums(terms: np.ndarray, discounts: np.ndarray) -> np.ndarray:
     """Solve x[t] = terms[t] + discounts[t] * x[t + 1], with x = 0 past the end.
@@ -35,6 +38,30 @@ def generalized_advantages(
     discounts = np.full(len(rewards), gamma * gae_lambda)
     discounts[last_rows] = 0
     return discounted_sums(rewards + gamma * next_values - values, discounts)
+
+
+def gae(
+    rewards: Array,
+    values: Array,
+    next_values: Array,
+    terminated: Array,
+    truncated: Array,
+    gamma: float = 0.99,
+    gae_lambda: float = 0.95,
+) -> Array:
+    """Generalised advantages of arrays or tensors of one shape, [steps] or [steps, envs].
+
+    `next_values` are of each step's own next observation, before any reset.
+    """
+    given = rewards, values, next_values, terminated, truncated
+    arrays = [to_numpy(each) if hasattr(each, "detach") else np.asarray(each) for each in given]
+    if len({array.shape for array in arrays}) > 1 or not arrays[0].ndim:
+        shapes = ", ".join(str(array.shape) for array in arrays)
+        raise InputError(f"gae takes five arrays of one shape, with steps first; got {shapes}.")
+    reward, value, next_value, ends, cuts = arrays
+    errors = reward + gamma * np.where(ends, 0.0, next_value) - value
+    advantages = discounted_sums(errors, gamma * gae_lambda * ~np.logical_or(ends, cuts))
+    return values.new_tensor(advantages) if hasattr(values, "new_tensor") else advantages
 
 
 def standardized(advantages: np.ndarray) -> np.ndarray:

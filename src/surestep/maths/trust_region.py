@@ -63,10 +63,13 @@ class Step:
         return self.rejection is None
 
 
-def trust_region_step(problem: Surrogate, start: Tensor, region: TrustRegion) -> Step:
+def trust_region_step(
+    problem: Surrogate, start: Tensor, region: TrustRegion, *, search: bool = True
+) -> Step:
     """Maximise the surrogate subject to mean KL(old || new) <= max_kl.
 
     Returns new parameters and changes nothing, so a rejected step needs no rollback.
+    Without the `search`, this is the natural policy gradient, whose KL may pass the limit.
     """
 
     def damped_product(vector: Tensor) -> Tensor:
@@ -85,7 +88,12 @@ def trust_region_step(problem: Surrogate, start: Tensor, region: TrustRegion) ->
     if not 0 < curvature < math.inf:  # also true for NaN
         return Step(start, rejection=Rejection.NO_CURVATURE)
     full_step = direction * math.sqrt(2 * region.max_kl / curvature)
-    return line_search(problem, start, full_step, float(gradient @ full_step), region)
+    if search:
+        return line_search(problem, start, full_step, float(gradient @ full_step), region)
+    improvement, kl = problem.measure(start + full_step)
+    if not (math.isfinite(improvement) and math.isfinite(kl)):
+        return Step(start, rejection=Rejection.NOT_FINITE)
+    return Step(start + full_step, kl, improvement)
 
 
 def line_search(

@@ -1,88 +1,125 @@
-"""The plain path: any torch module, differentiated by autograd."""
+"""The plain path: any torch module on any device, differentiated by autograd."""
 
 import copy
-import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from surestep.errors import InputError, summary
 from surestep.maths.arrays import to_numpy
-from surestep.nets.network import MLPShape, State
+from surestep.maths.torch_policy import assign, flat_gradient, flatten, pieces
+from surestep.nets.fused import FusedMLP
+from surestep.nets.inputs import Inputs
+from surestep.nets.network import Read, State, in_float32
+from surestep.nets.shapes import MLPShape
+from surestep.nets.torch_actors import DeviceRows, TorchRows
+from surestep.rollout.actor import Think
 
-
-class TorchMLP(nn.Module):
-    def __init__(self, shape: MLPShape) -> None:
-        super().__init__()
-        self.free = nn.Parameter(torch.zeros(shape.free))
-        with torch.random.fork_rng(devices=[]):  # the caller's random state is not ours to use
-            self.layers = nn.ModuleList(
-                itertools.starmap(nn.Linear, itertools.pairwise(shape.widths))
-            )
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        *hidden, last = self.layers
-        for layer in hidden:
-            inputs = torch.tanh(layer(inputs))
-        return torch.cat([last(inputs), self.free.expand(len(inputs), -1)], dim=1)
+# From this many parameters on, a device acts faster than the workers' own cores.
+LARGE_NETWORK = 250_000
+TILE = 8
 
 
 class AutogradNetwork:
+    """`module` maps Inputs to outputs and next states. `twin` is the fused MLP that equals it."""
+
     is_portable = False
 
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module.float()
-        self.tensors = dict(module.named_parameters())
-
-    def split(self, flat: Tensor) -> list[Tensor]:
-        pieces = flat.split([tensor.numel() for tensor in self.tensors.values()])
-        return list(map(Tensor.view_as, pieces, self.tensors.values()))
+    def __init__(
+        self, module: nn.Module, device: str, sees_pictures: bool, twin: MLPShape | None = None
+    ) -> None:
+        try:
+            # Copied now: once a module has kept a tensor of a graph, it can no longer be copied.
+            self._blank = copy.deepcopy(module)
+        except Exception as error:
+            raise InputError(f"The network cannot be copied for acting: {summary(error)}") from None
+        self.module, self.device = module.to(device), torch.device(device)
+        self.tensors: list[Tensor] = [each for each in module.parameters() if each.requires_grad]
+        is_large = sees_pictures or sum(map(Tensor.numel, module.parameters())) >= LARGE_NETWORK
+        self.acts_on_device = is_large and device != "cpu"
+        self._twin, self._tile = twin, 1 if sees_pictures else TILE
+        self._has_own_recurrence = any(isinstance(each, nn.RNNBase) for each in module.modules())
 
     def array(self, values: np.ndarray) -> Tensor:
-        return torch.tensor(values, dtype=torch.float32)
+        return torch.from_numpy(np.ascontiguousarray(in_float32(values))).to(self.device)
 
     def parameters(self) -> Tensor:
-        return _flatten(list(self.tensors.values())).detach()
+        return flatten(self.tensors).detach()
 
-    @torch.no_grad()
     def set_parameters(self, parameters: Tensor) -> None:
-        for tensor, values in zip(self.tensors.values(), self.split(parameters), strict=True):
-            tensor.copy_(values)
+        assign(self.tensors, parameters)
+
+    def outputs(self, inputs: Inputs) -> Tensor:
+        """With their graph."""
+        with self.exact_kernels():
+            return inputs.masked(self.module(inputs)[0])
 
     @torch.no_grad()
-    def forward(self, inputs: Tensor, parameters: Tensor | None = None) -> Tensor:
+    def forward(self, inputs: Inputs, parameters: Tensor | None = None) -> Tensor:
         if parameters is None:
-            return self.module(inputs)
-        others = dict(zip(self.tensors, self.split(parameters.clone()), strict=True))
-        return torch.func.functional_call(self.module, others, inputs)
+            return self.outputs(inputs)
+        # Swapping the storage and not the values keeps earlier linearizations valid.
+        originals = [tensor.data for tensor in self.tensors]
+        try:
+            for tensor, piece in zip(self.tensors, pieces(parameters, self.tensors), strict=True):
+                tensor.data = piece.clone()
+            return self.outputs(inputs)
+        finally:
+            for tensor, original in zip(self.tensors, originals, strict=True):
+                tensor.data = original
 
-    def linearize(self, inputs: Tensor) -> "AutogradLinearization":
+    def linearize(self, inputs: Inputs) -> "AutogradLinearization":
         return AutogradLinearization(self, inputs)
 
     def adam(self) -> "TorchAdam":
         return TorchAdam(self)
 
-    def snapshot(self) -> "TorchRows":
-        return TorchRows(copy.deepcopy(self.module))
+    def snapshot(self, read: Read) -> Think:
+        if self._twin and not self.acts_on_device:
+            return FusedMLP(self._twin, to_numpy(self.parameters())).snapshot(read)
+        module = copy.deepcopy(self._blank).to(self.device if self.acts_on_device else "cpu")
+        module.load_state_dict(self.module.state_dict())
+        if self.acts_on_device:
+            return DeviceRows(module, read, self)
+        return TorchRows(module, read, self._tile)
 
     def state(self) -> State:
-        return {name: to_numpy(value).copy() for name, value in self.module.state_dict().items()}
+        entries = self.module.state_dict().items()
+        return {name: to_numpy(each).copy() for name, each in entries if isinstance(each, Tensor)}
 
     def load_state(self, state: State) -> None:
-        self.module.load_state_dict({name: torch.tensor(value) for name, value in state.items()})
+        tensors = {name: torch.tensor(value) for name, value in state.items()}
+        self.module.load_state_dict(tensors, strict=False)
+
+    @contextmanager
+    def exact_kernels(self) -> Iterator[None]:
+        """Only kernels that have a second derivative, and that compute in full float32."""
+        with ExitStack() as stack:
+            stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+            if self.device.type == "cuda":
+                usable = not self._has_own_recurrence
+                stack.enter_context(torch.backends.cudnn.flags(enabled=usable, allow_tf32=False))
+            elif self._has_own_recurrence:
+                onednn: Any = torch.backends.mkldnn
+                stack.callback(setattr, onednn, "enabled", onednn.enabled)
+                onednn.enabled = False
+            yield
 
 
 class AutogradLinearization:
     @torch.enable_grad()
-    def __init__(self, network: AutogradNetwork, inputs: Tensor) -> None:
-        self._tensors = list(network.tensors.values())
-        self._outputs = network.module(inputs)
+    def __init__(self, network: AutogradNetwork, inputs: Inputs) -> None:
+        self._tensors, self._outputs = network.tensors, network.outputs(inputs)
         self.outputs = self._outputs.detach()
 
     def vjp(self, cotangent: Tensor) -> Tensor:
-        return self._pull_back(cotangent, create_graph=False)
+        return flat_gradient(self._outputs, self._tensors, cotangent)
 
     def jvp(self, vector: Tensor) -> Tensor:
         # J'u is linear in u, so its own gradient along v is J v.
@@ -93,57 +130,36 @@ class AutogradLinearization:
     def _transposed(self) -> tuple[Tensor, Tensor]:
         cotangent = torch.zeros_like(self.outputs, requires_grad=True)
         with torch.enable_grad():
-            return cotangent, self._pull_back(cotangent, create_graph=True)
-
-    def _pull_back(self, cotangent: Tensor, create_graph: bool) -> Tensor:
-        gradients = torch.autograd.grad(
-            self._outputs, self._tensors, cotangent, retain_graph=True, create_graph=create_graph
-        )
-        return _flatten(gradients)
-
-
-class TorchRows:
-    """Inference for an actor, a row at a time: a batch's size would change the last bits."""
-
-    def __init__(self, module: nn.Module) -> None:
-        self._module = module
-
-    @torch.no_grad()
-    def __call__(self, rows: np.ndarray) -> np.ndarray:
-        return torch.cat([self._module(torch.tensor(row[None])) for row in rows]).numpy()
+            return cotangent, flat_gradient(self._outputs, self._tensors, cotangent, again=True)
 
 
 class TorchAdam:
-    _MOMENTS = (("mean", "exp_avg"), ("square", "exp_avg_sq"))
+    """Its state has the layout of the tuned path's, so that a checkpoint opens on either."""
 
     def __init__(self, network: AutogradNetwork) -> None:
         self._network = network
-        self._tensors = list(network.tensors.values())
-        self._adam = torch.optim.Adam(self._tensors)
-        zeros = np.zeros(len(network.parameters()), np.float32)
+        self._flat = network.parameters()
+        self._adam = torch.optim.Adam([self._flat])
+        zeros = np.zeros(len(self._flat), np.float32)
         self.load_state({"steps": np.array(0), "mean": zeros, "square": zeros})
 
     def step(self, gradient: Tensor, learning_rate: float) -> None:
-        for tensor, piece in zip(self._tensors, self._network.split(gradient), strict=True):
-            tensor.grad = piece
-        self._adam.param_groups[0]["lr"] = learning_rate
+        self._flat.copy_(self._network.parameters())
+        self._flat.grad, self._adam.param_groups[0]["lr"] = gradient, learning_rate
         self._adam.step()
+        self._network.set_parameters(self._flat)
 
     def state(self) -> State:
-        entries = [self._adam.state[tensor] for tensor in self._tensors]
-        state = {"steps": np.array(int(entries[0]["step"]), np.int64)}
-        for ours, theirs in self._MOMENTS:
-            state[ours] = to_numpy(_flatten([entry[theirs] for entry in entries]))
-        return state
+        entry = self._adam.state[self._flat]
+        return {
+            "steps": np.array(int(entry["step"]), np.int64),
+            "mean": to_numpy(entry["exp_avg"]).copy(),
+            "square": to_numpy(entry["exp_avg_sq"]).copy(),
+        }
 
     def load_state(self, state: State) -> None:
-        for tensor in self._tensors:
-            self._adam.state[tensor]["step"] = torch.tensor(float(state["steps"]))
-        for ours, theirs in self._MOMENTS:
-            pieces = self._network.split(self._network.array(state[ours]))
-            for tensor, piece in zip(self._tensors, pieces, strict=True):
-                self._adam.state[tensor][theirs] = piece
-
-
-def _flatten(tensors: Sequence[Tensor]) -> Tensor:
-    return torch.cat([tensor.reshape(-1) for tensor in tensors])
+        self._adam.state[self._flat].update(
+            step=torch.tensor(float(state["steps"])),
+            exp_avg=self._network.array(state["mean"].copy()),
+            exp_avg_sq=self._network.array(state["square"].copy()),
+        )

@@ -10,13 +10,16 @@ from typing import Any
 import numpy as np
 
 from surestep.maths.arrays import Tiles
-from surestep.nets.network import MLPShape, State
+from surestep.nets.inputs import Inputs
+from surestep.nets.network import Read, State, in_float32
+from surestep.nets.shapes import MLPShape
 
 Layers = list[tuple[np.ndarray, np.ndarray]]
 
 
 class FusedMLP:
     is_portable = True
+    acts_on_device = False
 
     def __init__(self, shape: MLPShape, flat: np.ndarray | None = None) -> None:
         self.shape = shape
@@ -36,7 +39,7 @@ class FusedMLP:
         return free, list(zip(rest[::2], rest[1::2], strict=True))
 
     def array(self, values: np.ndarray) -> np.ndarray:
-        return values.astype(np.float32, copy=False)
+        return in_float32(values)
 
     def parameters(self) -> np.ndarray:
         return self.flat.copy()
@@ -44,18 +47,18 @@ class FusedMLP:
     def set_parameters(self, parameters: np.ndarray) -> None:
         self.flat[:] = parameters
 
-    def forward(self, inputs: np.ndarray, parameters: np.ndarray | None = None) -> np.ndarray:
+    def forward(self, inputs: Inputs, parameters: np.ndarray | None = None) -> np.ndarray:
         network = self if parameters is None else FusedMLP(self.shape, parameters)
         return network.linearize(inputs).outputs
 
-    def linearize(self, inputs: np.ndarray) -> "FusedLinearization":
+    def linearize(self, inputs: Inputs) -> "FusedLinearization":
         return FusedLinearization(self, inputs)
 
     def adam(self) -> "FusedAdam":
         return FusedAdam(self)
 
-    def snapshot(self) -> "FusedRows":
-        return FusedRows(self)
+    def snapshot(self, read: Read) -> "FusedRows":
+        return FusedRows(self, read)
 
     def state(self) -> State:
         places = zip(self.shape.parameter_shapes(), self._places, strict=True)
@@ -70,15 +73,16 @@ class FusedMLP:
 class FusedLinearization:
     """Keeps one forward pass's activations, which every later product reuses."""
 
-    def __init__(self, network: FusedMLP, inputs: np.ndarray) -> None:
+    def __init__(self, network: FusedMLP, inputs: Inputs) -> None:
         self._network = network
-        self._inputs = [inputs]  # of each layer
+        self._inputs = [inputs.vectors]  # of each layer
         for weight, bias in network.layers[:-1]:
             hidden = np.dot(self._inputs[-1], weight.T)
             hidden += bias
             self._inputs.append(np.tanh(hidden, out=hidden))
         weight, bias = network.layers[-1]
-        self.outputs = _with_free(np.dot(self._inputs[-1], weight.T) + bias, network.free)
+        outputs = _with_free(np.dot(self._inputs[-1], weight.T) + bias, network.free)
+        self.outputs = inputs.masked(outputs)
 
     @cached_property
     def _slopes(self) -> list[np.ndarray]:
@@ -96,7 +100,7 @@ class FusedLinearization:
                 tangent *= self._slopes[layer - 1]
                 moved += np.dot(tangent, self._network.layers[layer][0].T)
             tangent = moved
-        return _with_free(moved, free_change)
+        return _with_free(moved, free_change * (not self._network.shape.free_is_fixed))
 
     def vjp(self, cotangent: np.ndarray) -> np.ndarray:
         gradient = np.empty_like(self._network.flat)
@@ -104,6 +108,8 @@ class FusedLinearization:
         ones = np.ones(len(cotangent), np.float32)  # BLAS sums rows faster than `sum` does
         if len(free_gradient):
             np.dot(ones, cotangent[:, -len(free_gradient) :], out=free_gradient)
+            if self._network.shape.free_is_fixed:
+                free_gradient[:] = 0
             cotangent = np.ascontiguousarray(cotangent[:, : -len(free_gradient)])
         for layer in reversed(range(len(gradients))):
             np.dot(cotangent.T, self._inputs[layer], out=gradients[layer][0])
@@ -125,7 +131,8 @@ def _with_free(outputs: np.ndarray, free: np.ndarray) -> np.ndarray:
 class FusedRows:
     """Inference for an actor. BLAS picks its kernel by shape, so each row is a product alone."""
 
-    def __init__(self, network: FusedMLP) -> None:
+    def __init__(self, network: FusedMLP, read: Read) -> None:
+        self._read = read
         *hidden, (weight, bias) = network.layers
         # A free output is a bias with no weights, which saves a call on every step.
         weight = np.vstack([weight, np.zeros((len(network.free), weight.shape[1]), np.float32)])
@@ -133,11 +140,13 @@ class FusedRows:
         *self._hidden_weights, self._last_weight = (weight.T.copy() for weight, _ in layers)
         self._biases = Tiles(*(bias[None].copy() for _, bias in layers))
 
-    def __call__(self, rows: np.ndarray) -> np.ndarray:
-        stack, biases = rows[:, None], self._biases[len(rows)]
+    def __call__(
+        self, observations: np.ndarray, states: np.ndarray, first: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        stack, biases = self._read(observations)[0][:, None], self._biases[len(states)]
         for weight, bias in zip(self._hidden_weights, biases):  # noqa: B905
             stack = np.tanh(stack @ weight + bias)
-        return (stack @ self._last_weight + biases[-1])[:, 0]
+        return (stack @ self._last_weight + biases[-1])[:, 0], states
 
 
 class FusedAdam:

@@ -1,38 +1,50 @@
-"""Standardising observations."""
+"""Rows of observations to the inputs of a network: picked, split and standardised."""
 
 import numpy as np
 
 from surestep.maths.arrays import Tiles
 from surestep.maths.moments import Moments
 from surestep.nets.network import State
-from surestep.rollout.actor import RowFunction
+from surestep.settings.algorithms import Algorithm
+from surestep.spaces.observations import View
 
 
-class Standardizer:
-    """The statistics of one moment."""
+class Reader:
+    """The statistics of one moment. Columns outside `scaled` pass unchanged."""
 
-    def __init__(self, moments: Moments, clip: float) -> None:
-        limit = np.full_like(moments.mean, min(clip, 1e38))
+    def __init__(self, view: View, moments: Moments, scaled: np.ndarray, clip: float) -> None:
+        self._view = view
+        self._numbers = view.codec.numbers if view.codec.numbers < view.codec.size else None
         # The floor follows the feature's own size, since its unit may be a micrometre.
         std = np.sqrt(moments.variance + (1e-6 * moments.mean) ** 2 + 1e-24)
-        constants = moments.mean, 1 / std, -limit, limit
-        self._tiles = Tiles(*(constant.astype(np.float32) for constant in constants))
+        limit = np.where(scaled, min(clip, 1e38), 1e38)
+        constants = np.where(scaled, moments.mean, 0), np.where(scaled, 1 / std, 1), -limit, limit
+        tiles = Tiles(*(constant.astype(np.float32) for constant in constants))
+        self._tiles = tiles if scaled.any() else None
 
-    def __call__(self, rows: np.ndarray) -> np.ndarray:
+    def __call__(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+        """The numbers, and the pixels if there are any."""
+        rows, pixels = self._view.narrow(rows), None
+        if self._numbers is not None:
+            rows, pixels = rows[:, : self._numbers], rows[:, self._numbers :].view(np.uint8)
+        if self._tiles is None:
+            return rows, pixels
         mean, inverse_std, low, high = self._tiles[len(rows)]
-        return np.minimum(np.maximum((rows - mean) * inverse_std, low), high)
+        return np.minimum(np.maximum((rows - mean) * inverse_std, low), high), pixels
 
 
 class Normalizer:
     """Running statistics. They move only in `update`, which a learner calls between steps."""
 
-    def __init__(self, size: int, clip: float, enabled: bool) -> None:
-        self._clip, self._enabled = clip, enabled
-        self._adopt(Moments.empty(size))
+    def __init__(self, view: View, settings: Algorithm) -> None:
+        self.view, self._clip = view, settings.observation_clip
+        self._scaled = view.codec.continuous & settings.normalize_observations
+        self._adopt(Moments.empty(view.codec.numbers))
 
     def update(self, rows: np.ndarray) -> None:
-        if self._enabled:
-            self._adopt(self._moments.including(rows))
+        if self._scaled.any():
+            numbers = self.view.narrow(rows)[:, : self.view.codec.numbers]
+            self._adopt(self._moments.including(numbers))
 
     def state(self) -> State:
         return self._moments.state()
@@ -42,6 +54,4 @@ class Normalizer:
 
     def _adopt(self, moments: Moments) -> None:
         self._moments = moments
-        self.standardize: RowFunction = (
-            Standardizer(moments, self._clip) if self._enabled else np.asarray
-        )
+        self.read = Reader(self.view, moments, self._scaled, self._clip)

@@ -1,46 +1,93 @@
 """A policy: observation statistics, a network, and the family of its action distribution."""
 
-import math
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from surestep.maths.arrays import Array
-from surestep.maths.distributions import Gaussian
-from surestep.nets.network import MLPShape, build_mlp
+from surestep.maths.distributions import MASKED
+from surestep.nets.inputs import Inputs
 from surestep.nets.normalizer import Normalizer
+from surestep.nets.workshop import Design, Workshop
 from surestep.rollout.actor import Actor
-from surestep.seeds import Purpose, random_stream
+from surestep.rollout.batch import Batch
 from surestep.settings.algorithms import Algorithm
 from surestep.spaces import Spaces
+from surestep.spaces.actions import ActionCodec
+from surestep.spaces.observations import View
 
-# A small last layer starts every state at nearly the same distribution.
-LAST_LAYER_GAIN = 0.01
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
-def policy_shape(settings: Algorithm, spaces: Spaces) -> MLPShape:
-    family = spaces.actions.family
-    log_stds = family.action_size if isinstance(family, Gaussian) else 0
-    widths = (spaces.observations.size, *settings.hidden, family.parameter_size - log_stds)
-    return MLPShape(widths, free=log_stds)
+def policy_design(settings: Algorithm, spaces: Spaces) -> tuple[Design, View, ActionCodec]:
+    view = View(spaces.observations, settings.critic_only)
+    actions = ActionCodec(spaces.actions.space, settings.distribution)
+    return Design.of_policy(settings, view.codec, actions), view, actions
 
 
 class Policy:
-    def __init__(self, settings: Algorithm, spaces: Spaces, seed: int, fast: bool) -> None:
-        self.spaces = spaces
-        self.family = spaces.actions.family
-        self.normalizer = Normalizer(
-            spaces.observations.size,
-            settings.observation_clip,
-            enabled=settings.normalize_observations and spaces.observations.continuous,
-        )
-        shape = policy_shape(settings, spaces)
-        stream = random_stream(seed, Purpose.POLICY_WEIGHTS)
-        weights = shape.initial_state(stream, LAST_LAYER_GAIN, free=math.log(settings.initial_std))
-        self.network = build_mlp(shape, weights, fast)
-
-    def inputs(self, observations: np.ndarray) -> Array:
-        """Rows of observations as the networks take them."""
-        return self.network.array(self.normalizer.standardize(observations))
+    def __init__(self, settings: Algorithm, spaces: Spaces, workshop: Workshop) -> None:
+        self.design, self.view, actions = policy_design(settings, spaces)
+        self.normalizer = Normalizer(self.view, settings)
+        self.network, self.actions = workshop.policy(settings, self.design, actions)
+        self.family = self.actions.family
 
     def actor(self) -> Actor:
-        return Actor(self.normalizer.standardize, self.network.snapshot(), self.spaces.actions)
+        think = self.network.snapshot(self.normalizer.read)
+        return Actor(think, self.actions, self.design.state_size, self.network.acts_on_device)
+
+    def inputs(self, batch: Batch) -> Inputs:
+        # The behaviour was masked, so it says what the masks were.
+        blocked = batch.behaviour <= MASKED
+        return self.inputs_of(batch.observations, batch.states, batch.first_rows, blocked)
+
+    def inputs_of(
+        self, observations: np.ndarray, states: np.ndarray, first_rows: Any, blocked: np.ndarray
+    ) -> Inputs:
+        inputs = Inputs(*self.normalizer.read(observations))
+        if blocked.any():
+            inputs.blocked = blocked
+        if self.design.state_size:
+            inputs.states, inputs.follows = states, np.ones(len(states), bool)
+            inputs.follows[first_rows] = False
+        return inputs.converted(self.network.array)
+
+    # The rest is for a user's own learner, whose network is always a torch module.
+
+    def parameters(self) -> list["Tensor"]:
+        return list(self._autograd.tensors)
+
+    def log_prob(self, batch: Batch) -> "Tensor":
+        """Of each action, under the policy as it is now."""
+        return self.family.log_prob(self._outputs(batch), self.tensor(batch.actions))
+
+    def behaviour_log_prob(self, batch: Batch) -> "Tensor":
+        """Of each action, under the policy that chose it."""
+        return self.family.log_prob(self.tensor(batch.behaviour), self.tensor(batch.actions))
+
+    def entropy(self, batch: Batch) -> "Tensor":
+        return self.family.entropy(self._outputs(batch))
+
+    def kl(self, batch: Batch) -> "Tensor":
+        """KL(behaviour || policy) of each row."""
+        return self.family.kl(self.tensor(batch.behaviour), self._outputs(batch))
+
+    def standardized(self, observations: np.ndarray) -> "Tensor":
+        """The numbers that the policy sees in rows of observations: [rows, input_size]."""
+        return self.tensor(self.normalizer.read(observations)[0])
+
+    @property
+    def input_size(self) -> int:
+        return self.view.codec.numbers
+
+    def tensor(self, values: Any) -> Array:
+        """On the learner's device, with floats as float32."""
+        return self.network.array(np.asarray(values))
+
+    @property
+    def _autograd(self) -> Any:
+        return self.network
+
+    def _outputs(self, batch: Batch) -> "Tensor":
+        return self._autograd.outputs(self.inputs(batch))

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from surestep.rollout.actor import Actor
 from surestep.spaces import Spaces
 
 # Beside the values of Ending: an episode that goes on, and one that its environment broke.
@@ -17,11 +18,14 @@ _CACHE_LINE = 64
 @dataclass(frozen=True)
 class Grid:
     observations: np.ndarray
+    states: np.ndarray
     actions: np.ndarray
     behaviour: np.ndarray
     rewards: np.ndarray
     endings: np.ndarray
-    last_observations: np.ndarray  # written only where a segment ends
+    # These two are written only where a segment ends.
+    last_observations: np.ndarray
+    last_states: np.ndarray
     # Per environment, how many columns are done. Each count has a cache line to itself.
     filled: np.ndarray
 
@@ -40,14 +44,16 @@ class GridLayout:
     arrays: tuple[tuple[tuple[int, ...], str], ...]
 
     @classmethod
-    def of(cls, spaces: Spaces, envs: int, steps: int) -> "GridLayout":
+    def of(cls, spaces: Spaces, actor: Actor, envs: int, steps: int) -> "GridLayout":
         observations = (envs, steps, spaces.observations.size), "float32"
-        actions = (envs, steps, spaces.actions.family.action_size), "float32"
-        behaviour = (envs, steps, spaces.actions.family.parameter_size), "float32"
+        states = (envs, steps, actor.state_size), "float32"
+        actions = (envs, steps, actor.codec.family.action_size), "float32"
+        behaviour = (envs, steps, actor.codec.family.parameter_size), "float32"
         rewards = (envs, steps), "float64"
         endings = (envs, steps), "int8"
         filled = (envs, _CACHE_LINE // 8), "int64"
-        return cls((observations, actions, behaviour, rewards, endings, observations, filled))
+        seen = observations, states
+        return cls((*seen, actions, behaviour, rewards, endings, *seen, filled))
 
     @property
     def size(self) -> int:

@@ -10,9 +10,8 @@ import numpy as np
 
 from surestep.envs import contract
 from surestep.envs.contract import LARGEST_REWARD
-from surestep.envs.recipe import EnvRecipe
 from surestep.errors import USER_ERRORS, EnvError, InputError, summary
-from surestep.rollout.actor import Actor
+from surestep.rollout.actor import Present
 from surestep.rollout.batch import Ending
 from surestep.rollout.grid import FAILED, RUNNING, Grid
 from surestep.rollout.player import Episode, Match, play
@@ -25,30 +24,16 @@ from surestep.rollout.position import (
     StateAccess,
 )
 from surestep.rollout.pulse import Heartbeat, Pulse
+from surestep.rollout.sampler import Order, World
 from surestep.seeds import Purpose, draw_reset_seed, random_stream
-from surestep.spaces.observations import BadValue, check_finite
+from surestep.spaces.actions import ActionCodec
+from surestep.spaces.tree import BadValue
 
 MAX_FAILURES_IN_A_ROW = 5
 
 
-@dataclass(frozen=True)
-class World:
-    """A run's environments."""
-
-    recipe: EnvRecipe
-    envs: int
-    seed: int
-    info_keys: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True)
-class Order:
-    """One batch to collect."""
-
-    actor: Actor
-    steps_before: int  # of the whole run
-    restarts_left: int = 0
-    first_column: int = 0  # later, for a worker that takes over from a lost one
+class IsVector(InputError):
+    """The recipe makes a vector environment, which needs a sampler of its own."""
 
 
 @dataclass
@@ -61,13 +46,15 @@ class Report:
 
 
 class _Copy:
-    def __init__(self, env: gym.Env, index: int, row: np.ndarray) -> None:
-        self.index, self.row = index, row
+    def __init__(self, env: gym.Env, index: int, line: int, row: np.ndarray) -> None:
+        self.index, self.line, self.row = index, line, row
         self.failures_in_a_row = 0
         self.adopt(env)
 
     def adopt(self, env: gym.Env) -> None:
         self.env, self.state = env, StateAccess(env)
+        self.mask_method = contract.mask_method(env)
+        self.is_masked = False  # whether it has ever given a mask
         self.seed: int | None = None  # until its first reset
         self.before_reset: Snapshot | None = None
 
@@ -87,12 +74,17 @@ class EnvGroup:
         except BaseException:
             self.close()
             raise
-        self._current = np.zeros((len(envs), self.spaces.observations.size), np.float32)
-        self._copies = [_Copy(*each) for each in zip(envs, indices, self._current, strict=True)]
+        rows = np.zeros((len(envs), self.spaces.observations.size), np.float32)
+        self._present = Present(rows, first=indices.start)
+        self._copies = list(map(_Copy, envs, indices, range(len(envs)), rows))
 
     def fill(self, grid: Grid, order: Order) -> Report:
         """Step every copy once per column of its line."""
-        report, current, act = Report(), self._current, order.actor.act
+        report, present, act = Report(), self._present, order.actor.act
+        current, remembers = present.observations, order.actor.state_size
+        numbers = current[:, : self.spaces.observations.numbers]
+        has_choices = self.spaces.actions.options
+        self._make_room_for_states(remembers)
         copies, write = list(enumerate(self._copies)), self.spaces.observations.write
         noise = self._noise(order, columns := grid.rewards.shape[1])
         # Setting one item is several times faster through a memoryview than through NumPy.
@@ -104,8 +96,10 @@ class EnvGroup:
 
         for column in range(order.first_column, columns):
             grid.observations[:, column] = current
+            if remembers:
+                grid.states[:, column] = present.states
             actions, grid.actions[:, column], grid.behaviour[:, column] = act(
-                current, noise[column]
+                present, noise[column]
             )
             for line, copy in copies:
                 try:
@@ -115,22 +109,18 @@ class EnvGroup:
                     rewards[line, column] = reward
                     write(observation, copy.row)
                     if terminated or truncated:
-                        check_finite(copy.row)
-                        self._note(info, copy, report)
-                        grid.last_observations[line, column] = copy.row
-                        ending = Ending.TERMINATED if terminated else Ending.TRUNCATED
-                        grid.endings[line, column] = ending
-                        copy.failures_in_a_row = 0
-                        copy.before_reset = copy.state.before_reset()
-                        self._reset(copy, None)
+                        self._end_episode(copy, grid, column, terminated, info, report)
+                    elif has_choices and (copy.is_masked or (info and "action_mask" in info)):
+                        self._read_mask(copy, info)
                 except USER_ERRORS as error:
                     self._recover(error, copy, grid, order, column, report)
                 filled[line, 0] = column + 1
-            if not isfinite(np.vdot(current, current)):  # one cheap look at all the rows
+            if not isfinite(np.vdot(numbers, numbers)):  # one cheap look at all the rows
                 self._recover_from_bad_rows(grid, order, column, report)
 
         running = grid.endings[:, -1] == RUNNING
         grid.last_observations[running, -1] = current[running]
+        grid.last_states[running, -1] = present.states[running]
         grid.endings[running, -1] = Ending.CUT
         for line, copy in copies:
             if FAILED not in grid.endings[line]:
@@ -138,7 +128,7 @@ class EnvGroup:
             report.bookmarks.append(self._bookmark(copy))
         return report
 
-    def restore(self, positions: list[Position | None]) -> list[str | None]:
+    def restore(self, positions: list[Position | None], codec: ActionCodec) -> list[str | None]:
         """Bring each copy to its position. Returns, for each, why that failed, or None."""
         deadline = time.monotonic() + MAX_REPLAY_SECONDS
         reasons: list[str | None] = [None] * len(positions)
@@ -146,17 +136,13 @@ class EnvGroup:
             if position is None:
                 continue
             try:
-                copy.state.restore(position, self.spaces, deadline)
+                copy.state.restore(position, self.spaces.observations, codec, deadline)
             except NotRestored as error:
                 reasons[line] = str(error)
             except USER_ERRORS as error:
                 reasons[line] = f"it raised {summary(error)}"
             else:
-                copy.seed, copy.before_reset = (
-                    position.bookmark.seed,
-                    position.bookmark.before_reset,
-                )
-                copy.row[:] = position.bookmark.observation
+                self._go_to(position.bookmark, copy)
         return reasons
 
     def play(self, match: Match) -> list[Episode]:
@@ -175,6 +161,9 @@ class EnvGroup:
 
     def _make(self) -> gym.Env:
         env = self.world.recipe.make()
+        if contract.is_vector(env):
+            self.world.recipe.release(env)
+            raise IsVector(f"{self.world.recipe.label} makes a vector environment.")
         if any(env.unwrapped is other.unwrapped for other in self._open):
             raise InputError(
                 f"{self.world.recipe.label} returns the same environment every time. "
@@ -198,11 +187,37 @@ class EnvGroup:
             random_stream(self.world.seed, Purpose.ACTIONS, index, order.steps_before)
             for index in self.indices
         )
-        return np.stack([self.spaces.actions.family.noise(each, columns) for each in streams], 1)
+        return np.stack([order.actor.codec.family.noise(each, columns) for each in streams], 1)
 
     def _reset(self, copy: _Copy, seed: int | None) -> None:
-        self.spaces.observations.write(contract.reset(copy.env, seed), copy.row)
-        check_finite(copy.row)
+        observation, info = contract.reset(copy.env, seed)
+        self.spaces.observations.write(observation, copy.row)
+        self.spaces.observations.check_finite(copy.row)
+        self._present.states[copy.line] = 0
+        if self.spaces.actions.options:
+            self._read_mask(copy, info)
+
+    def _read_mask(self, copy: _Copy, info: Any) -> None:
+        mask = contract.mask_of(info, copy.mask_method)
+        copy.is_masked = copy.is_masked or mask is not None or copy.mask_method is not None
+        self._present.set_mask(copy.line, mask, self.spaces.actions)
+
+    def _make_room_for_states(self, size: int) -> None:
+        if self._present.states.shape[1] != size:
+            self._present.states = np.zeros((len(self._copies), size), np.float32)
+
+    def _end_episode(
+        self, copy: _Copy, grid: Grid, column: int, terminated: Any, info: Any, report: Report
+    ) -> None:
+        self.spaces.observations.check_finite(copy.row)
+        for key, value in contract.info_numbers(info, self.world.info_keys):
+            report.infos.append((copy.index, key, value))
+        grid.last_observations[copy.line, column] = copy.row
+        grid.last_states[copy.line, column] = self._present.states[copy.line]
+        grid.endings[copy.line, column] = Ending.TERMINATED if terminated else Ending.TRUNCATED
+        copy.failures_in_a_row = 0
+        copy.before_reset = copy.state.before_reset()
+        self._reset(copy, None)
 
     def _start(self, copy: _Copy, order: Order, column: int, report: Report) -> None:
         """Give a new copy its first episode, on further new copies if that fails."""
@@ -226,7 +241,7 @@ class EnvGroup:
         column: int,
         report: Report,
     ) -> None:
-        line, when = copy.index - self.indices.start, "in its reset after"
+        line, when = copy.line, "in its reset after"
         if grid.endings[line, column] == RUNNING:
             grid.endings[line, column], when = FAILED, "at"
         when += f" step {self._step_number(copy, order, column):,}"
@@ -236,7 +251,7 @@ class EnvGroup:
     def _recover_from_bad_rows(self, grid: Grid, order: Order, column: int, report: Report) -> None:
         for copy in self._copies:
             try:
-                check_finite(copy.row)
+                self.spaces.observations.check_finite(copy.row)
             except BadValue as error:
                 self._recover(error, copy, grid, order, column, report)
 
@@ -261,21 +276,24 @@ class EnvGroup:
     def _step_number(self, copy: _Copy, order: Order, column: int) -> int:
         return order.steps_before + column * self.world.envs + copy.index + 1
 
-    def _note(self, info: dict[str, Any], copy: _Copy, report: Report) -> None:
-        for key in self.world.info_keys:
-            if key in info:
-                value = np.asarray(info[key])
-                if value.size != 1 or value.dtype.kind not in "biuf":
-                    raise BadValue(f"an info[{key!r}] that is not one number")
-                report.infos.append((copy.index, key, float(value.item())))
-
     def _bookmark(self, copy: _Copy) -> Bookmark:
         assert copy.seed is not None
+        present = self._present
+        blocked = None if present.blocked is None else present.blocked[copy.line].copy()
+        seen = copy.row.copy(), present.states[copy.line].copy(), blocked
         try:
-            return Bookmark(copy.seed, copy.before_reset, copy.state.now(), copy.row.copy())
+            return Bookmark(copy.seed, copy.before_reset, copy.state.now(), *seen)
         except USER_ERRORS as error:
             who = f"Environment {copy.index} of {self.world.recipe.label}"
             raise contract.failure(error, who, "while its get_state() was saved") from error
+
+    def _go_to(self, bookmark: Bookmark, copy: _Copy) -> None:
+        copy.seed, copy.before_reset = bookmark.seed, bookmark.before_reset
+        copy.row[:] = bookmark.observation
+        copy.is_masked = bookmark.blocked is not None or copy.mask_method is not None
+        self._make_room_for_states(len(bookmark.state))
+        self._present.states[copy.line] = bookmark.state
+        self._present.block(copy.line, bookmark.blocked)
 
 
 def unequal_copies(world: World, mismatch: str) -> InputError:

@@ -1,12 +1,16 @@
 """Choosing where a world's environments run."""
 
 import math
+from contextlib import suppress
 
+from surestep.envs.contract import is_vector
 from surestep.errors import InputError, log
 from surestep.machine import usable_cores
-from surestep.rollout.group import World
+from surestep.rollout.grid_sampler import LocalSampler
+from surestep.rollout.group import IsVector
 from surestep.rollout.processes import ProcessSampler
-from surestep.rollout.sampler import LocalSampler, Sampler
+from surestep.rollout.sampler import Sampler, World
+from surestep.rollout.vector import VectorSampler
 from surestep.rollout.worker import Unsendable
 
 
@@ -16,8 +20,16 @@ def fitting_workers(envs: int) -> int:
 
 
 def open_sampler(world: World, workers: int | None, step_timeout: float | None = None) -> Sampler:
+    """A vector environment keeps its own number of copies."""
+    if not is_vector(world.recipe.settings.env):
+        with suppress(IsVector):  # only calling a function tells what it makes
+            return _open_copies(world, workers, step_timeout)
+    return VectorSampler(world)
+
+
+def _open_copies(world: World, workers: int | None, step_timeout: float | None) -> Sampler:
     """A hung simulator can only be ended in another process, so a timeout always takes one."""
-    count = workers or fitting_workers(world.envs)
+    count = workers or (1 if world.recipe.is_instance else fitting_workers(world.envs))
     if world.envs:  # an evaluation has none but the one that each worker makes for it
         count = min(count, world.envs)
     if count == 1 and step_timeout is None:

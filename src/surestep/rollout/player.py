@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import gymnasium as gym
+import numpy as np
 
 from surestep.envs import contract
-from surestep.errors import USER_ERRORS
-from surestep.rollout.actor import Actor
+from surestep.rollout.actor import Actor, Present
 from surestep.seeds import Purpose, draw_reset_seed, random_stream
 
 # Where an episode stops if its environment declares no time limit.
@@ -35,32 +36,29 @@ class Episode:
 def play(
     env: gym.Env, match: Match, label: str, show: Callable[[], None] = lambda: None
 ) -> list[Episode]:
-    codec = contract.spaces_of(env, label).observations
-    cap = None if _has_time_limit(env) else EPISODE_CAP
-    episodes = []
+    spaces, actor, episodes = contract.spaces_of(env, label), match.actor, []
+    cap = None if contract.has_time_limit(env) else EPISODE_CAP
+    mask_method = contract.mask_method(env)
+
+    def see(present: Present, observation: Any, info: Any, ended: bool) -> None:
+        present.observations[0] = spaces.observations.encode(observation)
+        if spaces.actions.options and not ended:
+            present.set_mask(0, contract.mask_of(info, mask_method), spaces.actions)
+
     for number in match.episodes:
         stream = random_stream(match.seed, Purpose.EVALUATION, number)
+        present = Present(np.zeros((1, spaces.observations.size), np.float32), actor.state_size)
         total, length, ended = 0.0, 0, False
+        with contract.blamed(label, f"in its reset for evaluation episode {number}"):
+            see(present, *contract.reset(env, draw_reset_seed(stream)), ended)
         while not (ended or length == cap):
-            try:
-                if length == 0:
-                    row = codec.encode(contract.reset(env, draw_reset_seed(stream)))
-                action = match.actor.act_once(row, stream if match.stochastic else None)
-                observation, reward, terminated, truncated, _ = env.step(action)
-                row = codec.encode(observation)
-                total += contract.as_reward(reward)
-                ended = bool(terminated or truncated)
-            except USER_ERRORS as error:
-                when = f"at step {length + 1:,} of evaluation episode {number}"
-                failure = contract.failure(error, label, when)
-                raise failure from failure.__cause__
+            actions, _, _ = actor.act(present, actor.noise(stream if match.stochastic else None))
             length += 1
+            with contract.blamed(label, f"at step {length:,} of evaluation episode {number}"):
+                observation, reward, terminated, truncated, info = env.step(actions[0])
+                ended = bool(terminated or truncated)
+                see(present, observation, info, ended)
+                total += contract.as_reward(reward)
             show()
         episodes.append(Episode(number, total, length, capped=not ended))
     return episodes
-
-
-def _has_time_limit(env: gym.Env) -> bool:
-    return isinstance(env, gym.wrappers.TimeLimit) or (
-        isinstance(env, gym.Wrapper) and _has_time_limit(env.env)
-    )

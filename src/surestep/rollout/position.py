@@ -17,7 +17,8 @@ import numpy as np
 
 from surestep.envs import contract
 from surestep.rollout.pulse import Heartbeat
-from surestep.spaces import Spaces
+from surestep.spaces.actions import ActionCodec
+from surestep.spaces.observations import ObservationCodec
 
 MAX_REPLAY_SECONDS = 60.0
 # Keeps memory flat where episodes never end.
@@ -50,6 +51,8 @@ class Bookmark:
     before_reset: Snapshot | None  # None while it is in its first episode
     now: Snapshot | None  # only where `get_state` covers all of it
     observation: np.ndarray
+    state: np.ndarray  # the policy's memory
+    blocked: np.ndarray | None  # by its action mask
 
 
 @dataclass(frozen=True)
@@ -83,9 +86,15 @@ class StateAccess:
     def now(self) -> Snapshot | None:
         return self._snapshot() if self._is_covered else None
 
-    def restore(self, position: Position, spaces: Spaces, deadline: float) -> None:
+    def restore(
+        self,
+        position: Position,
+        observations: ObservationCodec,
+        actions: ActionCodec,
+        deadline: float,
+    ) -> None:
         bookmark = position.bookmark
-        observation = contract.reset(self._env, bookmark.seed)
+        observation, _ = contract.reset(self._env, bookmark.seed)
         if bookmark.now is not None:
             self._apply(bookmark.now)
             for layer in self._outside:
@@ -96,16 +105,16 @@ class StateAccess:
             raise NotRestored(f"its episode of {position.length:,} steps is too long to replay")
         if bookmark.before_reset is not None:
             self._apply(bookmark.before_reset)
-            observation = contract.reset(self._env, None)
+            observation, _ = contract.reset(self._env, None)
         start = time.monotonic()
-        for done, action in enumerate(spaces.actions.decode(position.actions), 1):
+        for done, action in enumerate(actions.decode(position.actions), 1):
             observation, _, terminated, truncated, _ = self._env.step(action)
             if terminated or truncated:
                 raise NotRestored("replaying its actions ended the episode early")
             spent = time.monotonic() - start
             if spent > 1 and start + spent / done * position.length > deadline:
                 raise NotRestored("replaying its actions would take over a minute")
-        if not np.array_equal(spaces.observations.encode(observation), bookmark.observation):
+        if observations.encode(observation).tobytes() != bookmark.observation.tobytes():
             raise NotRestored("replaying its actions did not reach the saved observation")
 
     def _snapshot(self) -> Snapshot:

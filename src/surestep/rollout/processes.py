@@ -1,28 +1,33 @@
 """Environments in worker processes, which fill one grid in shared memory."""
 
 import itertools
+import pickle
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from multiprocessing import connection
 from typing import Any
 
-import cloudpickle
+import numpy as np
 
 from surestep.errors import EnvError, summary
 from surestep.rollout import worker as worker_module
+from surestep.rollout.actor import Actor
 from surestep.rollout.grid import FAILED, Grid, GridLayout
-from surestep.rollout.group import MAX_FAILURES_IN_A_ROW, Order, Report, World, unequal_copies
+from surestep.rollout.grid_sampler import GridSampler
+from surestep.rollout.group import MAX_FAILURES_IN_A_ROW, Report, unequal_copies
 from surestep.rollout.player import Episode, Match
 from surestep.rollout.position import Position
-from surestep.rollout.sampler import Result, Sampler
+from surestep.rollout.sampler import Order, Result, World
 from surestep.rollout.shared_memory import Region, SharedBlock
-from surestep.rollout.worker import Unsendable
+from surestep.rollout.worker import Question, Unsendable, ask_the_parent
 from surestep.rollout.worker_handle import WorkerHandle, WorkerLost
+from surestep.spaces.actions import ActionCodec
+from surestep.user_code import pickled
 
 POLL_SECONDS = 0.05
 
 
-class ProcessSampler(Sampler):
+class ProcessSampler(GridSampler):
     """The calling process only supervises, so no simulator can crash it or hold up a stop."""
 
     def __init__(self, world: World, workers: int, step_timeout: float | None = None) -> None:
@@ -30,12 +35,14 @@ class ProcessSampler(Sampler):
         if worker_module.is_worker:
             raise Unsendable("its module starts a run as it is imported")
         try:
-            self._pickled_world = cloudpickle.dumps(world)
+            self._pickled_world = pickled(world)
         except Exception as error:
             raise Unsendable(summary(error)) from None
         self._step_timeout = step_timeout
         self._block = SharedBlock()
         self._region: Region
+        self._actor: Actor  # of the batch or match under way
+        self._can_send_actors: bool | None = None
         self._workers: list[WorkerHandle] = []
         edges = [world.envs * share // workers for share in range(workers + 1)]
         try:
@@ -62,6 +69,7 @@ class ProcessSampler(Sampler):
         return wait
 
     def play(self, match: Match) -> list[Episode]:
+        match = replace(match, actor=self._for_workers(match.actor))
         for slot, worker in enumerate(self._workers):
             # A fixed share each: first come, first served would favour short episodes.
             worker.call("play", replace(match, episodes=match.episodes[slot :: len(self._workers)]))
@@ -82,6 +90,7 @@ class ProcessSampler(Sampler):
         return grid
 
     def _fill(self, grid: Grid, order: Order) -> list[Report]:
+        order = replace(order, actor=self._for_workers(order.actor))
         for worker in self._workers:
             worker.call("fill", self._region, self._layout, order)
         reports: dict[range, Report] = {}
@@ -115,10 +124,26 @@ class ProcessSampler(Sampler):
         ordered[0].failures.extend(losses)
         return ordered
 
-    def _restore(self, positions: list[Position | None]) -> list[str | None]:
+    def _restore(self, positions: list[Position | None], codec: ActionCodec) -> list[str | None]:
         for worker in self._workers:
-            worker.call("restore", positions[worker.indices.start : worker.indices.stop])
+            worker.call("restore", positions[worker.indices.start : worker.indices.stop], codec)
         return list(itertools.chain(*self._gather("while restoring its episodes")))
+
+    def _for_workers(self, actor: Actor) -> Actor:
+        """The actor itself, or one that asks this process at every step."""
+        self._actor = actor
+        if self._can_send_actors is None:
+            self._can_send_actors = not actor.is_central and _pickles(actor)
+        return actor if self._can_send_actors else replace(actor, think=ask_the_parent)
+
+    def _answer(self, questions: dict[WorkerHandle, Question]) -> None:
+        """All of them from one pass of the network."""
+        workers = sorted(questions, key=self._workers.index)
+        observations, states = map(np.concatenate, zip(*map(questions.get, workers), strict=True))
+        edges = np.cumsum([len(questions[worker].states) for worker in workers])[:-1]
+        results = [np.split(rows, edges) for rows in self._actor.think(observations, states, 0)]
+        for worker, *answer in zip(workers, *results, strict=True):
+            worker.send(pickle.dumps(answer))
 
     def _launch(self, indices: range) -> WorkerHandle:
         worker = WorkerHandle(indices, self._block, watched=self._step_timeout is not None)
@@ -152,7 +177,12 @@ class ProcessSampler(Sampler):
 
     def _replies(self, waiting: list[WorkerHandle]) -> Iterator[tuple[WorkerHandle, Any]]:
         """Each worker's result or exception as it comes. The caller may add to `waiting`."""
-        while waiting:
+        questions: dict[WorkerHandle, Question] = {}
+        while waiting or questions:
+            if not waiting:
+                self._answer(questions)
+                waiting.extend(questions)
+                questions.clear()
             channels = [worker.channel for worker in waiting if not worker.channel.closed]
             ready = connection.wait(channels, POLL_SECONDS if len(channels) == len(waiting) else 0)
             for worker in list(waiting):
@@ -165,7 +195,18 @@ class ProcessSampler(Sampler):
                 except Exception as error:
                     reply = error
                 waiting.remove(worker)
-                yield worker, reply
+                if isinstance(reply, Question):
+                    questions[worker] = reply
+                else:
+                    yield worker, reply
+
+
+def _pickles(actor: Actor) -> bool:
+    try:
+        pickled(actor)
+    except Exception:
+        return False
+    return True
 
 
 def _makes_no_headway(columns: list[int]) -> bool:

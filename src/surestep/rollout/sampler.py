@@ -1,72 +1,95 @@
-"""The contract for collecting batches, and the bookkeeping that is the same wherever they run."""
+"""The contract for collecting batches."""
 
+import statistics
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Self, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from surestep.errors import log
-from surestep.rollout.batch import Batch, Ending
-from surestep.rollout.grid import FAILED, Grid, GridLayout
-from surestep.rollout.group import EnvGroup, Order, Report, World
+from surestep.envs.recipe import EnvRecipe
+from surestep.rollout.actor import Actor
+from surestep.rollout.batch import Batch
 from surestep.rollout.player import Episode, Match
-from surestep.rollout.position import MAX_ACTION_LOG_BYTES, Bookmark, Position
+from surestep.rollout.position import Position
 from surestep.spaces import Spaces
 
 Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
+class World:
+    """A run's environments."""
+
+    recipe: EnvRecipe
+    envs: int
+    seed: int
+    info_keys: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Order:
+    """One batch to collect."""
+
+    actor: Actor
+    steps_before: int  # of the whole run
+    restarts_left: int = 0
+    steps_left: float = float("inf")
+    first_column: int = 0  # later, for a worker that takes over from a lost one
+
+
+@dataclass(frozen=True)
 class Rollout:
     batch: Batch
+    steps: int  # with those of failed episodes, which the batch leaves out
     episode_returns: np.ndarray  # raw, of the whole episodes that ended in this batch
     episode_lengths: np.ndarray
-    infos: dict[str, list[float]]
-    failures: list[str]
-    positions: tuple[Position | None, ...]
+    infos: dict[str, list[float]] = field(default_factory=dict)
+    failures: list[str] = field(default_factory=list)
+    positions: tuple[Position | None, ...] = ()
+
+    def row(
+        self,
+        steps: int,
+        seconds: float,
+        episodes: int,
+        metrics: dict[str, Any],
+        info_keys: Sequence[str] = (),
+    ) -> dict[str, Any]:
+        """A metrics row, from the run's totals and what the learner said."""
+        ended = len(self.episode_returns) > 0
+        row = {
+            "steps": steps,
+            "seconds": seconds,
+            "episodes": episodes,
+            "reward_per_step": float(self.batch.rewards.mean()),
+            "episode_return": float(self.episode_returns.mean()) if ended else None,
+            "episode_length": float(self.episode_lengths.mean()) if ended else None,
+        }
+        for key in info_keys:
+            values = self.infos.get(key)
+            row[f"info/{key}"] = statistics.fmean(values) if values else None
+        return row | metrics | row  # a user's learner cannot change the row's own keys
 
 
 class Sampler(ABC):
     """Steps a world's environments. What it returns does not depend on where they run."""
 
+    world: World
     spaces: Spaces
 
-    def __init__(self, world: World) -> None:
-        self.world = world
-        self._positions: tuple[Position | None, ...] = (None,) * world.envs
-        self._layout: GridLayout | None = None
-        self._grid: Grid | None = None
+    @abstractmethod
+    def collect(self, order: Order, steps: int) -> Rollout:
+        """That many steps. Copies that step in lockstep may take a few more, up to steps_left."""
 
-    def collect(self, order: Order, steps_per_env: int) -> Rollout:
-        layout = GridLayout.of(self.spaces, self.world.envs, steps_per_env)
-        if self._grid is None or layout != self._layout:
-            self._grid, self._layout = self._allocate(layout), layout
-        reports = self._fill(self._grid, order)
-        rollout = _harvest(self._grid, reports, self._positions)
-        self._grid.clear()
-        self._positions = rollout.positions
-        return rollout
-
-    def restore(self, positions: Sequence[Position | None]) -> None:
+    @abstractmethod
+    def restore(self, positions: Sequence[Position | None], actor: Actor) -> None:
         """Continue the episodes of an earlier run. Those that cannot be are begun afresh."""
-        reasons = self._restore(list(positions))
-        self._positions = tuple(
-            None if reason else position
-            for position, reason in zip(positions, reasons, strict=True)
-        )
-        if failed := [reason for reason in reasons if reason]:
-            log.warning(
-                f"{len(failed)} of {len(reasons)} environments could not be restored: {failed[0]}. "
-                "Their episodes count as truncated and fresh ones start, so this run differs from "
-                "an uninterrupted one. get_state() and set_state() methods would make it exact."
-            )
 
+    @abstractmethod
     def steps_in_flight(self) -> int:
         """Steps taken for the batch under way. Any thread may ask."""
-        grid = self._grid
-        return 0 if grid is None else int(grid.filled[:, 0].sum())
 
     def submit(self, job: Callable[[], Result]) -> Callable[[], Result]:
         """Start a pure, picklable job on an idle core, if there is one. Returns its waiter."""
@@ -79,101 +102,8 @@ class Sampler(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
-    @abstractmethod
-    def _allocate(self, layout: GridLayout) -> Grid:
-        """A grid of zeros."""
-
-    @abstractmethod
-    def _fill(self, grid: Grid, order: Order) -> list[Report]: ...
-
-    @abstractmethod
-    def _restore(self, positions: list[Position | None]) -> list[str | None]: ...
-
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-class LocalSampler(Sampler):
-    """All environments in the calling process."""
-
-    def __init__(self, world: World) -> None:
-        super().__init__(world)
-        self._group = EnvGroup(world, range(world.envs))
-        self.spaces = self._group.spaces
-
-    def play(self, match: Match) -> list[Episode]:
-        return self._group.play(match)
-
-    def close(self) -> None:
-        self._group.close()
-
-    def _allocate(self, layout: GridLayout) -> Grid:
-        return layout.over(np.zeros(layout.size, np.uint8))
-
-    def _fill(self, grid: Grid, order: Order) -> list[Report]:
-        return [self._group.fill(grid, order)]
-
-    def _restore(self, positions: list[Position | None]) -> list[str | None]:
-        return self._group.restore(positions)
-
-
-def _harvest(grid: Grid, reports: list[Report], before: tuple[Position | None, ...]) -> Rollout:
-    """Copy a full grid out as a batch, and carry each environment's episode across its edges."""
-    columns = grid.rewards.shape[1]
-    streams, last_columns = np.nonzero(grid.endings)
-    endings = grid.endings[streams, last_columns]
-    last_rows = streams * columns + last_columns
-    lengths = np.diff(last_rows, prepend=-1)
-    first_rows = last_rows - lengths + 1
-
-    episode_lengths = lengths.copy()
-    episode_returns = np.add.reduceat(grid.rewards.ravel(), first_rows)
-    for segment, position in zip(np.flatnonzero(first_rows % columns == 0), before, strict=True):
-        if position is not None:
-            episode_lengths[segment] += position.length
-            episode_returns[segment] += position.reward
-
-    bookmarks = [bookmark for report in reports for bookmark in report.bookmarks]
-    positions = []
-    for line, segment in enumerate(np.flatnonzero(last_columns == columns - 1)):
-        if endings[segment] == Ending.CUT:
-            actions = grid.actions[line, columns - lengths[segment] :]
-            so_far = int(episode_lengths[segment]), float(episode_returns[segment])
-            positions.append(_position(bookmarks[line], before[line], actions, *so_far))
-        else:
-            positions.append(_position(bookmarks[line], None, grid.actions[line, :0], 0, 0.0))
-
-    kept = endings != FAILED
-    kept_steps = np.repeat(kept, lengths).reshape(grid.rewards.shape)
-    batch = Batch(
-        observations=grid.observations[kept_steps],
-        actions=grid.actions[kept_steps],
-        behaviour=grid.behaviour[kept_steps],
-        rewards=grid.rewards[kept_steps],
-        lengths=lengths[kept],
-        endings=endings[kept],
-        last_observations=grid.last_observations[streams[kept], last_columns[kept]],
-        streams=streams[kept],
-        starts_episode=(episode_lengths == lengths)[kept],
-    )
-    infos: dict[str, list[float]] = {}
-    for _, key, value in sorted(info for report in reports for info in report.infos):
-        infos.setdefault(key, []).append(value)
-    failures = [failure for report in reports for failure in report.failures]
-    whole = kept & (endings != Ending.CUT)
-    return Rollout(
-        batch, episode_returns[whole], episode_lengths[whole], infos, failures, tuple(positions)
-    )
-
-
-def _position(
-    bookmark: Bookmark, before: Position | None, actions: np.ndarray, length: int, reward: float
-) -> Position:
-    """`actions` are this batch's share of an episode of `length` steps so far."""
-    earlier = before.actions if before is not None and length > len(actions) else actions[:0]
-    if earlier is None or earlier.nbytes + actions.nbytes > MAX_ACTION_LOG_BYTES:
-        return Position(bookmark, None, length, reward)
-    return Position(bookmark, np.concatenate([earlier, actions]), length, reward)

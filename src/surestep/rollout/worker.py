@@ -10,19 +10,35 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing import connection
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from surestep.errors import InputError, SurestepError, summary
 from surestep.machine import keep_freed_memory
 from surestep.rollout.grid import Grid, GridLayout
-from surestep.rollout.group import EnvGroup, Order, Report, World
+from surestep.rollout.group import EnvGroup, Report
 from surestep.rollout.player import Episode, Match
 from surestep.rollout.position import Position
 from surestep.rollout.pulse import Pulse
+from surestep.rollout.sampler import Order, World
 from surestep.rollout.shared_memory import Region
 from surestep.spaces import Spaces
+from surestep.spaces.actions import ActionCodec
 
 is_worker = False
+_channel: Any = None
+
+
+class Question(NamedTuple):
+    observations: np.ndarray
+    states: np.ndarray
+
+
+def ask_the_parent(observations: np.ndarray, states: np.ndarray, first: int) -> Any:
+    """Thinks for an actor whose network stays in the learner's process."""
+    _channel.send((Question(observations, states), None))
+    return _channel.recv()
 
 
 class Unsendable(InputError):
@@ -59,8 +75,8 @@ class Host:
             self._grid = layout.over(region.map()).lines(self.group.indices)
         return self.group.fill(self._grid, order)
 
-    def restore(self, positions: list[Position | None]) -> list[str | None]:
-        return self.group.restore(positions)
+    def restore(self, positions: list[Position | None], codec: ActionCodec) -> list[str | None]:
+        return self.group.restore(positions, codec)
 
     def play(self, match: Match) -> list[Episode]:
         return self.group.play(match)
@@ -70,7 +86,7 @@ class Host:
 
 
 def main(handle: int) -> None:
-    global is_worker
+    global is_worker, _channel
     is_worker = True
     _follow_the_parent()
     keep_freed_memory()
@@ -83,7 +99,7 @@ def main(handle: int) -> None:
     else:
         os.set_inheritable(handle, False)  # a simulator's child would hide this worker's death
         channel = connection.Connection(handle)
-    host = Host()
+    _channel, host = channel, Host()
     try:
         while True:
             request = channel.recv_bytes()

@@ -9,11 +9,10 @@ from contextlib import suppress
 from multiprocessing import Pipe
 from typing import Any
 
-import cloudpickle
-
 from surestep.machine import one_thread_environment
 from surestep.rollout.pulse import Pulse
 from surestep.rollout.shared_memory import Region, SharedBlock
+from surestep.user_code import pickled
 
 # A fresh interpreter: a fork is unsafe once threads run, and multiprocessing's spawn would run
 # the user's script again.
@@ -46,7 +45,9 @@ class WorkerHandle:
 
     def call(self, method: str, *arguments: Any) -> None:
         """Send a request. If the worker is dead, `reply` will say so."""
-        request = cloudpickle.dumps((method, arguments))
+        self.send(pickled((method, arguments)))
+
+    def send(self, request: bytes) -> None:
         self.is_busy = True
         if self.pulse:
             self.pulse.start_watch()

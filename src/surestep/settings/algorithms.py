@@ -1,50 +1,110 @@
 """Each algorithm's settings."""
 
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from surestep.errors import InputError, brief, nearest
 from surestep.settings.base import Settings, setting
+from surestep.settings.objects import refuse_if_lost
 from surestep.settings.values import (
+    MAX_LAYER_WIDTH,
     AnyCase,
     Count,
     Fraction,
     Number,
+    OneOrMany,
     PositiveCount,
     PositiveFraction,
     PositiveNumber,
     Widths,
     within,
 )
+from surestep.user_code import load_callable
+
+Epochs = Annotated[Count, within(0, 1000)]
+# What saved weights mean depends on these.
+NETWORK_SETTINGS = (
+    "hidden",
+    "memory",
+    "memory_size",
+    "distribution",
+    "std",
+    "network_output",
+    "critic_only",
+    "normalize_observations",
+    "observation_clip",
+)
 
 
 class Algorithm(Settings):
-    """The settings that every algorithm has."""
+    """The settings that every algorithm has. A subclass of your own names its `learner`."""
 
     name: ClassVar[str]
+    learner: ClassVar[Any] = None
 
     gamma: Fraction = setting(0.995, "Discount per step.")
     batch_size: PositiveCount = setting(
         2048, "Steps per update, rounded down to a multiple of envs and at least envs.", "N"
     )
+    learning_rate: Fraction = setting(
+        1e-3, "Adam's rate at the start of the run. TRPO and NPG use it for the critic alone."
+    )
     hidden: Widths = setting((64, 64), "Widths of the tanh layers of each network.", "N,N")
+    memory: Annotated[Literal["none", "gru", "lstm"], AnyCase] = setting(
+        "none", "A recurrent layer, so that the policy remembers its episode.", "none|gru|lstm"
+    )
+    memory_size: Annotated[Count, within(1, MAX_LAYER_WIDTH)] = setting(
+        64, "The width of that layer.", "N"
+    )
+    distribution: Annotated[Literal["gaussian", "squashed", "beta"], AnyCase] = setting(
+        "gaussian",
+        "Of Box actions: a clipped Gaussian, one squashed by tanh, or a Beta.",
+        "gaussian|squashed|beta",
+    )
+    std: Annotated[Literal["learned", "state_dependent", "fixed"], AnyCase] = setting(
+        "learned",
+        "A Gaussian's std: one parameter per dimension, an output of the network, or constant.",
+        "learned|state_dependent|fixed",
+    )
     initial_std: Annotated[Number, within(1e-6, 100)] = setting(
         0.5, "A continuous action's first std, as a share of half its range."
+    )
+    network_output: Annotated[Literal["features", "actions"], AnyCase] = setting(
+        "features",
+        "What your own network returns, unless that is a distribution.",
+        "features|actions",
+    )
+    critic_only: Annotated[tuple[str, ...], OneOrMany] = setting(
+        (), "A key of a Dict observation that the policy does not see. Repeatable.", "KEY"
     )
     normalize_observations: bool = setting(
         True, "Standardise Box observations by their running mean and std."
     )
     observation_clip: PositiveNumber = setting(10.0, "Clip standardised observations here.")
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "learner" in vars(cls) and "name" not in vars(cls):
+            cls.name = cls.__name__.lower()
+
     def resolved(self, action_size: int) -> Self:
         """These settings, with the defaults that depend on the spaces filled in."""
         return self
 
 
-class TRPO(Algorithm):
-    """Trust Region Policy Optimization (Schulman et al. 2015)."""
+class ActorCritic(Algorithm):
+    gae_lambda: Fraction = setting(0.95, "Lambda of generalised advantage estimation.")
+    value_target: Annotated[Literal["lambda", "monte_carlo", "one_step"], AnyCase] = setting(
+        "lambda", "The returns that the critic fits.", "lambda|monte_carlo|one_step"
+    )
+    normalize_rewards: bool = setting(True, "Divide rewards by the spread of discounted returns.")
+    final_learning_rate_fraction: Fraction = setting(
+        0.1, "The rate falls linearly to this share of learning_rate."
+    )
+    critic_epochs: Epochs = setting(5, "The critic's passes over each batch.", "N")
+    critic_minibatch: PositiveCount = setting(128, "Steps in each of its minibatches.", "N")
 
-    name: ClassVar[str] = "trpo"
 
+class NaturalGradient(ActorCritic):
     max_kl: PositiveNumber | None = setting(
         None,
         "Limit on a step's mean KL, summed over action dimensions, at the start of the run. "
@@ -62,6 +122,16 @@ class TRPO(Algorithm):
         "Share of the batch, but at least 512 steps, that estimates the Fisher matrix. "
         "The gradient and the measured KL use all of it.",
     )
+
+    def resolved(self, action_size: int) -> Self:
+        return self.replace(max_kl=self.max_kl or max(0.01, action_size / 200))
+
+
+class TRPO(NaturalGradient):
+    """Trust Region Policy Optimization (Schulman et al. 2015)."""
+
+    name: ClassVar[str] = "trpo"
+
     backtrack_ratio: Annotated[Number, within(0, 1, exclusive="low high")] = setting(
         0.8, "The line search shrinks the step by this factor."
     )
@@ -71,28 +141,52 @@ class TRPO(Algorithm):
     accept_ratio: Fraction = setting(
         0.0, "A step must gain more than this share of its expected improvement."
     )
-    gae_lambda: Fraction = setting(0.95, "Lambda of generalised advantage estimation.")
-    value_target: Annotated[Literal["lambda", "monte_carlo", "one_step"], AnyCase] = setting(
-        "lambda", "The returns that the critic fits.", "lambda|monte_carlo|one_step"
+
+
+class NPG(NaturalGradient):
+    """The natural policy gradient (Kakade 2001): TRPO's full step, with no line search."""
+
+    name: ClassVar[str] = "npg"
+
+
+class PPO(ActorCritic):
+    """Proximal Policy Optimization (Schulman et al. 2017)."""
+
+    name: ClassVar[str] = "ppo"
+
+    learning_rate: Fraction = setting(3e-4, Algorithm.model_fields["learning_rate"].description)
+    clip_range: PositiveNumber = setting(0.2, "No gain is sought from a ratio further from 1.")
+    epochs: Epochs = setting(10, "The policy's passes over each batch.", "N")
+    minibatch: PositiveCount = setting(128, "Steps in each of its minibatches.", "N")
+    entropy_bonus: Annotated[Number, within(0)] = setting(
+        0.0, "The weight of the policy's entropy in its objective."
     )
-    normalize_rewards: bool = setting(True, "Divide rewards by the spread of discounted returns.")
-    learning_rate: Fraction = setting(1e-3, "The critic's Adam rate at the start of the run.")
-    final_learning_rate_fraction: Fraction = setting(
-        0.1, "The rate falls linearly to this share of learning_rate."
-    )
-    critic_epochs: Annotated[Count, within(0, 1000)] = setting(
-        5, "The critic's passes over each batch.", "N"
-    )
-    critic_minibatch: PositiveCount = setting(128, "Steps in each of its minibatches.", "N")
-
-    def resolved(self, action_size: int) -> Self:
-        return self.replace(max_kl=self.max_kl or max(0.01, action_size / 200))
+    max_gradient_norm: PositiveNumber = setting(0.5, "A longer policy gradient is scaled to this.")
 
 
-ALGORITHMS: dict[str, type[Algorithm]] = {algorithm.name: algorithm for algorithm in (TRPO,)}
+ALGORITHMS: dict[str, type[Algorithm]] = {each.name: each for each in (TRPO, NPG, PPO)}
 
 
-def algorithm_named(name: object) -> type[Algorithm]:
+def is_built_in(algorithm: type[Algorithm]) -> bool:
+    return algorithm in ALGORITHMS.values()
+
+
+def algorithm_class(algo: Any) -> type[Algorithm]:
+    """Of a built-in name, of file.py:Class (which runs that file), of a class or its instance."""
+    refuse_if_lost("algo", algo)
+    if isinstance(algo, str) and ":" not in algo and not algo.endswith(".py"):
+        return built_in_algorithm(algo)
+    found = load_callable(algo) if isinstance(algo, str) else algo
+    found = type(found) if isinstance(found, Algorithm) else found
+    if not (isinstance(found, type) and issubclass(found, Algorithm) and hasattr(found, "name")):
+        raise InputError(
+            f"algo must be one of {', '.join(ALGORITHMS)}, or a subclass of surestep.Algorithm "
+            f"that names its `learner`; got {brief(algo)}."
+        )
+    return found
+
+
+def built_in_algorithm(name: object) -> type[Algorithm]:
     key = str(name).strip().lower()
     if key not in ALGORITHMS:
         hint = nearest(key, ALGORITHMS) or f" Choose from: {', '.join(ALGORITHMS)}."

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from surestep.errors import InputError, brief, nearest
 
 
-def setting(default: Any, description: str, placeholder: str = "X") -> Any:
+def setting(default: Any, description: str | None, placeholder: str = "X") -> Any:
     """A field. `placeholder` stands for its value in `--help`."""
     return Field(default, description=description, title=placeholder)
 
@@ -22,7 +22,9 @@ class Settings(BaseModel):
             super().__init__(**values)
         except ValidationError as error:
             problem = error.errors()[0]
-            name = str(problem["loc"][0])
+            name = str(problem["loc"][0]) if problem["loc"] else ""
+            if name not in values:  # a user's own class may require a value, or check several
+                raise InputError(f"{name or type(self).__name__}: {problem['msg']}.") from None
             wanted = problem["msg"].removeprefix("Value error, ").removeprefix("Input should be ")
             raise InputError(f"{name} must be {wanted}; got {brief(values[name])}.") from None
 

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from surestep.errors import InputError, brief
-from surestep.settings.algorithms import ALGORITHMS, Algorithm, algorithm_named
+from surestep.settings.algorithms import ALGORITHMS, Algorithm, algorithm_class, is_built_in
 from surestep.settings.base import Settings, unknown_setting
 from surestep.settings.files import read_settings_file
 from surestep.settings.presets import preset_named
 from surestep.settings.run import EnvSettings, Experiment, Operation
+from surestep.user_code import anchored
 
 Group = TypeVar("Group", bound=Settings)
 RUN_GROUPS = (EnvSettings, Experiment, Operation)
@@ -23,24 +24,33 @@ class Plan:
     experiment: Experiment
     operation: Operation
     algorithm: Algorithm
+    algo: Any  # what names it: a built-in name, file.py:Class, or the user's class itself
 
     @classmethod
     def from_values(cls, values: dict[str, Any]) -> "Plan":
-        algorithm = algorithm_named(values.get("algo", "trpo"))
-        known = ["algo", *setting_names(*RUN_GROUPS, algorithm)]
+        algo = values.get("algo", "trpo")
+        algorithm = algorithm_class(algo)
+        run_names = ["algo", *setting_names(*RUN_GROUPS)]
+        for name in algorithm.model_fields.keys() & run_names:
+            raise InputError(f"{algorithm.__name__}'s setting {name} has the name of a run's.")
+        known = [*run_names, *algorithm.model_fields]
         for name in values.keys() - known:
+            if owners := [key for key, other in ALGORITHMS.items() if name in other.model_fields]:
+                owned = f"{name} is a setting of {' and '.join(owners)}"
+                raise InputError(f"{owned}, and not of {algorithm.name}.")
             raise unknown_setting(name, known)
         return cls(
             pick(EnvSettings, values),
             pick(Experiment, values),
             pick(Operation, values),
             pick(algorithm, values),
+            algorithm.name if is_built_in(algorithm) else anchored(algo),
         )
 
     def values(self) -> dict[str, Any]:
         """Every setting under its own name, as `from_values` takes them."""
         run = {**dict(self.env), **dict(self.experiment), **dict(self.operation)}
-        return {**run, "algo": self.algorithm.name, **dict(self.algorithm)}
+        return {**run, "algo": self.algo, **dict(self.algorithm)}
 
 
 def setting_names(*groups: type[Settings]) -> list[str]:
@@ -67,28 +77,33 @@ def gather(given: dict[str, Any]) -> dict[str, Any]:
     """Put the named `config` file, then the named `preset`, beneath the given values."""
     given = merge(given)
     algorithm = given.get("algo")
-    if isinstance(algorithm, type) and issubclass(algorithm, Algorithm):
-        algorithm = algorithm()
     if isinstance(algorithm, Algorithm):
         chosen = {name: getattr(algorithm, name) for name in algorithm.model_fields_set}
-        given = merge(chosen, given, {"algo": algorithm.name})
+        given = merge(chosen, given, {"algo": type(algorithm)})
     if "config" in given:
-        given = merge(read_config(given.pop("config")), given)
+        given = merge(read_config(given.pop("config"), given.get("algo")), given)
     if "preset" in given:
         given = merge(preset_named(given.pop("preset")), given)
     return given
 
 
-def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """A settings file's values under their proper names: maxKL and max-kl are max_kl."""
-    known = ["algo", "preset", "out", *setting_names(*RUN_GROUPS, *ALGORITHMS.values())]
+def read_config(path: str | os.PathLike[str], algo: Any = None) -> dict[str, Any]:
+    """A settings file's values under their proper names: maxKL and max-kl are max_kl.
+
+    A user's algorithm adds names: `algo` if it is given, or else the one that the file names.
+    """
+    table = read_settings_file(path)
+    named = [value for key, value in table.items() if _letters(key) in ("algo", "algorithm")]
+    algorithm = algorithm_class(algo or next(filter(None, named), "trpo"))
+    known = ["algo", "preset", "out", *setting_names(*RUN_GROUPS, *ALGORITHMS.values(), algorithm)]
+    tables = {"env_args", *algorithm.model_fields}
     proper_names = {**_SINGULARS, **{_letters(name): name for name in known}}
     values: dict[str, Any] = {}
-    for key, value in read_settings_file(path).items():
+    for key, value in table.items():
         if _letters(key) == "versions":  # a run's record of what it ran on
             continue
         name = proper_names.get(_letters(key))
-        if isinstance(value, dict) and name != "env_args":
+        if isinstance(value, dict) and name not in tables:
             raise InputError(f"{path} has a table {brief(key)}. Put its settings at the top level.")
         if name is None:
             raise InputError(f"{path}: {unknown_setting(key, known)}")

@@ -1,8 +1,9 @@
 """The settings of a run and of an evaluation, apart from the algorithm's."""
 
+import re
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, BeforeValidator
 
 from surestep.settings.arguments import untagged
 from surestep.settings.base import Settings, setting
@@ -15,9 +16,19 @@ from surestep.settings.values import (
     Seed,
     within,
 )
+from surestep.user_code import anchored
 
 MAX_ENVS = 4096
 Copies = Annotated[Count, within(1, MAX_ENVS)]
+
+
+def _device(name: str) -> str:
+    if not re.fullmatch(r"auto|cpu|mps(:0)?|cuda(:\d{1,2})?", name):
+        raise ValueError("cpu, cuda, cuda:N, mps or auto")
+    return name
+
+
+Device = Annotated[str, AfterValidator(_device), BeforeValidator(lambda x: str(x).strip().lower())]
 
 
 class EnvSettings(Settings):
@@ -45,8 +56,12 @@ class Experiment(Settings):
     )
     seed: Seed = setting(0, "The source of all randomness.", "S")
     envs: Copies | None = setting(
-        None, "Copies of the environment. Default: 16, or 1 for a ready-made instance.", "E"
+        None, "Copies of the environment. Default: 16; 1 for an instance; a VectorEnv's own.", "E"
     )
+    network: Annotated[Any, AfterValidator(anchored)] = setting(
+        None, "A function of the observation space that returns your own module.", "FILE.py:NAME"
+    )
+    init: Any = setting(None, "Start from this run's or agent file's weights.", "RUN")
     fast: bool = setting(True, "Use the tuned path. Without it, plain PyTorch autograd.")
     eval_every: PositiveCount | None = setting(
         None, "Evaluate every N steps and at the end; log eval_return and keep best.zip.", "N"
@@ -67,7 +82,9 @@ class Operation(Settings):
         "Processes that step environments; 1 is the calling process. Default: fits the cores.",
         "W",
     )
-    device: Annotated[Literal["cpu"], AnyCase] = setting("cpu", "Where the learner runs.", "D")
+    device: Device = setting(
+        "cpu", "Where the learner runs: cpu, cuda, cuda:N, mps, or auto for a GPU if any.", "D"
+    )
     checkpoint_every: Duration = setting(60.0, "Time between checkpoints, such as 10m.", "T")
     max_time: Duration | None = setting(None, "Save and stop within this time, such as 23h.", "T")
     on_env_error: Annotated[Literal["stop", "restart"], AnyCase] = setting(
@@ -88,4 +105,7 @@ class EvalSettings(Settings):
     seed: Seed = setting(0, "Decides where the episodes start.", "S")
     stochastic: bool = setting(False, "Sample actions. Without it, take the most likely one.")
     workers: Copies = setting(1, "Processes that share the episodes.", "W")
+    device: Device = setting("cpu", "Where a large network runs.", "D")
+    network: Any = setting(None, "The agent's own network, if it has one.", "FILE.py:NAME")
+    algo: Any = setting(None, "The agent's own algorithm, if it has one.", "FILE.py:CLASS")
     render: bool = setting(False, "Show the episodes, in a window or as text.")

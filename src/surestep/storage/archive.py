@@ -75,7 +75,9 @@ def damaged_if_unusable(path: Path) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise (error if str(path) in str(error) else InputError(f"{path}: {error}")) from None
+        if str(path) not in str(error):
+            error.args = (f"{path}: {error}",)
+        raise
     except Exception as error:
         raise InputError(f"{path} is damaged ({summary(error)[:200]}).") from error
 

@@ -38,7 +38,7 @@ def write_checkpoint(path: Path, agent: Agent, state: RunState) -> None:
     archive.write(path)
 
 
-def read_checkpoint(path: Path) -> tuple[Agent, RunState]:
+def read_checkpoint(path: Path, network: Any, algo: Any, device: str) -> tuple[Agent, RunState]:
     archive = Archive.read(path)
     with damaged_if_unusable(path):
         run = archive.facts["run"]
@@ -46,7 +46,8 @@ def read_checkpoint(path: Path) -> tuple[Agent, RunState]:
             facts and _load_position(facts, archive.under(f"run/{index}"))
             for index, facts in enumerate(run["positions"])
         )
-        return Agent.from_archive(archive), RunState(**{**run, "positions": positions})
+        agent = Agent.from_archive(archive, network, algo, device)
+        return agent, RunState(**{**run, "positions": positions})
 
 
 def _store_position(position: Position, archive: Archive, prefix: str) -> dict[str, Any]:
@@ -56,7 +57,9 @@ def _store_position(position: Position, archive: Archive, prefix: str) -> dict[s
         "length": position.length,
         "reward": position.reward,
     }
-    arrays = {"observation": bookmark.observation}
+    arrays = {"observation": bookmark.observation, "state": bookmark.state}
+    if bookmark.blocked is not None:
+        arrays["blocked"] = bookmark.blocked
     if position.actions is not None:
         arrays["actions"] = position.actions
     for name in _SNAPSHOTS:
@@ -75,5 +78,6 @@ def _load_position(facts: dict[str, Any], arrays: dict[str, np.ndarray]) -> Posi
         else None
         for name in _SNAPSHOTS
     )
-    bookmark = Bookmark(facts["seed"], before_reset, now, arrays["observation"])
+    seen = arrays["observation"], arrays.get("state", np.zeros(0, np.float32))
+    bookmark = Bookmark(facts["seed"], before_reset, now, *seen, arrays.get("blocked"))
     return Position(bookmark, arrays.get("actions"), facts["length"], facts["reward"])

@@ -1,6 +1,5 @@
 """Collect, learn, log; until the steps are spent or something says stop."""
 
-import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,9 +9,8 @@ import numpy as np
 from surestep.agent import Agent
 from surestep.errors import EnvError, log
 from surestep.evaluation import CAP_NOTICE, Evaluation
-from surestep.rollout.group import Order
 from surestep.rollout.player import Match
-from surestep.rollout.sampler import Rollout, Sampler
+from surestep.rollout.sampler import Order, Rollout, Sampler
 from surestep.settings.plan import Plan
 from surestep.storage.metrics import Row
 from surestep.training.checkpoint import RunState
@@ -81,20 +79,20 @@ class Trainer:
 
     def _update(self) -> None:
         state, learner, envs = self.state, self.agent.learner, self.sampler.world.envs
-        steps_per_env = max(1, min(learner.steps_wanted(), self.total - state.steps) // envs)
+        steps = min(max(1, learner.steps_wanted() // envs) * envs, self.total - state.steps)
         with self.stopper.interruptible():
-            rollout = self.sampler.collect(self._order(), steps_per_env)
+            rollout = self.sampler.collect(self._order(), steps)
         for failure in rollout.failures:
             self._go_on_after(EnvError(failure), "Its episode is dropped, and it starts anew.")
 
         self._at_boundary = False
-        learner.progress = state.steps / self.total
-        state.steps += steps_per_env * envs
-        state.episodes += len(rollout.episode_returns)
+        progress = state.steps / self.total
+        state.steps += rollout.steps
+        self.agent.episodes = state.episodes = state.episodes + len(rollout.episode_returns)
         state.positions = rollout.positions
         if len(rollout.batch):  # empty if every episode in it failed
-            metrics = self.agent.learn(rollout.batch, self.sampler.submit)
-            state.unfinished_row = {**self._rollout_metrics(rollout), **metrics}
+            metrics = self.agent.learn(rollout.batch, self.sampler.submit, progress)
+            state.unfinished_row = self._row(rollout, metrics)
         self._at_boundary = True
 
     def _finish_row(self, row: Row) -> bool:
@@ -120,24 +118,16 @@ class Trainer:
     def _order(self) -> Order:
         operation = self.plan.operation
         allowed = operation.max_env_restarts if operation.on_env_error == "restart" else 0
-        return Order(self.agent.actor(), self.state.steps, restarts_left=allowed - self.restarts)
+        done = self.state.steps
+        return Order(self.agent.actor(), done, allowed - self.restarts, self.total - done)
 
-    def _rollout_metrics(self, rollout: Rollout) -> Row:
-        ended = len(rollout.episode_returns) > 0
-        row = {
-            "steps": self.state.steps,
-            "seconds": time.monotonic() - self._started,
-            "episodes": self.state.episodes,
-            "reward_per_step": float(rollout.batch.rewards.mean()),
-            "episode_return": float(rollout.episode_returns.mean()) if ended else None,
-            "episode_length": float(rollout.episode_lengths.mean()) if ended else None,
-        }
-        for key in self.plan.experiment.log_info:
-            values = rollout.infos.get(key)
-            row[f"info/{key}"] = statistics.fmean(values) if values else None
-            if ended and not values:
+    def _row(self, rollout: Rollout, metrics: Row) -> Row:
+        keys = self.plan.experiment.log_info
+        for key in keys:
+            if len(rollout.episode_returns) and not rollout.infos.get(key):
                 self._notice_once(f"Episodes ended without {key!r} in their info.")
-        return row
+        seconds = time.monotonic() - self._started
+        return rollout.row(self.state.steps, seconds, self.state.episodes, metrics, keys)
 
     def _evaluate_if_due(self, row: Row) -> None:
         experiment, state = self.plan.experiment, self.state

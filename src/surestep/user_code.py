@@ -4,6 +4,7 @@ import hashlib
 import importlib
 import importlib.util
 import sys
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
@@ -20,10 +21,13 @@ from surestep.errors import (
 )
 
 _loaded_files: dict[tuple[Path, int], ModuleType] = {}
+_pickling = threading.Lock()
 
 
-def anchored(name: str) -> str:
-    """The name with a file's path made absolute, so that it holds in any working folder."""
+def anchored(name: Any) -> Any:
+    """A name with its file's path made absolute, so that it holds in any working folder."""
+    if not isinstance(name, str):
+        return name
     source, _, attribute = name.rpartition(":")
     return f"{_path(source)}:{attribute}" if source.endswith(".py") else name
 
@@ -60,6 +64,21 @@ def load_module(source: str) -> ModuleType:
         if isinstance(error, SystemExit | SurestepError):
             failure += '\nPut its script code under `if __name__ == "__main__":`.'
         raise EnvError(failure).caused_by(error) from error
+
+
+def pickled(value: Any) -> bytes:
+    """For another process, which could not import what a named file defines."""
+    import cloudpickle
+
+    modules = {module.__name__: module for module in _loaded_files.values()}.values()
+    with _pickling:
+        try:
+            for module in modules:
+                cloudpickle.register_pickle_by_value(module)
+            return cloudpickle.dumps(value)
+        finally:
+            for module in modules:
+                cloudpickle.unregister_pickle_by_value(module)
 
 
 def _path(source: str) -> Path:

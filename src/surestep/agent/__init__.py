@@ -1,0 +1,210 @@
+"""The agent: spaces, normaliser, networks and learner together. It is what is saved and loaded."""
+
+import os
+import time
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any
+
+import gymnasium as gym
+import numpy as np
+
+from surestep.agent import arguments, saving
+from surestep.agent.sizes import refuse_if_too_large
+from surestep.algorithms import learner_class
+from surestep.algorithms.learner import Metrics, Submit, run_when_awaited
+from surestep.envs.contract import as_reward
+from surestep.errors import InputError, as_path, brief
+from surestep.machine import one_thread
+from surestep.maths.arrays import to_numpy
+from surestep.nets.devices import present_device
+from surestep.nets.workshop import Workshop
+from surestep.rollout.actor import Actor, Present
+from surestep.rollout.batch import Batch
+from surestep.rollout.streams import Streams
+from surestep.seeds import Purpose, random_stream
+from surestep.settings.algorithms import Algorithm
+from surestep.settings.objects import written
+from surestep.settings.run import EnvSettings, Experiment, Operation
+from surestep.spaces import Spaces
+from surestep.storage.archive import Archive, damaged_if_unusable
+
+if TYPE_CHECKING:
+    from torch import nn
+    from torch.distributions import Distribution
+
+
+class Agent:
+    """A policy and what trains it. Its methods take raw observations."""
+
+    def __init__(
+        self,
+        algorithm: Algorithm,
+        observation_space: gym.Space,
+        action_space: gym.Space,
+        seed: int = 0,
+        network: Any = None,
+        *,
+        fast: bool = True,
+        device: str = "cpu",
+    ) -> None:
+        if not isinstance(algorithm, Algorithm):
+            raise InputError(f"algorithm must be settings such as TRPO(); got {brief(algorithm)}.")
+        checked = Experiment(seed=seed, fast=fast, network=network)
+        self.seed, self.fast = checked.seed, checked.fast
+        self.device = present_device(Operation(device=device).device)
+        self.observation_space, self.action_space = observation_space, action_space
+        self.spaces = Spaces.of(observation_space, action_space)
+        self.algorithm = algorithm.resolved(self.spaces.actions.family.action_size)
+        self.network_name = None if network is None else written(checked.network)
+        refuse_if_too_large(self.algorithm, self.spaces, batch_size=0)
+        workshop = Workshop(self.seed, self.fast, self.device, arguments.network_maker(network))
+        with one_thread():
+            self.learner = learner_class(algorithm)(self.algorithm, self.spaces, workshop)
+        self._own_modules = workshop.made
+        self.steps = self.episodes = 0
+        # Where it was trained, and whether a file said so: names in a file are not ours to run.
+        self.env_settings = EnvSettings()
+        self.env_is_trusted = True
+        self._actor: Actor | None = None
+        self._streams = Streams()
+        self._prediction_noise = random_stream(self.seed, Purpose.PREDICTION)
+        self._exploration_noise: np.random.Generator | None = None
+        self._started = 0.0
+
+    def __repr__(self) -> str:
+        return f"<surestep.Agent: {self.algorithm.name}, {self.steps:,} steps>"
+
+    @property
+    def network(self) -> "nn.Module | None":
+        """The policy's instance of your own module, with its present weights."""
+        return self._own_modules[0] if self._own_modules else None
+
+    def act(self, observation: Any, mask: Any = None, stream: Hashable = 0) -> Any:
+        """Sample an action, and remember it. `observe` must follow, with the same stream."""
+        if self._exploration_noise is None:
+            self._exploration_noise = random_stream(self.seed, Purpose.OWN_LOOP, self.steps)
+            self._started = time.monotonic()
+        present = self._present(observation, mask, stream, self.spaces.observations.encode)
+        return self._streams.act(stream, self.actor(), present, self._exploration_noise)
+
+    def observe(
+        self,
+        reward: float,
+        next_observation: Any,
+        terminated: bool,
+        truncated: bool,
+        stream: Hashable = 0,
+    ) -> Metrics | None:
+        """Record what the stream's action led to. Learns when a batch is full, and says how."""
+        arguments.check_stream(stream)
+        self._streams.expect_observe(stream)
+        with arguments.checked():
+            outcome = as_reward(reward), self.spaces.observations.encode(next_observation)
+        self._streams.observe(stream, *outcome, *arguments.end_flags(terminated, truncated))
+        if self._streams.journal.steps < self.learner.steps_wanted():
+            return None
+        rollout = self._streams.journal.drain()
+        with one_thread():
+            metrics = self.learn(rollout.batch)
+        self.episodes += len(rollout.episode_returns)
+        seconds = time.monotonic() - self._started
+        return rollout.row(self.steps, seconds, self.episodes, metrics)
+
+    def predict(
+        self, observation: Any, mask: Any = None, stream: Hashable = 0, stochastic: bool = False
+    ) -> Any:
+        """The most likely action, or a sampled one. Has no effect on learning."""
+        present = self._present(observation, mask, stream, self.learner.policy.view.encode)
+        noise = self._prediction_noise if stochastic else None
+        return self._streams.predict(stream, self.actor(), present, noise)
+
+    def reset(self, stream: Hashable | None = None) -> None:
+        """Clear the memory of one stream, or of all: what comes next is a new episode."""
+        arguments.check_stream(stream)
+        self._streams.reset(stream)
+
+    def value(self, observation: Any, stream: Hashable = 0) -> float:
+        """The expected discounted return, in the environment's own reward units."""
+        present = self._present(observation, None, stream, self.spaces.observations.encode)
+        self._streams.recall(stream, present)
+        return float(self.learner.values(present.observations, present.states)[0])
+
+    def distribution(self, observations: Any, masks: Any = None) -> "Distribution":
+        """The policy at a batch of observations. One event is one whole action, before squashing.
+
+        For a policy with memory, they are the steps of one episode, from its start.
+        """
+        import torch
+
+        from surestep.nets.torch_distribution import torch_distribution
+
+        policy = self.learner.policy
+        with arguments.checked():
+            each = arguments.each_of(observations, policy.view.codec.space)
+            rows = np.stack(list(map(policy.view.encode, each)))
+            blocked = arguments.blocked_outputs(masks, policy.actions, len(rows))
+        states = Present(rows, policy.design.state_size).states
+        parameters = policy.network.forward(policy.inputs_of(rows, states, [0], blocked))
+        return torch_distribution(torch.tensor(to_numpy(parameters)), policy.actions)
+
+    def actor(self) -> Actor:
+        if self._actor is None:
+            self._actor = self.learner.policy.actor()
+        return self._actor
+
+    def learn(
+        self, batch: Batch, submit: Submit = run_when_awaited, progress: float = 0.0
+    ) -> Metrics:
+        """One update. `submit` lends the learner an idle core while it lasts."""
+        self._actor, self.learner.submit, self.learner.progress = None, submit, progress
+        try:
+            with np.errstate(all="ignore"):  # the step itself rejects whatever is not finite
+                metrics = self.learner.learn(batch)
+        finally:
+            self.learner.submit = run_when_awaited
+        self.steps += len(batch)
+        return metrics
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write an agent file, replacing any file at that path in one step."""
+        self.to_archive().write(as_path(path, "An agent's place"))
+
+    @classmethod
+    def load(
+        cls,
+        path: str | os.PathLike[str],
+        network: Any = None,
+        *,
+        algo: Any = None,
+        device: str = "cpu",
+    ) -> "Agent":
+        """Read an agent file, or a run folder's latest agent. Runs no code that the file names.
+
+        So pass again any network or algorithm of your own.
+        """
+        path = saving.agent_file(path)
+        archive = Archive.read(path)
+        with damaged_if_unusable(path):
+            return cls.from_archive(archive, network, algo, device)
+
+    def to_archive(self) -> Archive:
+        return saving.to_archive(self)
+
+    @classmethod
+    def from_archive(cls, archive: Archive, network: Any, algo: Any, device: str) -> "Agent":
+        facts = archive.facts
+        algorithm, spaces = saving.stored_algorithm(archive, algo), saving.stored_spaces(archive)
+        saving.check_network(archive, network, algorithm, Spaces.of(*spaces))
+        agent = cls(algorithm, *spaces, facts["seed"], network, fast=facts["fast"], device=device)
+        saving.load_parts(agent.learner.parts(), archive, is_users=network is not None)
+        agent.steps, agent.learner.updates = int(facts["steps"]), int(facts["updates"])
+        agent.episodes = int(facts.get("episodes", 0))
+        agent.env_settings, agent.env_is_trusted = EnvSettings(**facts["environment"]), False
+        return agent
+
+    def _present(self, observation: Any, mask: Any, stream: Hashable, encode: Any) -> Present:
+        arguments.check_stream(stream)
+        with arguments.checked():
+            present = Present(encode(observation)[None], self.learner.policy.design.state_size)
+            present.set_mask(0, mask, self.spaces.actions)
+        return present

@@ -1,0 +1,77 @@
+"""Checking what users pass to an agent."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from surestep.errors import InputError, brief
+from surestep.settings.objects import refuse_if_lost
+from surestep.spaces.actions import ActionCodec
+from surestep.spaces.masks import blocked_options
+from surestep.spaces.tree import BadValue, assemble, leaves_of, part_of
+from surestep.user_code import load_callable
+
+
+@contextmanager
+def checked() -> Iterator[None]:
+    try:
+        yield
+    except BadValue as error:
+        raise InputError(f"The agent got {error}.") from None
+
+
+def network_maker(network: Any) -> Callable[[Any], Any] | None:
+    refuse_if_lost("network", network)
+    if isinstance(network, str):
+        return load_callable(network)
+    if not (network is None or callable(network)):
+        raise InputError(
+            "network must be a function of the observation space that returns a torch.nn.Module, "
+            f"or its name; got {brief(network)}."
+        )
+    return network
+
+
+def check_stream(stream: Any) -> None:
+    try:
+        hash(stream)
+    except TypeError:
+        raise InputError(f"stream must be a number or a name; got {brief(stream)}.") from None
+
+
+def end_flags(terminated: Any, truncated: Any) -> tuple[bool, bool]:
+    for name, flag in (("terminated", terminated), ("truncated", truncated)):
+        if type(flag) is not bool and not (np.size(flag) == 1 and flag in (0, 1)):
+            raise InputError(
+                f"{name} must be True or False; got {brief(flag)}. The order is "
+                "observe(reward, next_observation, terminated, truncated)."
+            )
+    return bool(terminated), bool(truncated)
+
+
+def each_of(observations: Any, space: gym.Space) -> list[Any]:
+    """From a sequence of observations, or from a dict of batches as a VectorEnv gives it."""
+    if isinstance(observations, Mapping):
+        paths = leaves_of(space, "observation")
+        parts = [part_of(observations, path, "observations") for path in paths]
+        if all(map(np.iterable, parts)) and len(set(map(len, parts))) == 1:
+            rows = (dict(zip(paths, row, strict=True)) for row in zip(*parts, strict=True))
+            observations = [assemble(space, row) for row in rows]
+    if isinstance(observations, Mapping) or not np.iterable(observations):
+        observations = []
+    if not (each := list(observations)):
+        raise InputError("distribution takes a batch of observations, such as a list of them.")
+    return each
+
+
+def blocked_outputs(masks: Any, actions: ActionCodec, rows: int) -> np.ndarray:
+    blocked = np.zeros((rows, actions.family.parameter_size), bool)
+    if masks is not None:
+        masks = list(masks) if np.iterable(masks) else []
+        if len(masks) != rows:
+            raise BadValue(f"masks that are not one for each of {rows} observations")
+        blocked[:, : actions.options] = [blocked_options(actions, mask) for mask in masks]
+    return blocked

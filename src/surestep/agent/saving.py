@@ -1,0 +1,136 @@
+"""An agent's contents in an archive, and the checks on the way back."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import gymnasium as gym
+import numpy as np
+
+from surestep.agent.sizes import least_parameters
+from surestep.algorithms.learner import Stateful
+from surestep.errors import InputError, as_path, brief, summary
+from surestep.nets.network import State
+from surestep.settings.algorithms import (
+    Algorithm,
+    algorithm_class,
+    built_in_algorithm,
+    is_built_in,
+)
+from surestep.settings.objects import PYTHON_OBJECT, lost_object, written
+from surestep.settings.record import written_settings
+from surestep.spaces import Spaces
+from surestep.spaces.description import describe, rebuild
+from surestep.storage.archive import Archive
+from surestep.storage.run_folder import RunFolder
+
+if TYPE_CHECKING:
+    from surestep.agent import Agent
+
+_SPACES = ("observation_space", "action_space")
+
+
+def agent_file(run: str | os.PathLike[str]) -> Path:
+    """The file itself, or a run folder's latest agent."""
+    path = as_path(run, "An agent's place")
+    if not os.path.isdir(path):
+        return path
+    if not RunFolder(path).agent.exists():
+        raise InputError(f"{path} is not a run folder: it has no agent.zip.")
+    return RunFolder(path).agent
+
+
+def to_archive(agent: "Agent") -> Archive:
+    kind = type(agent.algorithm)
+    facts = {
+        "algo": kind.name if is_built_in(kind) else written(kind),
+        "settings": written_settings(dict(agent.algorithm)),
+        "network": agent.network_name,
+        "seed": agent.seed,
+        "fast": agent.fast,
+        "steps": agent.steps,
+        "episodes": agent.episodes,
+        "updates": agent.learner.updates,
+        "environment": written_settings(dict(agent.env_settings)),
+    }
+    archive = Archive(facts, {})
+    for name in _SPACES:
+        facts[name], arrays = describe(getattr(agent, name))
+        archive.add(name, arrays)
+    for name, part in agent.learner.parts().items():
+        archive.add(name, part.state())
+    return archive
+
+
+def stored_spaces(archive: Archive) -> tuple[gym.Space, gym.Space]:
+    observations, actions = (rebuild(archive.facts[name], archive.under(name)) for name in _SPACES)
+    return observations, actions
+
+
+def stored_algorithm(archive: Archive, algo: Any) -> Algorithm:
+    name, settings = archive.facts["algo"], archive.facts["settings"]
+    own, given = lost_object(name), None if algo is None else algorithm_class(algo)
+    if own and given is None:
+        raise InputError(
+            f"The agent has an algorithm of its own, {brief(own)}. "
+            "Pass that again, as algo= or --algo."
+        )
+    kind = given if own and given else built_in_algorithm(name)
+    if given and (given is not kind or (own and is_built_in(given))):
+        raise InputError(f"The agent's algorithm is {brief(own or name)}, not {given.__name__}.")
+    # A setting that was a Python object comes from the given instance, or else is the default.
+    known = dict(algo) if isinstance(algo, Algorithm) else {}
+    return kind(
+        **{**known, **{key: each for key, each in settings.items() if not lost_object(each)}}
+    )
+
+
+def check_network(archive: Archive, network: Any, algorithm: Algorithm, spaces: Spaces) -> None:
+    refuse_unlike_network(archive, network)
+    # Checked before building, so that a small file cannot make us build a huge network.
+    stored = sum(array.size for array in archive.under("policy").values())
+    if network is None and stored < least_parameters(algorithm, spaces):
+        raise ValueError("its weights do not fit its settings")
+
+
+def refuse_unlike_network(archive: Archive, network: Any) -> None:
+    own = archive.facts.get("network")
+    if own and network is None:
+        raise InputError(
+            f"The agent has a network of its own, {brief(own.removeprefix(PYTHON_OBJECT), 500)}. "
+            "Pass that again, as network= or --network."
+        )
+    if network is not None and not own:
+        raise InputError("The agent has the built-in network, so it takes no network of yours.")
+
+
+def load_parts(parts: dict[str, Stateful], archive: Archive, is_users: bool) -> None:
+    """If the user gave the network, a misfit is more likely the network's fault than the file's."""
+    for name, part in parts.items():
+        stored = archive.under(name)
+        if name == "attributes":
+            try:
+                part.load_state(stored)
+            except (ValueError, RuntimeError) as error:
+                raise InputError(
+                    f"The learner does not fit what was saved: {summary(error)}"
+                ) from None
+        elif problem := _misfit(stored, part.state()):
+            if is_users:
+                raise InputError(f"The network does not fit the saved weights: {name}/{problem}.")
+            raise ValueError(f"{name}/{problem}")
+        else:
+            part.load_state(stored)
+
+
+def _misfit(stored: State, fresh: State) -> str | None:
+    for name in sorted(stored.keys() ^ fresh.keys()):
+        return f"{name} is {'not in the network' if name in stored else 'not in the file'}"
+    for name, expected in fresh.items():
+        array = stored[name]
+        grows = expected.shape == (0,) and array.ndim == 1 and name != "free"
+        if array.dtype != expected.dtype or not (grows or array.shape == expected.shape):
+            return f"{name} has the wrong shape or type: {array.shape}, not {expected.shape}"
+        if np.isfinite(expected).all() and not np.isfinite(array).all():
+            return f"{name} is not finite"
+    return None

@@ -1,0 +1,31 @@
+"""How much memory settings will take, worked out before anything is built."""
+
+from surestep.errors import InputError
+from surestep.machine import usable_memory
+from surestep.nets.policy import policy_design
+from surestep.nets.shapes import convolutions
+from surestep.settings.algorithms import Algorithm
+from surestep.spaces import Spaces
+
+# Weights, Adam's moments, conjugate gradient's vectors and their copies, all in float32.
+_BYTES_PER_PARAMETER = 80
+
+
+def least_parameters(algorithm: Algorithm, spaces: Spaces) -> int:
+    """Of the built-in policy."""
+    return policy_design(algorithm, spaces)[0].shape().size
+
+
+def refuse_if_too_large(algorithm: Algorithm, spaces: Spaces, batch_size: int) -> None:
+    design, codec = policy_design(algorithm, spaces)[0], spaces.observations
+    shape = design.shape()
+    maps = sum(sum(convolutions(leaf.picture)[1]) for leaf in codec.leaves if leaf.picture)
+    # The grid, the batch and the inputs; then the activations, their slopes and products.
+    kept = 8 * (codec.size + design.state_size) + 2 * maps
+    row_bytes = 4 * (kept + 5 * (sum(shape.widths[1:]) + 4 * shape.memory) + 32)
+    needed = shape.size * _BYTES_PER_PARAMETER + batch_size * row_bytes
+    if needed > usable_memory():
+        raise InputError(
+            f"These settings need about {needed / 1e9:,.1f} GB, and this machine has "
+            f"{usable_memory() / 1e9:,.1f} GB of memory. Lower batch_size or hidden."
+        )

@@ -1,0 +1,93 @@
+"""What TRPO, NPG and PPO share: generalised advantages, and a critic fitted beside the step."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from surestep.algorithms.critic import Critic, CriticFit
+from surestep.algorithms.learner import BaseLearner, Metrics, Stateful
+from surestep.algorithms.reward_scale import RewardScale
+from surestep.maths.returns import explained_variance, standardized
+from surestep.nets.inputs import Inputs
+from surestep.nets.network import State
+from surestep.nets.workshop import Workshop
+from surestep.rollout.batch import Batch
+from surestep.seeds import Purpose, random_stream
+from surestep.settings.algorithms import ActorCritic
+from surestep.spaces import Spaces
+
+
+class ActorCriticLearner(BaseLearner):
+    settings: ActorCritic
+
+    def __init__(self, settings: ActorCritic, spaces: Spaces, workshop: Workshop) -> None:
+        super().__init__(settings, spaces, workshop)
+        self.critic = Critic(settings, spaces, self.policy, workshop)
+        self.reward_scale = RewardScale(settings.gamma, settings.normalize_rewards)
+        if settings.critic_only:
+            self.normalizers.append(self.critic.normalizer)
+
+    @abstractmethod
+    def improve_policy(self, batch: Batch, advantages: np.ndarray) -> Metrics: ...
+
+    def update(self, batch: Batch) -> Metrics:
+        self.reward_scale.update(batch)
+        inputs = self.critic.inputs(batch.observations, batch.states)
+        values = self.critic.values(inputs)
+        advantages, targets = self._advantages_and_targets(batch, values)
+        fitted_critic = self._start_critic_fit(inputs, targets)
+        metrics = self.improve_policy(batch, standardized(advantages))
+        self.critic.adopt(fitted_critic())
+        explained = explained_variance(values, targets)
+        return {**metrics, "explained_variance": explained, "batch_size": len(batch)}
+
+    def values(self, observations: np.ndarray, states: np.ndarray) -> np.ndarray:
+        return self.critic.values(self.critic.inputs(observations, states)) * self.reward_scale.unit
+
+    def parts(self) -> dict[str, Stateful]:
+        parts = {
+            **super().parts(),
+            "critic": self.critic.network,
+            "critic_optimizer": self.critic.optimizer,
+            "reward_scale": self.reward_scale,
+        }
+        if self.settings.critic_only:
+            parts["critic_normalizer"] = self.critic.normalizer
+        return parts
+
+    @property
+    def learning_rate(self) -> float:
+        settings = self.settings
+        return self.scheduled(settings.learning_rate, settings.final_learning_rate_fraction)
+
+    def _advantages_and_targets(
+        self, batch: Batch, values: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        settings = self.settings
+        last_values = self.critic.values(
+            self.critic.inputs(batch.last_observations, batch.last_states)
+        )
+        scaled = replace(batch, rewards=batch.rewards / self.reward_scale.unit)
+        estimate = partial(scaled.advantages, values, last_values, settings.gamma)
+        advantages = estimate(settings.gae_lambda)
+        if settings.value_target == "lambda":
+            return advantages, values + advantages
+        return advantages, values + estimate(1.0 if settings.value_target == "monte_carlo" else 0.0)
+
+    def _start_critic_fit(
+        self, inputs: Inputs, targets: np.ndarray
+    ) -> Callable[[], tuple[State, State]]:
+        fit = CriticFit(
+            self.critic.network,
+            self.critic.optimizer,
+            inputs,
+            targets,
+            self.settings.critic_epochs,
+            self.settings.critic_minibatch,
+            self.learning_rate,
+            random_stream(self.seed, Purpose.MINIBATCHES, self.updates),
+        )
+        return self.submit(fit) if self.critic.network.is_portable else fit

@@ -1,0 +1,65 @@
+"""Proximal Policy Optimization (Schulman et al. 2017, arXiv 1707.06347)."""
+
+import math
+
+import numpy as np
+
+from surestep.algorithms.actor_critic import ActorCriticLearner
+from surestep.algorithms.learner import Metrics, Stateful
+from surestep.maths.arrays import Array, namespace, on_host
+from surestep.nets.inputs import Inputs, minibatches
+from surestep.nets.workshop import Workshop
+from surestep.rollout.batch import Batch
+from surestep.seeds import Purpose, random_stream
+from surestep.settings.algorithms import PPO
+from surestep.spaces import Spaces
+
+
+class PPOLearner(ActorCriticLearner):
+    settings: PPO
+
+    def __init__(self, settings: PPO, spaces: Spaces, workshop: Workshop) -> None:
+        super().__init__(settings, spaces, workshop)
+        self.optimizer = self.policy.network.adam()
+
+    def improve_policy(self, batch: Batch, advantages: np.ndarray) -> Metrics:
+        settings, network, family = self.settings, self.policy.network, self.policy.family
+        inputs, behaviour, actions = (
+            self.policy.inputs(batch),
+            *map(on_host, (batch.behaviour, batch.actions)),
+        )
+        old_log_prob = family.log_prob(behaviour, actions)
+        columns = [network.array(each) for each in (actions, old_log_prob, advantages)]
+        stream = random_stream(self.seed, Purpose.POLICY_MINIBATCHES, self.updates)
+        for minibatch in minibatches(inputs, columns, settings.epochs, settings.minibatch, stream):
+            gradient = self.loss_gradient(*minibatch)
+            norm = math.sqrt(gradient @ gradient)
+            if math.isfinite(norm):
+                shrink = settings.max_gradient_norm / max(norm, settings.max_gradient_norm)
+                self.optimizer.step(gradient * shrink, self.learning_rate)
+
+        new = on_host(network.forward(inputs))
+        ratios = np.exp(family.log_prob(new, actions) - old_log_prob)
+        return {
+            "kl": float(family.kl(behaviour, new).mean()),
+            "clip_fraction": float((abs(ratios - 1) > settings.clip_range).mean()),
+            "entropy": float(family.entropy(behaviour).mean()),
+        }
+
+    def loss_gradient(
+        self, inputs: Inputs, actions: Array, old_log_prob: Array, advantages: Array
+    ) -> Array:
+        """Of -mean(min(r A, clip(r) A) + entropy_bonus * entropy): equations 7 and 9."""
+        settings, family = self.settings, self.policy.family
+        linear = self.policy.network.linearize(inputs)
+        xp, outputs = namespace(actions), linear.outputs
+        ratios = xp.exp(family.log_prob(outputs, actions) - old_log_prob)
+        is_clipped = xp.sign(advantages) * (ratios - 1) > settings.clip_range
+        weights = xp.where(is_clipped, 0, ratios * advantages)
+        gain = weights[:, None] * family.score(outputs, actions)
+        if settings.entropy_bonus:
+            gain += settings.entropy_bonus * family.entropy_gradient(outputs)
+        return linear.vjp(gain * (-1 / len(gain)))
+
+    def parts(self) -> dict[str, Stateful]:
+        return {**super().parts(), "policy_optimizer": self.optimizer}

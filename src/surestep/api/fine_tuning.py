@@ -1,0 +1,80 @@
+"""Starting a run from another agent's weights."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from surestep.agent import Agent, saving
+from surestep.errors import InputError, brief
+from surestep.settings.algorithms import NETWORK_SETTINGS, Algorithm
+from surestep.settings.files import read_settings_file
+from surestep.settings.objects import lost_object, refuse_if_lost
+from surestep.settings.plan import merge, pick
+from surestep.spaces import Spaces
+from surestep.storage.archive import Archive, damaged_if_unusable
+from surestep.storage.run_folder import RunFolder
+
+# The reward scale is the unit of the critic's values.
+_KEPT_PARTS = ("policy", "normalizer", "critic", "critic_normalizer", "reward_scale")
+
+
+@dataclass(frozen=True)
+class Origin:
+    archive: Archive
+    path: Path
+
+    @classmethod
+    def of(cls, init: Any) -> "Origin":
+        refuse_if_lost("init", init)
+        if isinstance(init, Agent):
+            return cls(init.to_archive(), Path("init"))
+        if not isinstance(init, str | os.PathLike):
+            raise InputError(
+                f"init must be a run folder, an agent file or an Agent; got {brief(init)}."
+            )
+        path = saving.agent_file(init)
+        return cls(Archive.read(path), path)
+
+    def network_settings(self) -> dict[str, Any]:
+        with damaged_if_unusable(self.path):
+            stored = pick(Algorithm, self.archive.facts["settings"])
+        return {name: getattr(stored, name) for name in NETWORK_SETTINGS}
+
+    def hand_over(self, agent: Agent) -> None:
+        for name, stored in self.network_settings().items():
+            if (wanted := getattr(agent.algorithm, name)) != stored:
+                raise InputError(
+                    f"{self.path} has {name} = {stored!r}, so it cannot start a run "
+                    f"with {wanted!r}."
+                )
+        with damaged_if_unusable(self.path):
+            saving.refuse_unlike_network(self.archive, agent.network)
+            parts = agent.learner.parts()
+            kept = {
+                name: parts[name]
+                for name in _KEPT_PARTS
+                if name in parts and self.archive.under(name)
+            }
+            saving.load_parts(kept, self.archive, is_users=agent.network is not None)
+
+    def check_spaces(self, spaces: Spaces, label: str) -> None:
+        with damaged_if_unusable(self.path):
+            mismatch = Spaces.of(*saving.stored_spaces(self.archive)).mismatch(spaces)
+        if mismatch:
+            raise InputError(f"{self.path} does not fit {label}, whose {mismatch}.")
+
+
+def with_inherited_settings(values: dict[str, Any]) -> dict[str, Any]:
+    """The origin's network settings, beneath the given ones."""
+    init = values.get("init")
+    if init is None:
+        return values
+    inherited = Origin.of(init).network_settings()
+    if not isinstance(init, Agent):
+        folder = RunFolder(init)
+        values = {**values, "init": str(folder.path.resolve())}
+        if folder.settings.is_file():  # the user's own record, so the code that it names may run
+            network = read_settings_file(folder.settings).get("network")
+            inherited["network"] = None if lost_object(network) else network
+    return merge(inherited, values)

@@ -1,0 +1,148 @@
+"""The trust-region step for a policy in someone else's training code."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution, kl_divergence
+
+from surestep.errors import InputError
+from surestep.maths.trust_region import Step, TrustRegion, trust_region_step
+
+# Gives the action distributions of a fixed batch of states, from the present parameters.
+PolicyFunction = Callable[[], Distribution]
+
+
+def flatten(tensors: Iterable[Tensor]) -> Tensor:
+    return torch.cat([tensor.reshape(-1) for tensor in tensors])
+
+
+def pieces(flat: Tensor, tensors: list[Tensor]) -> list[Tensor]:
+    """Views of a flat vector, in the shapes of the tensors."""
+    return list(map(Tensor.view_as, flat.split([tensor.numel() for tensor in tensors]), tensors))
+
+
+@torch.no_grad()
+def assign(tensors: list[Tensor], flat: Tensor) -> None:
+    for tensor, values in zip(tensors, pieces(flat, tensors), strict=True):
+        tensor.copy_(values)
+
+
+def flat_gradient(
+    outputs: Tensor, tensors: list[Tensor], cotangent: Tensor | None = None, *, again: bool = False
+) -> Tensor:
+    """0 for a tensor that is not used. With `again`, the result can be differentiated."""
+    return flatten(
+        torch.autograd.grad(
+            outputs, tensors, cotangent, True, again, allow_unused=True, materialize_grads=True
+        )
+    )
+
+
+def fisher_product(
+    policy: PolicyFunction, parameters: Iterable[Tensor]
+) -> Callable[[Tensor], Tensor]:
+    """v -> F v, for the Hessian F of mean KL(old || new) at new = old. Vectors are flat."""
+    tensors = _trainable(parameters)
+    with torch.enable_grad():
+        slope = flat_gradient(_mean_kl(_frozen(policy), policy()), tensors, again=True)
+    return lambda vector: flat_gradient(slope, tensors, vector)
+
+
+def trpo_update(
+    policy: PolicyFunction,
+    parameters: Iterable[Tensor],
+    actions: Tensor,
+    advantages: Tensor,
+    region: TrustRegion | None = None,
+) -> Step:
+    """Move the parameters in place by one TRPO step, or leave every bit of them as it was.
+
+    The policy as it is now must have chosen `actions`.
+    """
+    tensors = _trainable(parameters)
+    start = flatten(tensors).detach()
+    problem = _TorchSurrogate(policy, tensors, actions, advantages)
+    step = Step(start)
+    try:
+        step = trust_region_step(problem, start, region or TrustRegion())
+    finally:
+        assign(tensors, step.parameters)
+    return step
+
+
+class _TorchSurrogate:
+    """Measuring moves the parameters, and leaves them there."""
+
+    @torch.enable_grad()
+    def __init__(
+        self, policy: PolicyFunction, tensors: list[Tensor], actions: Tensor, advantages: Tensor
+    ) -> None:
+        self._policy, self._tensors, self._old = policy, tensors, _frozen(policy)
+        rows = self._old.batch_shape[:1]
+        whole = self._old.batch_shape + self._old.event_shape
+        if advantages.shape != rows or actions.shape != whole:  # they would broadcast, silently
+            raise InputError(
+                f"This policy needs actions of shape {tuple(whole)} and advantages of shape "
+                f"{tuple(rows)}; got {tuple(actions.shape)} and {tuple(advantages.shape)}."
+            )
+        self._actions, self._advantages = actions.detach(), advantages.detach()
+        self._old_log_prob = self._log_prob(self._old)
+        now = policy()
+        if not torch.allclose(self._log_prob(now), self._old_log_prob, atol=1e-4, equal_nan=True):
+            raise InputError("The policy differs between two calls. Put dropout in eval() mode.")
+        self._gradient = flat_gradient(self._improvement(now), tensors)
+        self.fisher_product = fisher_product(policy, tensors)
+
+    def gradient(self) -> Tensor:
+        return self._gradient
+
+    @torch.no_grad()
+    def measure(self, parameters: Tensor) -> tuple[float, float]:
+        assign(self._tensors, parameters)
+        try:
+            new = self._policy()
+        except ValueError:  # torch refuses a negative std, or NaN: the step is too long
+            return float("nan"), float("nan")
+        return float(self._improvement(new)), float(_mean_kl(self._old, new))
+
+    def _log_prob(self, distribution: Distribution) -> Tensor:
+        return _per_row(distribution.log_prob(self._actions))
+
+    def _improvement(self, new: Distribution) -> Tensor:
+        return ((self._log_prob(new) - self._old_log_prob).expm1() * self._advantages).mean()
+
+
+def _trainable(parameters: Iterable[Tensor]) -> list[Tensor]:
+    tensors = list(dict.fromkeys(tensor for tensor in parameters if tensor.requires_grad))
+    if not tensors:
+        raise InputError("parameters is empty: no tensor in it requires a gradient.")
+    return tensors
+
+
+def _frozen(policy: PolicyFunction) -> Distribution:
+    """A copy: a distribution may hold a view of a parameter, which would move with it."""
+    with torch.no_grad():
+        distribution = policy()
+    if not isinstance(distribution, Distribution):
+        raise InputError(f"policy must return a Distribution; got a {type(distribution).__name__}.")
+    return _detached(distribution)
+
+
+def _detached(distribution: Distribution) -> Distribution:
+    twin = object.__new__(type(distribution))
+    for name, value in vars(distribution).items():
+        if isinstance(value, Tensor):
+            value = value.detach().clone()
+        vars(twin)[name] = _detached(value) if isinstance(value, Distribution) else value
+    return twin
+
+
+def _per_row(values: Tensor) -> Tensor:
+    return values.reshape(len(values), -1).sum(1)
+
+
+def _mean_kl(old: Distribution, new: Distribution) -> Tensor:
+    return _per_row(kl_divergence(old, new)).mean()

@@ -1,0 +1,71 @@
+"""The built-in network as a torch module: a torso, tanh layers, a memory and a linear head."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from surestep.nets.inputs import Inputs
+from surestep.nets.memory import Memory
+from surestep.nets.shapes import MLPShape
+from surestep.nets.torsos import PictureTorso
+
+if TYPE_CHECKING:
+    from surestep.nets.own_networks import OwnModule
+    from surestep.nets.workshop import Design
+
+
+class FreeOutputs(nn.Module):
+    """A module whose last outputs are parameters. `forward` gives outputs and next states."""
+
+    def __init__(self, values: np.ndarray, is_fixed: bool) -> None:
+        super().__init__()
+        self.free = nn.Parameter(torch.tensor(values, dtype=torch.float32))
+        self.free_is_fixed = is_fixed
+
+    def with_free(self, outputs: Tensor) -> Tensor:
+        if not len(self.free):
+            return outputs
+        free = self.free.detach() if self.free_is_fixed else self.free
+        return torch.cat([outputs, free.expand(len(outputs), -1)], 1)
+
+
+class Net(FreeOutputs):
+    def __init__(self, shape: MLPShape, torso: nn.Module | None, memory: Memory | None) -> None:
+        super().__init__(np.zeros(shape.free), shape.free_is_fixed)
+        weights = [each for each in shape.parameter_shapes().values() if len(each) == 2]
+        self.layers = nn.ModuleList(nn.Linear(inputs, outputs) for outputs, inputs in weights)
+        self.torso, self.memory = torso, memory
+        self.extra_inputs = 0
+
+    def forward(self, inputs: Inputs) -> tuple[Tensor, Tensor | None]:
+        features, states = inputs.vectors, None
+        if self.torso is not None:
+            features = self.torso(inputs).reshape(len(inputs), -1)
+            if self.extra_inputs:
+                features = torch.cat([features, inputs.vectors[:, -self.extra_inputs :]], 1)
+        *hidden, last = self.layers
+        for layer in hidden:
+            features = torch.tanh(layer(features))
+        if self.memory is not None:
+            states = self.memory(features, inputs.states, inputs.follows)
+            # The head also sees the present directly, so reacting is as easy as without memory.
+            features = torch.cat([features, states[:, : self.memory.size]], 1)
+        return self.with_free(last(features)), states
+
+
+def built_module(design: "Design", own: "OwnModule | None", stream: np.random.Generator) -> Net:
+    shape = design.shape(own.feature_count() if own else None)
+    weights = shape.initial_state(stream, design.last_gain, design.first_outputs)
+    with torch.random.fork_rng(devices=[]):  # the caller's random state is not ours to use
+        torso: nn.Module | None = own
+        if own is None and any(leaf.picture for leaf in design.observations.leaves):
+            torso = PictureTorso(design.observations, stream)
+        memory = None
+        if design.memory_size:
+            memory = Memory(design.memory, shape.widths[-2], design.memory_size, stream)
+        net = Net(shape, torso, memory)
+    net.extra_inputs = design.extra_inputs
+    net.load_state_dict({name: torch.tensor(each) for name, each in weights.items()}, strict=False)
+    return net

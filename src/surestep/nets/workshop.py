@@ -1,0 +1,125 @@
+"""Building an agent's networks: on the tuned path where that can be, else from torch modules."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from surestep.errors import InputError
+from surestep.nets.fused import FusedMLP
+from surestep.nets.network import Network
+from surestep.nets.shapes import MLPShape, feature_count
+from surestep.seeds import Purpose, random_stream
+from surestep.settings.algorithms import Algorithm
+from surestep.spaces.actions import ActionCodec
+from surestep.spaces.observations import ObservationCodec
+
+# A small last layer starts every state at nearly the same distribution.
+LAST_LAYER_GAIN = 0.01
+
+
+@dataclass(frozen=True)
+class Design:
+    """One network to build."""
+
+    observations: ObservationCodec
+    hidden: tuple[int, ...]
+    first_outputs: np.ndarray
+    purpose: Purpose
+    last_gain: float = 1.0
+    extra_inputs: int = 0  # numbers after the observation's, which bypass the torso
+    free: int = 0
+    free_is_fixed: bool = False
+    memory: str = "none"
+    memory_size: int = 0
+
+    @classmethod
+    def of_policy(
+        cls, settings: Algorithm, observations: ObservationCodec, actions: ActionCodec
+    ) -> "Design":
+        if settings.distribution == "beta" and settings.std == "fixed":
+            raise InputError("A beta policy's spread cannot be fixed. Use gaussian or squashed.")
+        has_free_stds = settings.distribution != "beta" and settings.std != "state_dependent"
+        return cls(
+            observations,
+            settings.hidden,
+            actions.first_parameters(settings.initial_std),
+            Purpose.POLICY_WEIGHTS,
+            LAST_LAYER_GAIN,
+            free=actions.box_size * has_free_stds,
+            free_is_fixed=settings.std == "fixed",
+            memory=settings.memory,
+            memory_size=settings.memory_size * (settings.memory != "none"),
+        )
+
+    @property
+    def state_size(self) -> int:
+        return self.memory_size * (2 if self.memory == "lstm" else 1)
+
+    @property
+    def is_plain(self) -> bool:
+        return not (self.memory_size or any(leaf.picture for leaf in self.observations.leaves))
+
+    def shape(self, own_features: int | None = None) -> MLPShape:
+        """Of the layers after the torso. A user's torso takes the place of the hidden ones."""
+        features = own_features or feature_count(self.observations)
+        hidden = () if own_features else self.hidden
+        widths = (features + self.extra_inputs, *hidden, len(self.first_outputs) - self.free)
+        return MLPShape(widths, self.free, self.free_is_fixed, self.memory_size)
+
+
+@dataclass
+class Workshop:
+    seed: int
+    fast: bool = True
+    device: str = "cpu"
+    # The user's function of the observation space, and what it has made so far.
+    network: Callable[[Any], Any] | None = None
+    made: list[Any] = field(default_factory=list)
+    # Whether the learner differentiates by itself, and so needs torch modules.
+    needs_torch: bool = False
+
+    def policy(
+        self, settings: Algorithm, design: Design, actions: ActionCodec
+    ) -> tuple[Network, ActionCodec]:
+        """With the codec of its samples, which a user's own distribution may change."""
+        if self.network is None:
+            if settings.network_output != "features":
+                raise InputError("network_output describes your own network. Pass network too.")
+            return self.build(design), actions
+        from surestep.nets.own_networks import OwnModule
+        from surestep.nets.own_policies import own_policy
+
+        own = OwnModule.made_by(self.network, design, self.seed, self.made)
+        if own.is_torso and settings.network_output == "features":
+            return self._with_torch(design, own), actions
+        self.network = None  # it is a whole policy, so any critic is a built-in one
+        module, actions = own_policy(own, settings, design, actions)
+        return self._differentiated(module, design), actions
+
+    def build(self, design: Design) -> Network:
+        if self.network is not None:
+            from surestep.nets.own_networks import OwnModule
+
+            own = OwnModule.made_by(self.network, design, self.seed, self.made)
+            return self._with_torch(design, own)
+        if self.needs_torch or not (self.fast and self.device == "cpu" and design.is_plain):
+            return self._with_torch(design, None)
+        shape, stream = design.shape(), random_stream(self.seed, design.purpose)
+        network = FusedMLP(shape)
+        network.load_state(shape.initial_state(stream, design.last_gain, design.first_outputs))
+        return network
+
+    def _with_torch(self, design: Design, own: Any) -> Network:
+        from surestep.nets.modules import built_module
+
+        module = built_module(design, own, random_stream(self.seed, design.purpose))
+        acts_in_numpy = self.fast and design.is_plain and own is None
+        return self._differentiated(module, design, design.shape() if acts_in_numpy else None)
+
+    def _differentiated(self, module: Any, design: Design, twin: MLPShape | None = None) -> Network:
+        from surestep.nets.autograd import AutogradNetwork
+
+        sees_pictures = any(leaf.picture for leaf in design.observations.leaves)
+        return AutogradNetwork(module, self.device, sees_pictures, twin)
