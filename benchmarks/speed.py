@@ -1,4 +1,4 @@
-"""surestep, sb3-contrib's TRPO, Tianshou's TRPO and the bare simulator, in turns.
+"""surestep, its peers and the bare simulator, in turns.
 
 Run it by `make benchmark`, on a machine that does nothing else. It prints Markdown tables.
 """
@@ -7,78 +7,29 @@ import argparse
 import json
 import statistics
 import sys
-import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Iterable
 from pathlib import Path
 
-import surestep as ss
-from benchmarks.measure import ROOT, Measurement, measure
-
-TASKS = ["CartPole-v1", "HalfCheetah-v5", "Hopper-v5"]
-PEERS = {"sb3-contrib": "benchmarks.peers.sb3", "Tianshou": "benchmarks.peers.tianshou_trpo"}
-# How to run surestep at a peer's own settings for HalfCheetah.
-AS_PEER = {
-    "sb3-contrib": ["--config", ROOT / "benchmarks/peers/sb3-halfcheetah.toml"],
-    "Tianshou": ["--preset", "tianshou"],
-}
-Result = tuple[Measurement, float]  # and the final return
+from benchmarks.contests import CONTESTS, Contest, Result, run_surestep
+from benchmarks.measure import measure
 
 
-@dataclass(frozen=True)
-class Contender:
-    name: str
-    run: Callable[[int], Result]  # takes a seed
-    rivals: tuple[str, ...] = ()  # its ratio is to the fastest of these
-
-
-def run_surestep(task: str, steps: int, flags: list[object], seed: int) -> Result:
-    with tempfile.TemporaryDirectory() as folder:
-        command = "train", task, "--steps", steps, "--seed", seed, "--out", folder, *flags
-        measured = measure(sys.executable, "-m", "surestep", *command)
-        return measured, ss.evaluate(folder, episodes=10, seed=1000).mean
-
-
-def run_peer(command: list[object], steps: int, seed: int) -> Result:
-    measured = measure(*command, "--steps", steps, "--seed", seed, until="trained")
-    return measured, json.loads(measured.lines[-1])["mean"]
-
-
-def peer_command(peers: Path, peer: str, task: str) -> list[object]:
-    """With the peer's fastest layout, which is searched for once per machine."""
-    command = [peers.absolute() / "bin/python", "-m", PEERS[peer], task]
-    found = peers / f"layout-{peer}-{task}.json"
-    if not found.exists():
-        print(f"Searching for {peer}'s fastest layout on {task}", file=sys.stderr)
-        found.write_text(measure(*command).lines[-1])
-    print(f"{peer} on {task}: {found.read_text()}", file=sys.stderr)
-    return [*command, "--layout", found.read_text()]
-
-
-def contenders(peers: Path, task: str, steps: int) -> list[Contender]:
-    entries = [Contender("surestep", partial(run_surestep, task, steps, []), tuple(PEERS))]
-    for peer in PEERS:
-        entries.append(Contender(peer, partial(run_peer, peer_command(peers, peer, task), steps)))
-        if task == "HalfCheetah-v5":
-            run = partial(run_surestep, task, steps, AS_PEER[peer])
-            entries.append(Contender(f"surestep at {peer}'s settings", run, (peer,)))
-    return entries
-
-
-def compare(peers: Path, task: str, steps: int, rounds: int) -> tuple[list[list[str]], list[str]]:
-    """One task's rows for the table of programs, and its row for that of the simulator."""
-    entries = contenders(peers, task, steps)
+def compare(peers: Path, contest: Contest, rounds: int) -> tuple[list[list[str]], list[list[str]]]:
+    """One contest's rows for the table of programs, and for that of the simulator."""
+    task, steps, label = contest.task, contest.steps, f"{contest.title}, {contest.task}"
+    entries = contest.contenders(peers, task)
     results: dict[str, list[Result]] = defaultdict(list)
     simulator = []
     for seed in range(rounds):
         for entry in entries:
-            results[entry.name].append(entry.run(seed))
-            seconds = results[entry.name][-1][0].seconds
-            print(f"{task}, seed {seed}, {entry.name}: {seconds:.1f} s", file=sys.stderr)
-        command = sys.executable, "-m", "benchmarks.simulator", task, "--steps", steps
-        simulator.append(json.loads(measure(*command).lines[-1]))
+            measured, final = entry.run(steps, seed)
+            results[entry.name].append((measured, final))
+            outcome = f"{measured.seconds:.1f} s, return {final:,.0f}"
+            print(f"{label}, seed {seed}, {entry.name}: {outcome}", file=sys.stderr)
+        if "surestep" in results:
+            command = sys.executable, "-m", "benchmarks.simulator", task, "--steps", steps
+            simulator.append(json.loads(measure(*command).lines[-1]))
 
     speed = {
         name: steps / statistics.fmean(measured.seconds for measured, _ in runs)
@@ -90,19 +41,22 @@ def compare(peers: Path, task: str, steps: int, rounds: int) -> tuple[list[list[
         ratio = f"{speed[entry.name] / rival:.1f}x" if rival else ""
         memory = max(measured.peak_mb for measured, _ in runs)
         returns = "; ".join(f"{final:,.0f}" for _, final in runs)
+        first = "" if rows else label
         rows.append(
-            [task, entry.name, f"{speed[entry.name]:,.0f}", ratio, f"{memory:.0f}", returns]
+            [first, entry.name, f"{speed[entry.name]:,.0f}", ratio, f"{memory:.0f}", returns]
         )
+    if not simulator:
+        return rows, []
     bare, rollouts = (
         statistics.harmonic_mean([each[key] for each in simulator]) for key in ("bare", "rollouts")
     )
     shares = f"{rollouts / bare:.0%}", f"{speed['surestep'] / bare:.0%}"
-    return rows, [task, f"{bare:,.0f}", *shares]
+    return rows, [[task, f"{bare:,.0f}", *shares]]
 
 
 def memory_rows() -> Iterable[list[str]]:
     for steps in (100_000, 1_000_000):
-        measured, _ = run_surestep("HalfCheetah-v5", steps, [], seed=0)
+        measured, _ = run_surestep("HalfCheetah-v5", [], steps, seed=0)
         figures = measured.seconds, measured.peak_mb, measured.largest_child_mb
         yield [f"{steps:,}", *(f"{figure:.0f}" for figure in figures)]
 
@@ -114,22 +68,25 @@ def print_table(header: list[str], rows: Iterable[list[str]]) -> None:
 
 
 def main() -> None:
+    names = [*CONTESTS, "memory"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", type=Path, required=True, help="the peers' virtual environment")
-    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=TASKS)
-    parser.add_argument("--steps", type=int, default=200_000)
+    parser.add_argument("--only", nargs="+", choices=names, default=names)
     parser.add_argument("--rounds", type=int, default=3, help="each with a seed of its own")
     args = parser.parse_args()
-    compared = [compare(args.peers, task, args.steps, args.rounds) for task in args.tasks]
+    chosen = [CONTESTS[name] for name in args.only if name in CONTESTS]
+    compared = [compare(args.peers, contest, args.rounds) for contest in chosen]
     print_table(
-        ["Task", "Program", "Steps/s", "Ratio", "Peak MB", "Final returns"],
+        ["Contest", "Program", "Steps/s", "Ratio", "Peak MB", "Final returns"],
         [row for rows, _ in compared for row in rows],
     )
     print_table(
         ["Task", "Two bare simulators, steps/s", "Rollouts alone", "Whole run"],
-        [row for _, row in compared],
+        [row for _, rows in compared for row in rows],
     )
-    print_table(["HalfCheetah-v5 steps", "Seconds", "Peak MB", "Largest worker, MB"], memory_rows())
+    if "memory" in args.only:
+        header = ["HalfCheetah-v5 steps", "Seconds", "Peak MB", "Largest worker, MB"]
+        print_table(header, memory_rows())
 
 
 if __name__ == "__main__":

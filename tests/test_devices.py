@@ -8,6 +8,7 @@ import pytest
 import torch
 from gymnasium.spaces import Box, Dict
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import surestep as ss
 from surestep.algorithms.surrogate import PolicySurrogate
@@ -27,6 +28,8 @@ from tests.helpers import (
     weights,
 )
 from tests.test_every_space import MIXED
+from tests.test_own_algorithm import Hoarding
+from tests.test_own_networks import aim, whole
 
 GPU = present_device("auto")
 gpu = pytest.mark.skipif(GPU == "cpu", reason="needs a GPU")
@@ -98,6 +101,43 @@ def test_conjugate_gradient_reads_nothing_back(env, settings, monkeypatch):
         assert reads.count == 0
         assert float(solution @ gradient) > 0
         assert reads.count == 1
+
+
+class OnMeta(TorchDispatchMode):
+    """Makes torch's device without data usable, by making up what is read from it."""
+
+    def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
+        name, keywords = operation.overloadpacket.__name__, keywords or {}
+        tensors = [each for each in tree_leaves(arguments) if isinstance(each, torch.Tensor)]
+        if name == "_local_scalar_dense" and tensors[0].is_meta:
+            return True if tensors[0].dtype == torch.bool else 1e-3
+        if name == "_to_copy" and tensors[0].is_meta and str(keywords.get("device")) == "cpu":
+            return torch.full(tensors[0].shape, 0.01, dtype=tensors[0].dtype)
+        if name == "copy_" and tensors[1].is_meta:
+            return tensors[0]
+        if name not in ("copy_", "index"):  # CUDA takes these, and scalars, from the host
+            assert len({each.device for each in tensors if each.ndim}) <= 1, operation
+        return operation(*arguments, **keywords)
+
+
+@pytest.mark.filterwarnings("ignore:.*meta parameter")
+@pytest.mark.parametrize(
+    ("env", "settings"),
+    [*SETUPS.values(), (worlds.Drift, {"algo": Hoarding}), (aim, whole("actions"))],
+    ids=[*SETUPS, "own algorithm", "own policy"],
+)
+def test_no_operation_mixes_the_device_with_the_host(env, settings, monkeypatch):
+    monkeypatch.setattr("surestep.agent.present_device", lambda _: "meta")
+    monkeypatch.setattr(
+        torch.Tensor, "tolist", lambda tensor: tensor.detach().cpu().numpy().tolist()
+    )
+    short = {} if "algo" in settings else {"cg_iterations": 1, "max_backtracks": 0}
+    with OnMeta():
+        agent = train(env, steps=4, envs=2, hidden=4, **short, **settings)
+        assert agent.actor().is_central == (env is pictures)
+        assert agent.learner.policy.network.parameters().is_meta
+        assert agent.action_space.contains(agent.predict(agent.observation_space.sample()))
+        assert agent.to_archive().under("policy")
 
 
 def test_a_central_actor_gets_all_the_workers_rows_in_one_pass():

@@ -19,8 +19,8 @@ class HoardingLearner(ss.Learner):
     """Every update depends on every kind of state that a learner may keep."""
 
     def set_up(self):
-        self.critics = {"main": nn.Linear(self.policy.input_size, 1)}
-        self.temperature = torch.zeros((), requires_grad=True)
+        self.critics = {"main": nn.Linear(self.policy.input_size, 1).to(self.device)}
+        self.temperature = torch.zeros((), requires_grad=True, device=self.device)
         trained = [*self.policy.parameters(), *self.critics["main"].parameters(), self.temperature]
         self.optimizer = torch.optim.Adam(trained, self.settings.rate)
         self.schedule = torch.optim.lr_scheduler.MultiStepLR(self.optimizer, [1, 3], 0.5)
@@ -30,7 +30,7 @@ class HoardingLearner(ss.Learner):
         self.recent.append(batch.rewards.mean())
         self.total = getattr(self, "total", np.zeros(1)) + sum(self.recent) + self.random.random()
         values = self.critics["main"](self.policy.standardized(batch.observations))[:, 0]
-        errors = self.policy.tensor(batch.returns(0.9) - self.total) - values + torch.rand(1)
+        errors = self.policy.tensor(batch.returns(0.9) - self.total) - values + torch.rand(())
         ratios = (self.policy.log_prob(batch) - self.policy.behaviour_log_prob(batch)).exp()
         loss = errors**2 - ratios * errors.detach() - self.temperature * self.policy.entropy(batch)
         self.optimizer.zero_grad()

@@ -109,7 +109,9 @@ def test_a_whole_policy_learns_the_best_action_in_the_environments_units(name):
     np.testing.assert_array_equal(loaded.predict([1, 0, 1]), agent.predict([1, 0, 1]))
 
 
-@pytest.mark.parametrize("algo", [ss.TRPO(max_kl=0.2), ss.PPO(learning_rate=0.02)], ids=["trpo", "ppo"])
+@pytest.mark.parametrize(
+    "algo", [ss.TRPO(max_kl=0.2), ss.PPO(learning_rate=0.02)], ids=["trpo", "ppo"]
+)
 @pytest.mark.parametrize(
     ("space", "best", "finish"),
     [

@@ -63,7 +63,11 @@ def test_a_stopped_and_resumed_run_is_the_uninterrupted_one(env, settings, caplo
     ("env", "limits", "words"),
     [
         (worlds.Unrepeatable, {}, "did not reach the saved observation"),
-        (partial(worlds.Steady, truncates=False), {"grid_sampler.MAX_ACTION_LOG_BYTES": 40}, "too long"),
+        (
+            partial(worlds.Steady, truncates=False),
+            {"grid_sampler.MAX_ACTION_LOG_BYTES": 40},
+            "too long",
+        ),
         (worlds.Drift, {"group.MAX_REPLAY_SECONDS": 1}, "would take over a minute"),
     ],
 )

@@ -1,1 +1,1 @@
-"""The other TRPO programs, each at its published learning settings."""
+"""The other programs, each at its published learning settings."""

@@ -34,7 +34,7 @@ LAYOUTS = [
 ]
 
 
-def search_layouts(set_up: SetUp, task: str) -> list[dict[str, Any]]:
+def search_layouts(set_up: SetUp, task: str, layouts: list[Layout]) -> list[dict[str, Any]]:
     """Time every layout without its start-up, fastest first. The leaders get a longer trial."""
 
     def speed(layout: Layout, steps: int) -> float:
@@ -44,8 +44,8 @@ def search_layouts(set_up: SetUp, task: str) -> list[dict[str, Any]]:
         train()
         return steps / (time.perf_counter() - start)
 
-    speed(LAYOUTS[0], 2048)  # pays for lazy imports and compilation
-    leaders = sorted(LAYOUTS, key=lambda layout: -speed(layout, SEARCH_STEPS))[:3]
+    speed(layouts[0], 2048)  # pays for lazy imports and compilation
+    leaders = sorted(layouts, key=lambda layout: -speed(layout, SEARCH_STEPS))[:3]
     speeds = {layout: speed(layout, 3 * SEARCH_STEPS) for layout in leaders}
     return [asdict(layout) for layout in sorted(leaders, key=lambda layout: -speeds[layout])]
 
@@ -68,9 +68,11 @@ def main(set_up: SetUp) -> None:
     parser.add_argument("--steps", type=int, default=200_000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--layout", type=json.loads, help="without it, search for the fastest")
+    parser.add_argument("--one-env", action="store_true", help="search only the thread count")
     args = parser.parse_args()
     if args.layout is None:
-        print(json.dumps(search_layouts(set_up, args.task)[0]))
+        layouts = [Layout(threads, 1, False) for threads in (1, 2)] if args.one_env else LAYOUTS
+        print(json.dumps(search_layouts(set_up, args.task, layouts)[0]))
         return
     layout = Layout(**args.layout)
     torch.set_num_threads(layout.threads)

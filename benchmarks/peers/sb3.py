@@ -13,7 +13,8 @@ from benchmarks.peers.common import Layout, Predictor, main
 MUJOCO = {"batch_size": 128, "cg_max_steps": 25, "cg_damping": 0.1, "n_critic_updates": 20}
 CARTPOLE = {"batch_size": 512, "cg_damping": 1e-3, "gae_lambda": 0.98, "n_critic_updates": 20}
 # Steps per update, whether to normalise, and the arguments that differ from the defaults.
-ZOO: dict[str, tuple[int, bool, dict[str, Any]]] = {
+Settings = tuple[int, bool, dict[str, Any]]
+ZOO: dict[str, Settings] = {
     "CartPole-v1": (1024, False, CARTPOLE),
     "HalfCheetah-v5": (2048, True, {**MUJOCO, "target_kl": 0.04}),
     "Hopper-v5": (2048, True, MUJOCO),
@@ -21,7 +22,13 @@ ZOO: dict[str, tuple[int, bool, dict[str, Any]]] = {
 
 
 def set_up(task: str, steps: int, seed: int, layout: Layout) -> Callable[[], Predictor]:
-    batch, normalize, arguments = ZOO[task]
+    return set_up_with(TRPO, ZOO[task], task, steps, seed, layout)
+
+
+def set_up_with(
+    algorithm: type, settings: Settings, task: str, steps: int, seed: int, layout: Layout
+) -> Callable[[], Predictor]:
+    batch, normalize, arguments = settings
     envs = make_vec_env(
         task,
         layout.envs,
@@ -31,7 +38,7 @@ def set_up(task: str, steps: int, seed: int, layout: Layout) -> Callable[[], Pre
     )
     if normalize:
         envs = VecNormalize(envs, gamma=0.99)
-    model = TRPO("MlpPolicy", envs, n_steps=batch // layout.envs, seed=seed, **arguments)
+    model = algorithm("MlpPolicy", envs, n_steps=batch // layout.envs, seed=seed, **arguments)
 
     def predict(observation: np.ndarray) -> Any:
         inputs = envs.normalize_obs(observation) if normalize else observation

@@ -1,7 +1,6 @@
 """The flags, derived from the settings classes. Values stay text: those classes check them."""
 
 import argparse
-import copy
 import itertools
 import re
 import tomllib
@@ -106,20 +105,11 @@ def _add_train(parser: _Parser) -> None:
 def algorithm_groups() -> dict[str, dict[str, FieldInfo]]:
     """Each setting once, under the names of the algorithms that have it."""
     groups: dict[str, dict[str, FieldInfo]] = {}
-    for name in dict.fromkeys(setting_names(*ALGORITHMS.values())):
-        owners = {
-            key: each.model_fields[name]
-            for key, each in ALGORITHMS.items()
-            if name in each.model_fields
-        }
-        field = copy.copy(next(iter(owners.values())))
-        for key, other in owners.items():
-            if other.default != field.default:
-                field.description = (
-                    f"{field.description} For {key}, {other.default} is the default."
-                )
-        title = "every algorithm" if name in Algorithm.model_fields else ", ".join(owners)
-        groups.setdefault(title, {})[name] = field
+    for algorithm in ALGORITHMS.values():
+        for name, field in algorithm.model_fields.items():
+            owners = [key for key, each in ALGORITHMS.items() if name in each.model_fields]
+            title = "every algorithm" if name in Algorithm.model_fields else ", ".join(owners)
+            groups.setdefault(title, {})[name] = field
     return groups
 
 

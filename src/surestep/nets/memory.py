@@ -41,11 +41,13 @@ class Memory(nn.Module):
         lengths = np.diff(starts, append=len(follows))
         times = np.arange(len(follows)) - np.repeat(starts, lengths)
         order = np.lexsort((-np.repeat(lengths, lengths), times))
-        state, after = states[order[: len(starts)]], []
-        for step in features[order].split(np.bincount(times).tolist()):
+        # On the device, or every derivative would wait for them to be copied there.
+        there, back = torch.tensor(np.stack([order, np.argsort(order)]), device=features.device)
+        state, after = states.index_select(0, there[: len(starts)]), []
+        for step in features.index_select(0, there).split(np.bincount(times).tolist()):
             state = self._step(step, state if len(state) == len(step) else state[: len(step)])
             after.append(state)
-        return torch.cat(after)[np.argsort(order)]
+        return torch.cat(after).index_select(0, back)
 
     def _step(self, features: Tensor, state: Tensor) -> Tensor:
         if isinstance(self.cell, nn.GRUCell):

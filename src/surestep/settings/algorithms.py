@@ -154,10 +154,9 @@ class PPO(ActorCritic):
 
     name: ClassVar[str] = "ppo"
 
-    learning_rate: Fraction = setting(3e-4, Algorithm.model_fields["learning_rate"].description)
     clip_range: PositiveNumber = setting(0.2, "No gain is sought from a ratio further from 1.")
     epochs: Epochs = setting(10, "The policy's passes over each batch.", "N")
-    minibatch: PositiveCount = setting(128, "Steps in each of its minibatches.", "N")
+    minibatch: PositiveCount = setting(256, "Steps in each of its minibatches.", "N")
     entropy_bonus: Annotated[Number, within(0)] = setting(
         0.0, "The weight of the policy's entropy in its objective."
     )

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from surestep.errors import InputError, brief, nearest
 
 
-def setting(default: Any, description: str | None, placeholder: str = "X") -> Any:
+def setting(default: Any, description: str, placeholder: str = "X") -> Any:
     """A field. `placeholder` stands for its value in `--help`."""
     return Field(default, description=description, title=placeholder)
 
