@@ -11,7 +11,7 @@ demo: .venv/installed
 	@echo "The learning curve is in $(DEMO)/curve.png"
 
 test: .venv/installed
-	$(BIN)/python -m pytest -q
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -56,7 +56,7 @@ def algorithm_with(**methods):
     return Mine()
 
 
-@pytest.mark.parametrize("settings", [{}, {"memory": "lstm"}, {"network": networks.mlp}], ids=str)
+@pytest.mark.parametrize("settings", [{}, {"memory": "lstm"}, {"network": networks.mlp}], ids=lambda settings: ",".join(settings))
 def test_a_stopped_run_goes_on_bit_for_bit_with_all_that_the_learner_keeps(settings):
     run = partial(train, worlds.Drift, Hoarding(rate=0.02), steps=576, envs=4, **settings)
     expected, network = weights(run()), settings.get("network")
