@@ -122,3 +122,10 @@ def test_a_video_has_a_frame_per_step_and_text_goes_to_stderr(agent, capsys):
     assert capsys.readouterr().err.splitlines() == [f"tick {time}" for time in range(1, 11)]
     with pytest.raises(ss.InputError, match="must have render_mode rgb_array"):
         ss.evaluate(agent, worlds.Steady, video="b.mp4")
+
+
+def test_a_callback_cannot_evaluate_on_the_instance_that_trains():
+    env = worlds.Steady()
+    with pytest.raises(ss.InputError, match="in the middle of training"):
+        train(env, steps=64, callback=lambda _, agent: ss.evaluate(agent))
+    assert ss.evaluate(train(env, steps=64)).mean == 10

@@ -77,3 +77,11 @@ def test_what_differs_is_refused_by_name(env, settings, words, tmp_path):
     with pytest.raises(ss.InputError, match=words):
         train(env, **{"init": "first", "out": "second", **settings})
     assert not (tmp_path / "second").exists()
+
+
+@pytest.mark.parametrize(("given", "std"), [({}, 0.3), ({"initial_std": 0.1}, 0.1)])
+def test_another_initial_std_sets_the_std_anew(given, std):
+    first = train("Pendulum-v1", steps=32, std="fixed", initial_std=0.3)
+    second = train("Pendulum-v1", steps=32, init=first, **given)
+    assert second.algorithm.initial_std == std
+    assert second.distribution([[1, 0, 0]]).stddev.item() == pytest.approx(2 * std)

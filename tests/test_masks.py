@@ -21,7 +21,8 @@ def test_the_best_open_door_is_learned_and_no_closed_one_is_tried(algo, by):
     env = partial(Doors, by)
     agent = train(env, algo, steps=4096, max_episode_steps=99, learning_rate=0.01, **SMALL)
     assert ss.evaluate(agent, episodes=20).mean == 7
-    assert ss.evaluate(agent, episodes=20, stochastic=True).mean < 7
+    untrained = ss.Agent(agent.algorithm, agent.observation_space, agent.action_space)
+    assert ss.evaluate(untrained, env, 20, stochastic=True, max_episode_steps=99).mean < 7
 
 
 @pytest.mark.parametrize("settings", [{"workers": 2}, {"fast": False}, {"memory": "gru"}], ids=str)
@@ -129,3 +130,43 @@ def test_taxi_is_never_driven_into_a_wall():
 
     agent = train("Taxi", steps=2048, wrappers=[Strict], envs=2)
     assert ss.evaluate(agent, episodes=2).mean >= -200  # a wrong pick-up would cost 10
+
+
+class Middle(gym.Env):
+    observation_space, action_space = gym.spaces.Discrete(1), gym.spaces.Discrete(3)
+    info = {}
+
+    def reset(self, *, seed=None, options=None):
+        return 0, dict(self.info)
+
+    def step(self, action):
+        assert action == 1
+        return 0, 0.0, False, False, dict(self.info)
+
+
+class MaskedAround(gym.vector.VectorWrapper):
+    def action_masks(self):
+        return np.tile([False, True, False], (self.num_envs, 1))
+
+
+ByPluralKey = type("ByPluralKey", (Middle,), {"info": {"action_masks": np.array([0, 1, 0])}})
+ByAttribute = type("ByAttribute", (Middle,), {"action_masks": np.array([0, 1, 0])})
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        ByPluralKey,
+        ByAttribute,
+        lambda: gym.vector.SyncVectorEnv([ByPluralKey] * 2),
+        lambda: gym.vector.SyncVectorEnv([ByAttribute] * 2),
+        lambda: gym.vector.VectorWrapper(MaskedAround(gym.vector.SyncVectorEnv([Middle] * 2))),
+    ],
+)
+def test_a_mask_is_found_wherever_it_is_offered(make):
+    assert train(make, steps=64, envs=2).steps == 64
+
+
+def test_a_vector_of_which_some_copies_have_masks_is_refused():
+    with pytest.raises(ss.EnvError, match="some of its copies only"):
+        train(gym.vector.SyncVectorEnv([Middle, ByAttribute]), steps=64)

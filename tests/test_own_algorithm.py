@@ -56,7 +56,11 @@ def algorithm_with(**methods):
     return Mine()
 
 
-@pytest.mark.parametrize("settings", [{}, {"memory": "lstm"}, {"network": networks.mlp}], ids=lambda settings: ",".join(settings))
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"memory": "lstm"}, {"network": networks.mlp}],
+    ids=lambda settings: ",".join(settings),
+)
 def test_a_stopped_run_goes_on_bit_for_bit_with_all_that_the_learner_keeps(settings):
     run = partial(train, worlds.Drift, Hoarding(rate=0.02), steps=576, envs=4, **settings)
     expected, network = weights(run()), settings.get("network")
@@ -145,3 +149,40 @@ def test_an_attribute_that_cannot_be_saved_gets_one_notice(caplog):
     )
     train("CartPole-v1", algo, steps=16, out="run")
     assert caplog.text.count("MineLearner.box is not saved") == 1
+
+
+@pytest.mark.parametrize("name", ["values", "updates", "policy"])
+@pytest.mark.parametrize("method", ["set_up", "update"])
+def test_a_name_that_the_base_class_uses_is_refused(name, method):
+    methods = {"update": lambda *_: None, method: lambda self, *_: setattr(self, name, 77)}
+    with pytest.raises(ss.InputError, match=f"sets self.{name},"):
+        train(worlds.Steady, algorithm_with(**methods), steps=32)
+
+
+def test_a_minibatch_has_the_segments_and_the_policy_of_its_rows():
+    seen = []
+
+    def update(self, batch):
+        rows = [8, 9, 10, 11, 3]  # episodes last 10 steps, and the observation counts them
+        part = batch[torch.tensor(rows)]
+        torch.testing.assert_close(self.policy.log_prob(part), self.policy.log_prob(batch)[rows])
+        seen.extend([part, batch, self.policy.shaped(part.observations)])
+
+    env = worlds.Steady(terminates=True, counter=True)
+    train(env, algorithm_with(update=update), steps=32, memory="gru")
+    part, batch, shaped = seen
+    assert part.lengths.tolist() == [2, 2, 1]
+    assert part.terminated.tolist() == [True, False, False]
+    assert part.starts_episode.tolist() == [False, True, False]
+    np.testing.assert_array_equal(part.last_observations[1:], batch.observations[[12, 4]])
+    assert shaped.shape == (5, 11)
+
+
+def test_a_learner_can_take_trust_region_steps():
+    def update(self, batch):
+        returns = batch.returns(0.9)
+        step = self.trust_region_step(batch, returns - returns.mean(), ss.maths.TrustRegion(0.02))
+        return {"kl": step.kl, "measured": self.policy.kl(batch).mean()}
+
+    _, rows = train_with_rows("CartPole-v1", algorithm_with(update=update), steps=4096)
+    assert all(0.005 < row["measured"] <= 0.0201 for row in rows)

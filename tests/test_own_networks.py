@@ -110,7 +110,7 @@ def test_a_whole_policy_learns_the_best_action_in_the_environments_units(name):
 
 
 @pytest.mark.parametrize(
-    "algo", [ss.TRPO(max_kl=0.2), ss.PPO(learning_rate=0.02)], ids=["trpo", "ppo"]
+    "algo", [ss.TRPO(max_kl=0.2), ss.PPO(learning_rate=0.1)], ids=["trpo", "ppo"]
 )
 @pytest.mark.parametrize(
     ("space", "best", "finish"),
@@ -248,3 +248,51 @@ def mixture(mean, free):
 def test_a_network_that_cannot_work_is_refused_with_the_cause(network, settings, words):
     with pytest.raises(ss.InputError, match=words):
         ss.Agent(ss.TRPO(**settings), SEEN, BOX, network=network)
+
+
+def test_changes_to_the_agents_module_reach_its_actions_and_its_mode_does_not():
+    def network(_):
+        return nn.Sequential(nn.Dropout(0.5), nn.Linear(3, 2))
+
+    settings = ss.TRPO(network_output="actions", batch_size=8)
+    agent = ss.Agent(settings, SEEN, BOX, network=network)
+    agent.predict([0, 0, 0])
+    agent.network.train()[1].bias.data.fill_(8.0)
+    np.testing.assert_allclose(agent.predict([0, 0, 0]), 8)
+    assert agent.distribution([[1, 1, 1]] * 20).mean.std(0).max() < 1e-6
+    agent.network[1].bias.requires_grad_(False)
+    with pytest.raises(ss.InputError, match="frozen, unfrozen or added"):
+        agent.distribution([[1, 1, 1]])
+
+
+@pytest.mark.parametrize(
+    ("network", "message"),
+    [
+        (lambda _: nn.Sequential(nn.Linear(3, 4), nn.Hardsigmoid()), "no second derivative"),
+        (lambda _: Whole(lambda x, _: td.Categorical(logits=x.detach())), "no gradient"),
+        (lambda _: Whole(lambda x, _: td.Categorical(logits=x.squeeze())), "a batch of 1 "),
+    ],
+)
+def test_a_network_that_would_fail_later_is_refused_at_once(network, message):
+    with pytest.raises(ss.InputError, match=message):
+        ss.Agent(ss.TRPO(), SEEN, Discrete(2), network=network)
+
+
+def test_a_beta_with_peaks_at_both_ends_predicts_its_mean():
+    network = Whole(lambda x, y: td.Beta(0 * x + 0.1, 0 * y + 0.9))
+    agent = ss.Agent(ss.TRPO(), SEEN, BOX, network=network)
+    np.testing.assert_allclose(agent.predict([0, 0, 0]), 2 + 0.1 * 8, rtol=1e-5)
+
+
+def test_the_callers_torch_modes_do_not_stop_learning():
+    torch.set_default_dtype(torch.float64)
+    try:
+        agent = ss.Agent(ss.TRPO(memory="gru", batch_size=8), SEEN, BOX)
+        agent.predict(torch.zeros(3, requires_grad=True))
+        with torch.inference_mode():
+            for step in range(8):
+                agent.act([0, 0, 0])
+                row = agent.observe(step, [0, 0, 0], False, False)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert row["accepted"]

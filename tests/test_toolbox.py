@@ -89,3 +89,21 @@ def test_mistakes_that_would_pass_silently_are_named(problem):
     ):
         with pytest.raises(ss.InputError, match=words):
             maths.trpo_update(*arguments)
+
+
+def test_whole_number_values_give_fractional_advantages():
+    zeros = torch.tensor([0, 0])
+    assert maths.gae(torch.tensor([0.5, 0.5]), zeros, zeros, zeros, zeros, 1, 1).tolist() == [
+        1,
+        0.5,
+    ]
+
+
+def test_an_update_takes_arrays_and_checks_its_region():
+    logits = torch.zeros(2, requires_grad=True)
+    arguments = lambda: torch.distributions.Categorical(logits=logits.expand(2, 2)), [logits]
+    data = np.array([0, 1]), np.array([1.0, -1.0])
+    assert maths.trpo_update(*arguments, *data).accepted
+    for region in (0.01, maths.TrustRegion(max_kl=-1)):
+        with pytest.raises(ss.InputError, match="max_kl"):
+            maths.trpo_update(*arguments, *data, region)

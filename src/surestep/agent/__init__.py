@@ -16,7 +16,7 @@ from surestep.envs.contract import as_reward
 from surestep.errors import InputError, as_path, brief
 from surestep.machine import one_thread
 from surestep.maths.arrays import to_numpy
-from surestep.nets.devices import present_device
+from surestep.nets.devices import present_device, with_autograd
 from surestep.nets.workshop import Workshop
 from surestep.rollout.actor import Actor, Present
 from surestep.rollout.batch import Batch
@@ -58,9 +58,10 @@ class Agent:
         self.network_name = None if network is None else written(checked.network)
         refuse_if_too_large(self.algorithm, self.spaces, batch_size=0)
         workshop = Workshop(self.seed, self.fast, self.device, arguments.network_maker(network))
-        with one_thread():
+        with one_thread(), with_autograd():
             self.learner = learner_class(algorithm)(self.algorithm, self.spaces, workshop)
         self._own_modules = workshop.made
+        self._trainable = self._trainable_now()
         self.steps = self.episodes = 0
         # Where it was trained, and whether a file said so: names in a file are not ours to run.
         self.env_settings = EnvSettings()
@@ -77,6 +78,7 @@ class Agent:
     @property
     def network(self) -> "nn.Module | None":
         """The policy's instance of your own module, with its present weights."""
+        self._actor = None  # the caller may be about to change them
         return self._own_modules[0] if self._own_modules else None
 
     def act(self, observation: Any, mask: Any = None, stream: Hashable = 0) -> Any:
@@ -143,6 +145,7 @@ class Agent:
             each = arguments.each_of(observations, policy.view.codec.space)
             rows = np.stack(list(map(policy.view.encode, each)))
             blocked = arguments.blocked_outputs(masks, policy.actions, len(rows))
+        self._steady_own_modules()
         states = Present(rows, policy.design.state_size).states
         parameters = policy.network.forward(policy.inputs_of(rows, states, [0], blocked))
         return torch_distribution(torch.tensor(to_numpy(parameters)), policy.actions)
@@ -156,9 +159,11 @@ class Agent:
         self, batch: Batch, submit: Submit = run_when_awaited, progress: float = 0.0
     ) -> Metrics:
         """One update. `submit` lends the learner an idle core while it lasts."""
+        self._steady_own_modules()
         self._actor, self.learner.submit, self.learner.progress = None, submit, progress
         try:
-            with np.errstate(all="ignore"):  # the step itself rejects whatever is not finite
+            # The step itself rejects whatever is not finite.
+            with np.errstate(all="ignore"), with_autograd():
                 metrics = self.learner.learn(batch)
         finally:
             self.learner.submit = run_when_awaited
@@ -201,6 +206,19 @@ class Agent:
         agent.episodes = int(facts.get("episodes", 0))
         agent.env_settings, agent.env_is_trusted = EnvSettings(**facts["environment"]), False
         return agent
+
+    def _trainable_now(self) -> list[bool]:
+        return [each.requires_grad for module in self._own_modules for each in module.parameters()]
+
+    def _steady_own_modules(self) -> None:
+        """The user holds them too."""
+        for module in self._own_modules:
+            module.eval()
+        if self._trainable_now() != self._trainable:
+            raise InputError(
+                "A parameter of the network was frozen, unfrozen or added. Which ones learn is "
+                "fixed when an agent is made: make another, with init= to keep the weights."
+            )
 
     def _present(self, observation: Any, mask: Any, stream: Hashable, encode: Any) -> Present:
         arguments.check_stream(stream)

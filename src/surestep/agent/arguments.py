@@ -60,7 +60,10 @@ def each_of(observations: Any, space: gym.Space) -> list[Any]:
         if all(map(np.iterable, parts)) and len(set(map(len, parts))) == 1:
             rows = (dict(zip(paths, row, strict=True)) for row in zip(*parts, strict=True))
             observations = [assemble(space, row) for row in rows]
-    if isinstance(observations, Mapping) or not np.iterable(observations):
+    is_single = bool(space.shape) and getattr(observations, "shape", None) == space.shape
+    if isinstance(observations, list | tuple) and space.shape:
+        is_single = all(map(np.isscalar, observations))
+    if isinstance(observations, Mapping) or is_single or not np.iterable(observations):
         observations = []
     if not (each := list(observations)):
         raise InputError("distribution takes a batch of observations, such as a list of them.")

@@ -22,6 +22,7 @@ from surestep.spaces import Spaces
 
 class ActorCriticLearner(BaseLearner):
     settings: ActorCritic
+    needs_second_derivative = False
 
     def __init__(self, settings: ActorCritic, spaces: Spaces, workshop: Workshop) -> None:
         super().__init__(settings, spaces, workshop)
@@ -29,6 +30,8 @@ class ActorCriticLearner(BaseLearner):
         self.reward_scale = RewardScale(settings.gamma, settings.normalize_rewards)
         if settings.critic_only:
             self.normalizers.append(self.critic.normalizer)
+        if workshop.made:
+            self.policy.try_derivatives(self.needs_second_derivative)
 
     @abstractmethod
     def improve_policy(self, batch: Batch, advantages: np.ndarray) -> Metrics: ...

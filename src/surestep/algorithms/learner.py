@@ -46,11 +46,14 @@ class BaseLearner(ABC):
 
     def learn(self, batch: Batch) -> Metrics:
         metrics = self.update(batch)
-        # Last, so that the whole update saw the statistics that the rollout saw.
+        self.finish_update(batch)
+        return metrics
+
+    def finish_update(self, batch: Batch) -> None:
+        """The statistics move last, so that the whole update saw those that the rollout saw."""
         for normalizer in self.normalizers:
             normalizer.update(batch.observations)
         self.updates += 1
-        return metrics
 
     def steps_wanted(self) -> int:
         """The size of the next batch."""

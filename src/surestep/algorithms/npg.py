@@ -16,6 +16,7 @@ MIN_FISHER_ROWS = 512
 
 class NPGLearner(ActorCriticLearner):
     settings: NaturalGradient
+    needs_second_derivative = True
 
     def improve_policy(self, batch: Batch, advantages: np.ndarray) -> Metrics:
         settings, inputs = self.settings, self.policy.inputs(batch)

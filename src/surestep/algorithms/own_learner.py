@@ -9,7 +9,11 @@ import torch
 
 from surestep.algorithms.attributes import Attributes
 from surestep.algorithms.learner import BaseLearner, Metrics, Stateful
+from surestep.algorithms.surrogate import PolicySurrogate
 from surestep.errors import InputError, SurestepError, brief
+from surestep.maths.arrays import on_host
+from surestep.maths.torch_policy import checked_region
+from surestep.maths.trust_region import Step, TrustRegion, trust_region_step
 from surestep.nets.workshop import Workshop
 from surestep.rollout.batch import Batch
 from surestep.seeds import Purpose, draw_reset_seed, random_stream
@@ -26,16 +30,30 @@ class Learner(BaseLearner):
         super().__init__(settings, spaces, replace(workshop, needs_torch=True))
         self.device = torch.device(workshop.device)
         self._attributes = Attributes(self, (*vars(self), "_attributes", *vars(BaseLearner)))
-        with self._seeded(Purpose.CRITIC_WEIGHTS):
+        with self._seeded(Purpose.CRITIC_WEIGHTS), self._names_kept():
             self.set_up()
 
     def set_up(self) -> None:
         """Called once, when `self.settings`, `self.policy` and `self.device` exist."""
 
+    def trust_region_step(
+        self, batch: Batch, advantages: Any, region: TrustRegion | None = None
+    ) -> Step:
+        """Move the policy by one TRPO step, or leave it as it was."""
+        weights = on_host(torch.as_tensor(advantages))
+        if weights.shape != (len(batch),):
+            raise InputError(f"advantages must have shape ({len(batch)},); got {weights.shape}.")
+        surrogate = PolicySurrogate(self.policy, self.policy.inputs(batch), batch, weights)
+        network = self.policy.network
+        step = trust_region_step(surrogate, network.parameters(), checked_region(region))
+        network.set_parameters(step.parameters)
+        return step
+
     def learn(self, batch: Batch) -> Metrics:
         before = self.policy.network.parameters()
-        with self._seeded(Purpose.MINIBATCHES), torch.enable_grad():
-            metrics: Any = super().learn(batch)
+        with self._seeded(Purpose.MINIBATCHES), torch.enable_grad(), self._names_kept():
+            metrics: Any = self.update(batch)
+        self.finish_update(batch)
         if not self.policy.network.parameters().isfinite().all():
             self.policy.network.set_parameters(before)
             raise SurestepError(
@@ -53,6 +71,19 @@ class Learner(BaseLearner):
 
     def parts(self) -> dict[str, Stateful]:
         return {**super().parts(), "attributes": self._attributes}
+
+    @contextmanager
+    def _names_kept(self) -> Iterator[None]:
+        """What a user puts under one of surestep's names would not be saved."""
+        ours = {"settings", "seed", "policy", "normalizers", *dir(Learner)}
+        before = {name: vars(self).get(name) for name in ours if not name.startswith("_")}
+        yield
+        for name, value in before.items():
+            if vars(self).get(name) is not value:
+                raise InputError(
+                    f"{type(self).__name__} sets self.{name}, which surestep.Learner uses itself. "
+                    "Choose another name."
+                )
 
     @contextmanager
     def _seeded(self, purpose: Purpose) -> Iterator[None]:

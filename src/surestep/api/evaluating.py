@@ -47,7 +47,9 @@ def evaluate(
     recipe = _recipe(agent, pick(EnvSettings, given))
     match = Match(agent.actor(), range(options.episodes), options.seed, options.stochastic)
     if options.workers == 1:
-        played = _play_here(agent, recipe, match, options.render, Path(video) if video else None)
+        with recipe.reserved():
+            path = Path(video) if video else None
+            played = _play_here(agent, recipe, match, options.render, path)
     elif options.render or video or recipe.is_instance:
         raise InputError("Rendering, a video, or a ready-made environment needs workers = 1.")
     else:

@@ -39,10 +39,16 @@ class Origin:
     def network_settings(self) -> dict[str, Any]:
         with damaged_if_unusable(self.path):
             stored = pick(Algorithm, self.archive.facts["settings"])
-        return {name: getattr(stored, name) for name in NETWORK_SETTINGS}
+        return {name: getattr(stored, name) for name in (*NETWORK_SETTINGS, "initial_std")}
 
     def hand_over(self, agent: Agent) -> None:
-        for name, stored in self.network_settings().items():
+        """Another initial_std than the origin's sets the stds anew, where they are parameters."""
+        kept_settings, policy = self.network_settings(), agent.learner.policy.network
+        fresh_stds = policy.state()["free"]
+        resets_stds = (
+            len(fresh_stds) and kept_settings.pop("initial_std") != agent.algorithm.initial_std
+        )
+        for name, stored in kept_settings.items():
             if (wanted := getattr(agent.algorithm, name)) != stored:
                 raise InputError(
                     f"{self.path} has {name} = {stored!r}, so it cannot start a run "
@@ -57,6 +63,8 @@ class Origin:
                 if name in parts and self.archive.under(name)
             }
             saving.load_parts(kept, self.archive, is_users=agent.network is not None)
+        if resets_stds:
+            policy.load_state({**policy.state(), "free": fresh_stds})
 
     def check_spaces(self, spaces: Spaces, label: str) -> None:
         with damaged_if_unusable(self.path):

@@ -113,7 +113,7 @@ class Job:
 
     def run(self) -> Outcome:
         max_time = self.plan.operation.max_time
-        with Stopper(max_time) as stopper, ExitStack() as stack:
+        with self.recipe.reserved(), Stopper(max_time) as stopper, ExitStack() as stack:
             try:
                 with stopper.interruptible(by_time_limit=(max_time or 0) >= SHORT_JOB_SECONDS):
                     sampler, agent, state = self._start(stack)

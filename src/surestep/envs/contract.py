@@ -40,13 +40,25 @@ def has_time_limit(env: Any) -> bool:
 
 
 def mask_method(env: gym.Env) -> Callable[[], Any] | None:
-    method = env.get_wrapper_attr("action_masks") if env.has_wrapper_attr("action_masks") else None
-    return method if callable(method) else None
+    if not env.has_wrapper_attr("action_masks"):
+        return None
+    return lambda: called(env.get_wrapper_attr("action_masks"))
+
+
+def called(method: Any) -> Any:
+    """It may be a property."""
+    return method() if callable(method) else method
+
+
+def mask_key(info: Any) -> str | None:
+    if info and "action_mask" in info:
+        return "action_mask"
+    return "action_masks" if info and "action_masks" in info else None
 
 
 def mask_of(info: Any, method: Callable[[], Any] | None) -> Any:
-    if info and "action_mask" in info:
-        return info["action_mask"]
+    if key := mask_key(info):
+        return info[key]
     return method() if method else None
 
 

@@ -30,6 +30,7 @@ from surestep.settings.run import EnvSettings
 from surestep.user_code import anchored, load_callable, load_module
 
 _ENVS = gym.Env, gym.vector.VectorEnv
+_reserved: set[int] = set()  # the ids of users' instances that are in the middle of a run
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,24 @@ class EnvRecipe:
     @property
     def label(self) -> str:
         return label_of(self.settings.env)
+
+    @contextmanager
+    def reserved(self) -> Iterator[None]:
+        """Stepping a user's instance from a callback would derail the episodes that train."""
+        if not self.is_instance:
+            yield
+            return
+        key = id(self.settings.env.unwrapped)
+        if key in _reserved:
+            raise InputError(
+                f"This instance of {self.label} is in the middle of training. Pass another one, "
+                "or train on a function that makes it."
+            )
+        _reserved.add(key)
+        try:
+            yield
+        finally:
+            _reserved.discard(key)
 
     def make(self, **extra_args: Any) -> Any:
         """One environment, or a VectorEnv if that is what the user gave."""

@@ -61,9 +61,7 @@ class VectorDriver:
         observations, info = contract.reset(self.env, None if self._pool_config else seed // 2)
         self._resets_next[:] = False
         if self.spaces.actions.options:
-            self._ask_for_masks = getattr(self._core, "action_masks", None)
-            if self._has_copies and all(self._core.call("has_wrapper_attr", "action_masks")):
-                self._ask_for_masks = lambda: self._core.call("action_masks")
+            self._ask_for_masks = self._mask_source()
         self._see(observations, info, np.ones(self.size, bool))
 
     def step(self, actions: Any) -> Tick:
@@ -87,6 +85,18 @@ class VectorDriver:
             observations, reset_info = self.env.reset(options={"reset_mask": ended})
             self._see(observations, reset_info, ended)
         return Tick(fillers, rewards, terminated, truncated, last, info)
+
+    def _mask_source(self) -> Any:
+        """The outermost `action_masks`: a vector wrapper's, the core's, or the copies'."""
+        layer = self.env
+        while isinstance(layer, gym.vector.VectorWrapper) and not hasattr(layer, "action_masks"):
+            layer = layer.env
+        if hasattr(layer, "action_masks"):
+            return lambda: contract.called(layer.action_masks)
+        have_it = self._core.call("has_wrapper_attr", "action_masks") if self._has_copies else ()
+        if any(have_it) and not all(have_it):
+            raise BadValue("action_masks() from some of its copies only; all or none must have it,")
+        return (lambda: self._core.call("action_masks")) if any(have_it) else None
 
     def _step(self, actions: Any) -> Any:
         core = self._core
@@ -112,9 +122,9 @@ class VectorDriver:
         if len(each) != self.size:
             raise BadValue(f"{len(each)} observations for {self.size} copies")
         self.observations = each
-        if self.spaces.actions.options and "action_mask" in info:
+        if self.spaces.actions.options and (key := contract.mask_key(info)):
             for index in np.flatnonzero(renewed):
-                self.masks[index] = info_of(info, index, ("action_mask",)).get("action_mask")
+                self.masks[index] = info_of(info, index, (key,)).get(key)
         elif self._ask_for_masks:
             self.masks = list(self._ask_for_masks())
         else:

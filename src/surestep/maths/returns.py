@@ -61,7 +61,9 @@ def gae(
     reward, value, next_value, ends, cuts = arrays
     errors = reward + gamma * np.where(ends, 0.0, next_value) - value
     advantages = discounted_sums(errors, gamma * gae_lambda * ~np.logical_or(ends, cuts))
-    return values.new_tensor(advantages) if hasattr(values, "new_tensor") else advantages
+    if not hasattr(values, "new_tensor"):
+        return advantages
+    return (values if values.is_floating_point() else values.float()).new_tensor(advantages)
 
 
 def standardized(advantages: np.ndarray) -> np.ndarray:

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, kl_divergence
 
-from surestep.errors import InputError
+from surestep.errors import InputError, brief
 from surestep.maths.trust_region import Step, TrustRegion, trust_region_step
+from surestep.settings.algorithms import TRPO
 
 # Gives the action distributions of a fixed batch of states, from the present parameters.
 PolicyFunction = Callable[[], Distribution]
@@ -64,13 +65,22 @@ def trpo_update(
     """
     tensors = _trainable(parameters)
     start = flatten(tensors).detach()
-    problem = _TorchSurrogate(policy, tensors, actions, advantages)
+    region = checked_region(region)
+    actions, advantages = (torch.as_tensor(x, device=start.device) for x in (actions, advantages))
+    problem = _TorchSurrogate(policy, tensors, actions, advantages.to(start.dtype))
     step = Step(start)
     try:
-        step = trust_region_step(problem, start, region or TrustRegion())
+        step = trust_region_step(problem, start, region)
     finally:
         assign(tensors, step.parameters)
     return step
+
+
+def checked_region(region: TrustRegion | None) -> TrustRegion:
+    if not isinstance(region, TrustRegion | None):
+        raise InputError(f"region must be such as TrustRegion(max_kl=0.01); got {brief(region)}.")
+    TRPO(**vars(region := region or TrustRegion()))  # it has the same settings, and their ranges
+    return region
 
 
 class _TorchSurrogate:

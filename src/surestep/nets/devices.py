@@ -1,6 +1,16 @@
-"""Which device a name means on this machine."""
+"""Which device a name means on this machine, and the mode that torch learns in."""
+
+import sys
+from contextlib import AbstractContextManager, nullcontext
 
 from surestep.errors import InputError
+
+
+def with_autograd() -> AbstractContextManager[object]:
+    """A user's loop may run under torch.inference_mode()."""
+    torch = sys.modules.get("torch")
+    is_off = torch is not None and torch.is_inference_mode_enabled()
+    return sys.modules["torch"].inference_mode(False) if is_off else nullcontext()
 
 
 def present_device(name: str) -> str:

@@ -66,6 +66,6 @@ def built_module(design: "Design", own: "OwnModule | None", stream: np.random.Ge
         if design.memory_size:
             memory = Memory(design.memory, shape.widths[-2], design.memory_size, stream)
         net = Net(shape, torso, memory)
-    net.extra_inputs = design.extra_inputs
+    net.float().extra_inputs = design.extra_inputs  # whatever torch's default dtype is
     net.load_state_dict({name: torch.tensor(each) for name, each in weights.items()}, strict=False)
     return net

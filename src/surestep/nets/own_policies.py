@@ -61,18 +61,20 @@ def own_policy(
         if getattr(settings, name) not in allowed:
             raise InputError(
                 f"{name} = {getattr(settings, name)!r} needs a network that returns features. "
-                "Yours is a whole policy, which decides that itself."
+                f"Yours returns {'actions' if gives_actions else 'a distribution'}."
             )
+    rows = TRIAL_ROWS
     try:
         output = own.trial_output()
         actions = default if gives_actions else _codec_for(output, default)
         free = design.first_outputs[len(design.first_outputs) - design.free * gives_actions :]
         policy = OwnPolicy(own, actions, free, design.free_is_fixed)
         with torch.no_grad():
-            policy(own.trial_inputs())
+            for rows in (TRIAL_ROWS, 1):  # squeeze() shows only on a single row
+                policy(own.trial_inputs()[:rows])
     except BadValue as error:
         raise InputError(
-            f"For {TRIAL_ROWS} observations and the action space {brief(default.space)}, "
+            f"For a batch of {rows} and the action space {brief(default.space)}, "
             f"the network returned {error}."
         ) from None
     own.check_repeatable(lambda inputs: policy(inputs)[0])

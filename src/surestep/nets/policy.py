@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from surestep.errors import InputError, summary
 from surestep.maths.arrays import Array
 from surestep.maths.distributions import MASKED
 from surestep.nets.inputs import Inputs
@@ -53,6 +54,20 @@ class Policy:
             inputs.follows[first_rows] = False
         return inputs.converted(self.network.array)
 
+    def try_derivatives(self, second: bool) -> None:
+        """Of a user's module, before a whole batch is spent on finding out."""
+        rows = np.zeros((2, self.view.whole_size), np.float32)
+        states = np.zeros((2, self.design.state_size), np.float32)
+        linear = self.network.linearize(self.inputs_of(rows, states, [0], np.zeros(0, bool)))
+        needed = "gradient"
+        try:
+            gradient = linear.vjp(linear.outputs)
+            needed = "second derivative, which TRPO and NPG need and PPO does not"
+            if second:
+                linear.jvp(gradient)
+        except RuntimeError as error:
+            raise InputError(f"The network has no {needed} ({summary(error)}).") from None
+
     # The rest is for a user's own learner, whose network is always a torch module.
 
     def parameters(self) -> list["Tensor"]:
@@ -76,6 +91,13 @@ class Policy:
     def standardized(self, observations: np.ndarray) -> "Tensor":
         """The numbers that the policy sees in rows of observations: [rows, input_size]."""
         return self.tensor(self.normalizer.read(observations)[0])
+
+    def shaped(self, observations: np.ndarray) -> Any:
+        """Rows of observations as a user's network gets them, images included."""
+        from surestep.nets.torsos import shaped_like_the_space
+
+        inputs = Inputs(*self.normalizer.read(observations)).converted(self.network.array)
+        return shaped_like_the_space(self.view.codec, inputs)
 
     @property
     def input_size(self) -> int:

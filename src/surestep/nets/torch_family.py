@@ -74,6 +74,9 @@ class TorchFamily:
             mode = distribution.mode.where(distribution.mode.isfinite(), distribution.mean)
         except NotImplementedError:
             mode = distribution.mean
+        if isinstance(base := base_of(distribution), torch.distributions.Beta):
+            peaks_at_both_ends = (base.concentration0 <= 1) & (base.concentration1 <= 1)
+            mode = base.mean.where(peaks_at_both_ends, mode)
         return mode.reshape(len(parameters), -1).numpy()
 
     def log_prob(self, parameters: Array, actions: Array) -> Array:

@@ -1,11 +1,14 @@
 """The data that a learner gets."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
+from typing import Any
 
 import numpy as np
 
 from surestep.maths.returns import generalized_advantages
+
+_PER_ROW = "observations", "states", "actions", "behaviour", "rewards"
 
 
 class Ending(IntEnum):
@@ -37,6 +40,32 @@ class Batch:
 
     def __len__(self) -> int:
         return len(self.rewards)
+
+    def __getitem__(self, rows: Any) -> "Batch":
+        """A minibatch, by a slice, indices or a mask. Each run of consecutive rows is a segment."""
+        rows = np.atleast_1d(
+            np.arange(len(self))[rows if isinstance(rows, slice) else np.asarray(rows)]
+        )
+        segments = np.searchsorted(self.last_rows, rows)
+        goes_on = (np.diff(rows, append=-1) == 1) & (np.diff(segments, append=-1) == 0)
+        ends = np.flatnonzero(~goes_on)
+        lengths, last, own = np.diff(ends, prepend=-1), rows[ends], segments[ends]
+        is_whole = last == self.last_rows[own]
+
+        def after(each_row: np.ndarray, each_segment: np.ndarray) -> np.ndarray:
+            following = each_row[np.minimum(last + 1, len(self) - 1)]
+            return np.where(is_whole[:, None], each_segment[own], following)
+
+        return replace(
+            self,
+            **{name: getattr(self, name)[rows] for name in _PER_ROW},
+            lengths=lengths,
+            endings=np.where(is_whole, self.endings[own], np.int8(Ending.CUT)),
+            last_observations=after(self.observations, self.last_observations),
+            last_states=after(self.states, self.last_states),
+            streams=self.streams[own],
+            starts_episode=self.starts_episode[own] & (last - lengths + 1 == self.first_rows[own]),
+        )
 
     @property
     def last_rows(self) -> np.ndarray:

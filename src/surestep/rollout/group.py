@@ -110,7 +110,7 @@ class EnvGroup:
                     write(observation, copy.row)
                     if terminated or truncated:
                         self._end_episode(copy, grid, column, terminated, info, report)
-                    elif has_choices and (copy.is_masked or (info and "action_mask" in info)):
+                    elif has_choices and (copy.is_masked or (info and contract.mask_key(info))):
                         self._read_mask(copy, info)
                 except USER_ERRORS as error:
                     self._recover(error, copy, grid, order, column, report)

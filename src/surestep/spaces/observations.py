@@ -12,6 +12,7 @@ import gymnasium as gym
 import numpy as np
 
 from surestep.errors import InputError, brief, nearest
+from surestep.maths.arrays import to_numpy
 from surestep.spaces.choices import Choices
 from surestep.spaces.pictures import Picture
 from surestep.spaces.tree import (
@@ -43,7 +44,7 @@ class Leaf:
 
     def _flat(self, value: Any) -> np.ndarray:
         try:
-            array = np.asarray(value)
+            array = to_numpy(value) if hasattr(value, "detach") else np.asarray(value)
         except (TypeError, ValueError):
             array = np.asarray(None)
         if array.dtype.kind not in "biuf":
@@ -162,7 +163,7 @@ class View:
         for key in set(hidden_keys) - set(known):
             hint = nearest(key, known) or f" The space is {brief(whole.space, 200)}."
             raise InputError(f"critic_only names {brief(key)}, which is no observation key.{hint}")
-        self.codec, self._whole_size = whole, whole.size
+        self.codec, self.whole_size = whole, whole.size
         self._columns: np.ndarray | None = None
         if hidden_keys:
             space = without(whole.space, hidden_keys)
@@ -179,6 +180,6 @@ class View:
         """A whole row, with 0 for the hidden keys: the observation need not have them."""
         if self._columns is None:
             return self.codec.encode(observation)
-        row = np.zeros(self._whole_size, np.float32)
+        row = np.zeros(self.whole_size, np.float32)
         row[self._columns] = self.codec.encode(observation)
         return row
