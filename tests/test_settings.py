@@ -1,8 +1,10 @@
+
 """What people type."""
 
 import tomllib
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 
@@ -153,3 +155,10 @@ def test_settings_are_frozen_and_take_numpy_numbers():
         settings.gamma = 0.5
     with pytest.raises(ss.SurestepError, match=r"Did you mean max_kl\?"):
         ss.TRPO(maxkl=1)
+
+
+@pytest.mark.parametrize(("size", "std"), [(1, 1), (3, 1), (4, 0.75), (6, 0.5), (17, 0.5)])
+def test_the_first_std_is_wider_for_fewer_dimensions(size, std):
+    box = gym.spaces.Box(-1, 1, (size,))
+    stds = ss.Agent(ss.PPO(), box, box).distribution([[0] * size]).stddev
+    assert stds[0].tolist() == pytest.approx([std] * size)

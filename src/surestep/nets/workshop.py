@@ -44,7 +44,7 @@ class Design:
         return cls(
             observations,
             settings.hidden,
-            actions.first_parameters(settings.initial_std),
+            actions.first_parameters(settings.initial_std or 1.0),
             Purpose.POLICY_WEIGHTS,
             LAST_LAYER_GAIN,
             free=actions.box_size * has_free_stds,

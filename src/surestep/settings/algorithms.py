@@ -65,8 +65,10 @@ class Algorithm(Settings):
         "A Gaussian's std: one parameter per dimension, an output of the network, or constant.",
         "learned|state_dependent|fixed",
     )
-    initial_std: Annotated[Number, within(1e-6, 100)] = setting(
-        0.5, "A continuous action's first std, as a share of half its range."
+    initial_std: Annotated[Number, within(1e-6, 100)] | None = setting(
+        None,
+        "A continuous action's first std, as a share of half its range. Default: for gaussian, "
+        "3 over the number of dimensions, from 0.5 to 1; otherwise 0.5.",
     )
     network_output: Annotated[Literal["features", "actions"], AnyCase] = setting(
         "features",
@@ -88,7 +90,11 @@ class Algorithm(Settings):
 
     def resolved(self, action_size: int) -> Self:
         """These settings, with the defaults that depend on the spaces filled in."""
-        return self
+        if self.initial_std is not None:
+            return self
+        # Wide noise gets few joints out of a local optimum, and only makes many of them flail.
+        std = min(max(3 / action_size, 0.5), 1.0) if self.distribution == "gaussian" else 0.5
+        return self.replace(initial_std=std)
 
 
 class ActorCritic(Algorithm):
@@ -124,7 +130,8 @@ class NaturalGradient(ActorCritic):
     )
 
     def resolved(self, action_size: int) -> Self:
-        return self.replace(max_kl=self.max_kl or max(0.01, action_size / 200))
+        max_kl = self.max_kl or max(0.01, action_size / 200)
+        return super().resolved(action_size).replace(max_kl=max_kl)
 
 
 class TRPO(NaturalGradient):
