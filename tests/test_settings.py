@@ -1,4 +1,3 @@
-
 """What people type."""
 
 import tomllib
