@@ -84,7 +84,9 @@ def test_a_known_optimum_is_learned(algo, space, best, settings):
     env = Bandit(
         space, lambda _, a: -abs(flatten(space, a) - target).sum(), look=lambda: np.zeros(2)
     )
-    agent = train(env, algo, steps=4000, batch_size=160, hidden=8, **settings)
+    agent = train(
+        env, algo, steps=4000, batch_size=160, hidden=8, **{"initial_std": 0.5, **settings}
+    )
     np.testing.assert_allclose(flatten(space, agent.predict([0, 0])), target, atol=0.25)
 
 
@@ -138,7 +140,7 @@ def test_channels_first_and_last_are_the_same_picture():
 def test_each_kind_of_std_moves_as_it_says(fast):
     def stds(std):
         env = Bandit(Box(-2, 2, (1,)), lambda _, action: -abs(action[0]))
-        agent = train(env, steps=1024, batch_size=256, std=std, fast=fast)
+        agent = train(env, steps=1024, batch_size=256, std=std, initial_std=0.5, fast=fast)
         return agent.distribution([[-1, -1], [1, 1]]).stddev.ravel().tolist()
 
     fixed, learned, by_state = map(stds, ("fixed", "learned", "state_dependent"))
@@ -164,7 +166,7 @@ def test_a_bounded_distribution_refuses_a_box_without_bounds(distribution):
 
 def test_a_joint_distribution_is_its_parts_in_the_order_of_the_space():
     space = Tuple([Box(0, 10, (2,)), Discrete(4)])
-    policy = ss.Agent(ss.TRPO(), Box(-1, 1, (1,)), space).distribution([[0]])
+    policy = ss.Agent(ss.TRPO(initial_std=0.5), Box(-1, 1, (1,)), space).distribution([[0]])
     expected = torch.distributions.Normal(5, 2.5).log_prob(torch.tensor([4, 9])).sum() - np.log(4)
     assert policy.log_prob(torch.tensor([[4.0, 9, 3]])).item() == pytest.approx(expected.item())
     assert policy.parts[1].probs.tolist() == [[0.25] * 4]

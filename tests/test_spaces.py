@@ -79,8 +79,10 @@ def test_observations_are_standardised_whatever_their_unit(unit, offset):
     assert [agent.predict([offset + sign * unit / 2]) for sign in (-1, 1)] == [0, 1]
 
 
-def test_the_first_std_is_half_of_the_half_range():
-    policy = ss.Agent(ss.TRPO(), Box(-1, 1, (2,)), Box(0, 1000, (1,))).distribution([[0, 0]])
+def test_the_first_std_is_a_share_of_the_half_range():
+    policy = ss.Agent(ss.TRPO(initial_std=0.5), Box(-1, 1, (2,)), Box(0, 1000, (1,))).distribution(
+        [[0, 0]]
+    )
     assert (policy.mean.item(), policy.stddev.item()) == pytest.approx((500, 250))
 
 

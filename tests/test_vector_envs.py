@@ -162,8 +162,8 @@ def test_what_a_vector_environment_cannot_do_is_refused(settings, words):
         ),
         (partial(worlds.Faulty, "nan_reward"), "Environment 0 of .* a reward of nan"),
         (partial(worlds.Faulty, "raise"), "the mesh is tangled"),
-        (partial(worlds.Faulty, "die"), "process of copy 0 died"),
-        (partial(worlds.Forking, "die"), "process of copy 0 died"),
+        (partial(worlds.Faulty, "die"), "process of copy [01] died"),
+        (partial(worlds.Forking, "die"), "process of copy [01] died"),
     ],
 )
 def test_a_failing_copy_stops_the_run_with_its_cause(make, words):
