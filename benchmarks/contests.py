@@ -15,6 +15,7 @@ SCRIPTS = {
     "sb3-contrib": "benchmarks.peers.sb3",
     "Tianshou": "benchmarks.peers.tianshou_trpo",
     "Stable-Baselines3": "benchmarks.peers.sb3_ppo",
+    "sb3-contrib's CNN": "benchmarks.peers.sb3_atari",
 }
 # How to run surestep at a peer's own settings for HalfCheetah.
 AS_PEER = {
@@ -56,7 +57,7 @@ def run_script(command: list[object], steps: int, seed: int) -> Result:
 def peer(peers: Path, name: str, task: str, *search_flags: str) -> Contender:
     """With its fastest layout, which is searched for once per machine."""
     command = [peers.absolute() / "bin/python", "-m", SCRIPTS[name], task]
-    found = peers / f"layout-{name}-{task}{''.join(search_flags)}.json"
+    found = peers / f"layout-{name}-{task.replace('/', '-')}{''.join(search_flags)}.json"
     if not found.exists():
         print(f"Searching for {name}'s fastest layout on {task}", file=sys.stderr)
         found.write_text(measure(*command, *search_flags).lines[-1])
@@ -93,10 +94,19 @@ def ppo(peers: Path, task: str) -> list[Contender]:
     return [at_settings_of("Stable-Baselines3", task), peer(peers, "Stable-Baselines3", task)]
 
 
+def atari(peers: Path, task: str) -> list[Contender]:
+    rival, run = (
+        peer(peers, "sb3-contrib's CNN", task),
+        partial(run_surestep, task, ["--preset", "atari"]),
+    )
+    return [Contender("surestep, `--preset atari`", run, (rival.name,)), rival]
+
+
 CONTESTS = {
     "cartpole": Contest("TRPO", "CartPole-v1", 200_000, trpo),
     "halfcheetah": Contest("TRPO", "HalfCheetah-v5", 200_000, trpo_in_more_ways),
     "hopper": Contest("TRPO", "Hopper-v5", 200_000, trpo),
     "loop": Contest("TRPO on one copy", "CartPole-v1", 60_000, own_loop),
     "ppo": Contest("PPO", "HalfCheetah-v5", 300_000, ppo),
+    "atari": Contest("TRPO", "ALE/Breakout-v5", 61_440, atari),
 }

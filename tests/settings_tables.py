@@ -1,6 +1,6 @@
 """The tables of docs/settings.md, made from the settings classes. `make format` rewrites them."""
 
-from surestep.cli.parser import algorithm_groups, described, flag_for
+from surestep.cli.parser import algorithm_groups, described, flag_for, is_switch
 from surestep.settings.run import EnvSettings, EvalSettings, Experiment, Operation
 from tests.helpers import ROOT
 
@@ -21,7 +21,7 @@ def current_page():
         lines += [f"## {title}\n", "| Setting | Flag | Meaning |", "|---|---|---|"]
         for name, field in fields.items():
             flag = flag_for(name)
-            usage = f"--[no-]{flag[2:]}" if field.annotation is bool else f"{flag} {field.title}"
+            usage = f"--[no-]{flag[2:]}" if is_switch(field) else f"{flag} {field.title}"
             cells = f"`{name}`", f"`{usage}`", described(field)
             lines.append("| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |")
         lines.append("")

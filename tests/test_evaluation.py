@@ -119,7 +119,7 @@ def test_a_video_has_a_frame_per_step_and_text_goes_to_stderr(agent, capsys):
         brightness = [frame.mean() for frame in film.iter_data()]
     assert brightness == pytest.approx(list(range(20, 201, 20)) * 2, abs=4)
     ss.evaluate(agent, worlds.Drawn, episodes=1, render=True)
-    assert capsys.readouterr().err.splitlines() == [f"tick {time}" for time in range(1, 11)]
+    assert capsys.readouterr().err.splitlines() == [f"tick {time}" for time in range(11)]
     with pytest.raises(ss.InputError, match="must have render_mode rgb_array"):
         ss.evaluate(agent, worlds.Steady, video="b.mp4")
 

@@ -65,3 +65,5 @@ def test_a_base_install_trains_and_names_the_extra_for_mujoco(source, tmp_path):
     refused = call(surestep, "train", "Hopper-v5")
     message = 'surestep: Hopper-v5 needs the mujoco extra: pip install "surestep[mujoco]"\n'
     assert (refused.returncode, refused.stderr) == (2, message)
+    refused = call(surestep, "train", "ALE/Pong-v5")
+    assert refused.stderr == message.replace("Hopper", "ALE/Pong").replace("mujoco", "atari")

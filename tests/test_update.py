@@ -9,7 +9,7 @@ import torch
 from torch.distributions import kl_divergence
 
 import surestep as ss
-from surestep.algorithms.critic import CriticFit
+from surestep.algorithms.critic_fits import AdamFit
 from surestep.algorithms.reward_scale import RewardScale
 from surestep.algorithms.surrogate import PolicySurrogate
 from surestep.maths.arrays import to_numpy
@@ -97,10 +97,10 @@ def test_the_critic_fit_equals_torch_adam_on_the_mean_squared_error(fast):
             adam.step()
     network, stream = critic.network, np.random.default_rng(5)
     for _ in range(2):  # Adam's state has to carry over
-        fit = CriticFit(
+        fit = AdamFit(
             network, critic.optimizer, Inputs(network.array(inputs)), targets, 2, 16, 0.01, stream
         )
-        critic.adopt(fit())
+        fit()
     np.testing.assert_allclose(critic.network.parameters(), flat.detach(), atol=1e-5)
 
 

@@ -25,8 +25,8 @@ class Layout:
     subprocesses: bool
 
 
-# A set-up returns a function that trains and then gives the trained policy.
-SetUp = Callable[[str, int, int, Layout], Callable[[], Predictor]]
+# A set-up returns a function that trains, and then gives what is to be scored.
+SetUp = Callable[[str, int, int, Layout], Callable[[], Any]]
 
 LAYOUTS = [
     *itertools.starmap(Layout, itertools.product((1, 2), (2, 8, 16, 32, 64), (False,))),
@@ -62,7 +62,9 @@ def mean_return(predict: Predictor, task: str, episodes: int = 10) -> float:
     return total / episodes
 
 
-def main(set_up: SetUp) -> None:
+def main(
+    set_up: SetUp, layouts: list[Layout] = LAYOUTS, score: Callable[[Any, str], float] = mean_return
+) -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("task")
     parser.add_argument("--steps", type=int, default=200_000)
@@ -71,11 +73,11 @@ def main(set_up: SetUp) -> None:
     parser.add_argument("--one-env", action="store_true", help="search only the thread count")
     args = parser.parse_args()
     if args.layout is None:
-        layouts = [Layout(threads, 1, False) for threads in (1, 2)] if args.one_env else LAYOUTS
+        layouts = [Layout(threads, 1, False) for threads in (1, 2)] if args.one_env else layouts
         print(json.dumps(search_layouts(set_up, args.task, layouts)[0]))
         return
     layout = Layout(**args.layout)
     torch.set_num_threads(layout.threads)
     predict = set_up(args.task, args.steps, args.seed, layout)()
     print("trained", flush=True)  # stops the clock: evaluation is not timed
-    print(json.dumps({"mean": mean_return(predict, args.task)}))
+    print(json.dumps({"mean": score(predict, args.task)}))

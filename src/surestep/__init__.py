@@ -3,11 +3,15 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from surestep.task_ids import register_with_gymnasium
+
 __version__ = "0.1.0"
+register_with_gymnasium()
 
 if TYPE_CHECKING:
     from surestep.agent import Agent
     from surestep.algorithms.own_learner import Learner
+    from surestep.api.environments import make_env
     from surestep.api.evaluating import evaluate
     from surestep.api.training import resume, train
     from surestep.errors import EnvError, InputError, Interrupted, StorageError, SurestepError
@@ -30,6 +34,7 @@ __all__ = [
     "StorageError",
     "SurestepError",
     "evaluate",
+    "make_env",
     "resume",
     "train",
 ]
@@ -50,6 +55,7 @@ _HOMES = {
     "StorageError": "errors",
     "SurestepError": "errors",
     "evaluate": "api.evaluating",
+    "make_env": "api.environments",
     "resume": "api.training",
     "train": "api.training",
 }

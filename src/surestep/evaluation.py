@@ -3,6 +3,7 @@
 import statistics
 from dataclasses import dataclass
 
+from surestep.envs.contract import highest
 from surestep.rollout.player import EPISODE_CAP, Episode
 
 CAP_NOTICE = (
@@ -13,13 +14,17 @@ CAP_NOTICE = (
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Raw, undiscounted returns. `capped` counts the episodes that never ended."""
+    """Raw, undiscounted returns. `capped` counts the episodes that never ended.
+
+    `level` is that of the environment's curriculum, if it has one.
+    """
 
     mean: float
     std: float
     returns: list[float]
     lengths: list[int]
     capped: int
+    level: int | None = None
 
     @classmethod
     def of(cls, episodes: list[Episode]) -> "Evaluation":
@@ -30,4 +35,5 @@ class Evaluation:
             returns,
             [episode.length for episode in episodes],
             sum(episode.capped for episode in episodes),
+            highest(episode.level for episode in episodes),
         )

@@ -3,12 +3,16 @@
 import math
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any, TypeVar
+
+Result = TypeVar("Result")
 
 CGROUPS = Path("/sys/fs/cgroup")
 OWN_CGROUP = Path("/proc/self/cgroup")
+MAX_THREADS = 8  # each holds a chunk's activations
 
 
 def usable_cores() -> int:
@@ -68,6 +72,24 @@ def one_thread() -> Iterator[None]:
             torch.set_num_threads(1)
         restore.enter_context(threadpool_limits(1, user_api="blas"))
         yield
+
+
+def in_a_thread(job: Callable[[], Result]) -> Callable[[], Result]:
+    """Start a job, and return the function that awaits it."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    pool = ThreadPoolExecutor(1)
+    future = pool.submit(job)
+    pool.shutdown(wait=False)
+    return future.result
+
+
+def on_all_cores(job: Callable[[Any], Result], items: Sequence[Any]) -> list[Result]:
+    """The threads are new each time, so that they take on torch's present thread count."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(min(usable_cores(), MAX_THREADS)) as pool:
+        return list(pool.map(job, items))
 
 
 def keep_freed_memory() -> None:

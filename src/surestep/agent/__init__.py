@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Hashable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
@@ -26,6 +27,8 @@ from surestep.settings.algorithms import Algorithm
 from surestep.settings.objects import written
 from surestep.settings.run import EnvSettings, Experiment, Operation
 from surestep.spaces import Spaces
+from surestep.spaces.observations import View
+from surestep.spaces.previous import PreviousStep, in_both_observations
 from surestep.storage.archive import Archive, damaged_if_unusable
 
 if TYPE_CHECKING:
@@ -58,11 +61,20 @@ class Agent:
         self.network_name = None if network is None else written(checked.network)
         refuse_if_too_large(self.algorithm, self.spaces, batch_size=0)
         workshop = Workshop(self.seed, self.fast, self.device, arguments.network_maker(network))
+        self._view = View(self.spaces.observations, self.algorithm.critic_only)
+        self._previous = PreviousStep(self.spaces) if self.algorithm.see_previous else None
+        settings, spaces = self.algorithm, self.spaces
+        if self._previous:
+            settings = settings.replace(critic_only=in_both_observations(settings.critic_only))
+            spaces = self._previous.spaces
         with one_thread(), with_autograd():
-            self.learner = learner_class(algorithm)(self.algorithm, self.spaces, workshop)
+            self.learner = learner_class(algorithm)(settings, spaces, workshop)
+        record_size = self._previous.record_size if self._previous else 0
+        self._state_size = self.learner.policy.design.state_size + record_size
         self._own_modules = workshop.made
         self._trainable = self._trainable_now()
         self.steps = self.episodes = 0
+        self.curriculum_level: int | None = None  # the highest that training reached
         # Where it was trained, and whether a file said so: names in a file are not ours to run.
         self.env_settings = EnvSettings()
         self.env_is_trusted = True
@@ -96,13 +108,16 @@ class Agent:
         terminated: bool,
         truncated: bool,
         stream: Hashable = 0,
+        *,
+        life_lost: bool = False,
     ) -> Metrics | None:
         """Record what the stream's action led to. Learns when a batch is full, and says how."""
         arguments.check_stream(stream)
         self._streams.expect_observe(stream)
         with arguments.checked():
             outcome = as_reward(reward), self.spaces.observations.encode(next_observation)
-        self._streams.observe(stream, *outcome, *arguments.end_flags(terminated, truncated))
+        flags = arguments.end_flags(terminated, truncated, life_lost)
+        self._streams.observe(stream, *outcome, *flags)
         if self._streams.journal.steps < self.learner.steps_wanted():
             return None
         rollout = self._streams.journal.drain()
@@ -116,7 +131,7 @@ class Agent:
         self, observation: Any, mask: Any = None, stream: Hashable = 0, stochastic: bool = False
     ) -> Any:
         """The most likely action, or a sampled one. Has no effect on learning."""
-        present = self._present(observation, mask, stream, self.learner.policy.view.encode)
+        present = self._present(observation, mask, stream, self._view.encode)
         noise = self._prediction_noise if stochastic else None
         return self._streams.predict(stream, self.actor(), present, noise)
 
@@ -129,12 +144,13 @@ class Agent:
         """The expected discounted return, in the environment's own reward units."""
         present = self._present(observation, None, stream, self.spaces.observations.encode)
         self._streams.recall(stream, present)
-        return float(self.learner.values(present.observations, present.states)[0])
+        return float(self.learner.values(*self._widened(present.observations, present.states))[0])
 
     def distribution(self, observations: Any, masks: Any = None) -> "Distribution":
         """The policy at a batch of observations. One event is one whole action, before squashing.
 
-        For a policy with memory, they are the steps of one episode, from its start.
+        For a policy with memory, they are the steps of one episode, from its start. With
+        `see_previous`, that is one in which the most likely actions were taken.
         """
         import torch
 
@@ -142,17 +158,21 @@ class Agent:
 
         policy = self.learner.policy
         with arguments.checked():
-            each = arguments.each_of(observations, policy.view.codec.space)
-            rows = np.stack(list(map(policy.view.encode, each)))
+            each = arguments.each_of(observations, self._view.codec.space)
+            rows = np.stack(list(map(self._view.encode, each)))
             blocked = arguments.blocked_outputs(masks, policy.actions, len(rows))
         self._steady_own_modules()
-        states = Present(rows, policy.design.state_size).states
-        parameters = policy.network.forward(policy.inputs_of(rows, states, [0], blocked))
+        if self._previous:
+            parameters = self.actor().along(rows, blocked)
+        else:
+            states = Present(rows, self._state_size).states
+            parameters = policy.network.forward(policy.inputs_of(rows, states, [0], blocked))
         return torch_distribution(torch.tensor(to_numpy(parameters)), policy.actions)
 
     def actor(self) -> Actor:
         if self._actor is None:
-            self._actor = self.learner.policy.actor()
+            actor = self.learner.policy.actor()
+            self._actor = replace(actor, state_size=self._state_size, previous=self._previous)
         return self._actor
 
     def learn(
@@ -160,6 +180,11 @@ class Agent:
     ) -> Metrics:
         """One update. `submit` lends the learner an idle core while it lasts."""
         self._steady_own_modules()
+        if self._previous:
+            rows, states = self._widened(batch.observations, batch.states)
+            last_rows, last_states = self._widened(batch.last_observations, batch.last_states)
+            batch = replace(batch, observations=rows, states=states)
+            batch = replace(batch, last_observations=last_rows, last_states=last_states)
         self._actor, self.learner.submit, self.learner.progress = None, submit, progress
         try:
             # The step itself rejects whatever is not finite.
@@ -204,8 +229,13 @@ class Agent:
         saving.load_parts(agent.learner.parts(), archive, is_users=network is not None)
         agent.steps, agent.learner.updates = int(facts["steps"]), int(facts["updates"])
         agent.episodes = int(facts.get("episodes", 0))
+        level = facts.get("curriculum_level")
+        agent.curriculum_level = None if level is None else int(level)
         agent.env_settings, agent.env_is_trusted = EnvSettings(**facts["environment"]), False
         return agent
+
+    def _widened(self, rows: np.ndarray, states: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return self._previous.widened(rows, states) if self._previous else (rows, states)
 
     def _trainable_now(self) -> list[bool]:
         return [each.requires_grad for module in self._own_modules for each in module.parameters()]
@@ -223,6 +253,6 @@ class Agent:
     def _present(self, observation: Any, mask: Any, stream: Hashable, encode: Any) -> Present:
         arguments.check_stream(stream)
         with arguments.checked():
-            present = Present(encode(observation)[None], self.learner.policy.design.state_size)
+            present = Present(encode(observation)[None], self._state_size)
             present.set_mask(0, mask, self.spaces.actions)
         return present

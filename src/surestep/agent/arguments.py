@@ -42,14 +42,15 @@ def check_stream(stream: Any) -> None:
         raise InputError(f"stream must be a number or a name; got {brief(stream)}.") from None
 
 
-def end_flags(terminated: Any, truncated: Any) -> tuple[bool, bool]:
-    for name, flag in (("terminated", terminated), ("truncated", truncated)):
+def end_flags(terminated: Any, truncated: Any, life_lost: Any) -> tuple[bool, bool, bool]:
+    flags = ("terminated", terminated), ("truncated", truncated), ("life_lost", life_lost)
+    for name, flag in flags:
         if type(flag) is not bool and not (np.size(flag) == 1 and flag in (0, 1)):
             raise InputError(
                 f"{name} must be True or False; got {brief(flag)}. The order is "
                 "observe(reward, next_observation, terminated, truncated)."
             )
-    return bool(terminated), bool(truncated)
+    return bool(terminated), bool(truncated), bool(life_lost)
 
 
 def each_of(observations: Any, space: gym.Space) -> list[Any]:

@@ -50,6 +50,7 @@ def to_archive(agent: "Agent") -> Archive:
         "fast": agent.fast,
         "steps": agent.steps,
         "episodes": agent.episodes,
+        "curriculum_level": agent.curriculum_level,
         "updates": agent.learner.updates,
         "environment": written_settings(dict(agent.env_settings)),
     }

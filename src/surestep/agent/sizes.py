@@ -3,7 +3,6 @@
 from surestep.errors import InputError
 from surestep.machine import usable_memory
 from surestep.nets.policy import policy_design
-from surestep.nets.shapes import convolutions
 from surestep.settings.algorithms import Algorithm
 from surestep.spaces import Spaces
 
@@ -19,9 +18,9 @@ def least_parameters(algorithm: Algorithm, spaces: Spaces) -> int:
 def refuse_if_too_large(algorithm: Algorithm, spaces: Spaces, batch_size: int) -> None:
     design, codec = policy_design(algorithm, spaces)[0], spaces.observations
     shape = design.shape()
-    maps = sum(sum(convolutions(leaf.picture)[1]) for leaf in codec.leaves if leaf.picture)
     # The grid, the batch and the inputs; then the activations, their slopes and products.
-    kept = 8 * (codec.size + design.state_size) + 2 * maps
+    # Those of convolutions are left out, because chunks bound them.
+    kept = 8 * (codec.size * (3 if algorithm.see_previous else 1) + design.state_size)
     row_bytes = 4 * (kept + 5 * (sum(shape.widths[1:]) + 4 * shape.memory) + 32)
     needed = shape.size * _BYTES_PER_PARAMETER + batch_size * row_bytes
     if needed > usable_memory():

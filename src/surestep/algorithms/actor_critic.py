@@ -1,18 +1,16 @@
 """What TRPO, NPG and PPO share: generalised advantages, and a critic fitted beside the step."""
 
 from abc import abstractmethod
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from surestep.algorithms.critic import Critic, CriticFit
+from surestep.algorithms.critic import Critic, Lesson, NetworkCritic
 from surestep.algorithms.learner import BaseLearner, Metrics, Stateful
+from surestep.algorithms.linear_critic import LinearCritic
 from surestep.algorithms.reward_scale import RewardScale
 from surestep.maths.returns import explained_variance, standardized
-from surestep.nets.inputs import Inputs
-from surestep.nets.network import State
 from surestep.nets.workshop import Workshop
 from surestep.rollout.batch import Batch
 from surestep.seeds import Purpose, random_stream
@@ -26,7 +24,11 @@ class ActorCriticLearner(BaseLearner):
 
     def __init__(self, settings: ActorCritic, spaces: Spaces, workshop: Workshop) -> None:
         super().__init__(settings, spaces, workshop)
-        self.critic = Critic(settings, spaces, self.policy, workshop)
+        self.critic: Critic
+        if settings.critic == "linear":
+            self.critic = LinearCritic(settings, spaces, self.policy)
+        else:
+            self.critic = NetworkCritic(settings, spaces, self.policy, workshop)
         self.reward_scale = RewardScale(settings.gamma, settings.normalize_rewards)
         if settings.critic_only:
             self.normalizers.append(self.critic.normalizer)
@@ -37,24 +39,28 @@ class ActorCriticLearner(BaseLearner):
     def improve_policy(self, batch: Batch, advantages: np.ndarray) -> Metrics: ...
 
     def update(self, batch: Batch) -> Metrics:
+        if clip := self.settings.reward_clip:
+            batch = replace(batch, rewards=batch.rewards.clip(-clip, clip))
         self.reward_scale.update(batch)
-        inputs = self.critic.inputs(batch.observations, batch.states)
+        inputs = self.critic.inputs(batch.observations, batch.states, batch.times)
         values = self.critic.values(inputs)
         advantages, targets = self._advantages_and_targets(batch, values)
-        fitted_critic = self._start_critic_fit(inputs, targets)
+        stream = random_stream(self.seed, Purpose.MINIBATCHES, self.updates)
+        lesson = Lesson(inputs, targets, self.learning_rate, stream)
+        finish_the_fit = self.critic.start_fit(lesson, self.submit)
         metrics = self.improve_policy(batch, standardized(advantages))
-        self.critic.adopt(fitted_critic())
+        finish_the_fit()
         explained = explained_variance(values, targets)
         return {**metrics, "explained_variance": explained, "batch_size": len(batch)}
 
     def values(self, observations: np.ndarray, states: np.ndarray) -> np.ndarray:
-        return self.critic.values(self.critic.inputs(observations, states)) * self.reward_scale.unit
+        inputs = self.critic.inputs(observations, states, np.zeros(len(states)))
+        return self.critic.values(inputs) * self.reward_scale.unit
 
     def parts(self) -> dict[str, Stateful]:
         parts = {
             **super().parts(),
-            "critic": self.critic.network,
-            "critic_optimizer": self.critic.optimizer,
+            **self.critic.parts(),
             "reward_scale": self.reward_scale,
         }
         if self.settings.critic_only:
@@ -66,31 +72,20 @@ class ActorCriticLearner(BaseLearner):
         settings = self.settings
         return self.scheduled(settings.learning_rate, settings.final_learning_rate_fraction)
 
+    @property
+    def entropy_bonus(self) -> float:
+        has_ended = self.progress >= (self.settings.entropy_until or 1)
+        return 0.0 if has_ended else self.settings.entropy_bonus
+
     def _advantages_and_targets(
         self, batch: Batch, values: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         settings = self.settings
-        last_values = self.critic.values(
-            self.critic.inputs(batch.last_observations, batch.last_states)
-        )
+        last = batch.last_observations, batch.last_states, batch.times[batch.last_rows] + 1
+        last_values = self.critic.values(self.critic.inputs(*last))
         scaled = replace(batch, rewards=batch.rewards / self.reward_scale.unit)
         estimate = partial(scaled.advantages, values, last_values, settings.gamma)
         advantages = estimate(settings.gae_lambda)
         if settings.value_target == "lambda":
             return advantages, values + advantages
         return advantages, values + estimate(1.0 if settings.value_target == "monte_carlo" else 0.0)
-
-    def _start_critic_fit(
-        self, inputs: Inputs, targets: np.ndarray
-    ) -> Callable[[], tuple[State, State]]:
-        fit = CriticFit(
-            self.critic.network,
-            self.critic.optimizer,
-            inputs,
-            targets,
-            self.settings.critic_epochs,
-            self.settings.critic_minibatch,
-            self.learning_rate,
-            random_stream(self.seed, Purpose.MINIBATCHES, self.updates),
-        )
-        return self.submit(fit) if self.critic.network.is_portable else fit

@@ -3,29 +3,53 @@
 import numpy as np
 
 from surestep.algorithms.actor_critic import ActorCriticLearner
-from surestep.algorithms.learner import Metrics
+from surestep.algorithms.learner import Metrics, Stateful
+from surestep.algorithms.step_rules import STEP_RULES
 from surestep.algorithms.surrogate import PolicySurrogate
 from surestep.maths.trust_region import Step, TrustRegion, trust_region_step
 from surestep.nets.inputs import Inputs
+from surestep.nets.workshop import Workshop
 from surestep.rollout.batch import Batch
 from surestep.seeds import Purpose, random_stream
 from surestep.settings.algorithms import NaturalGradient
+from surestep.spaces import Spaces
 
 MIN_FISHER_ROWS = 512
+SHORT_BATCH = 0.1
 
 
 class NPGLearner(ActorCriticLearner):
     settings: NaturalGradient
     needs_second_derivative = True
 
+    def __init__(self, settings: NaturalGradient, spaces: Spaces, workshop: Workshop) -> None:
+        super().__init__(settings, spaces, workshop)
+        self.rule = STEP_RULES[settings.step_rule](settings)
+
+    def steps_wanted(self) -> int:
+        return self.rule.batch_size
+
+    def parts(self) -> dict[str, Stateful]:
+        adapts = self.settings.step_rule != "none"
+        return {**super().parts(), **({"step_rule": self.rule} if adapts else {})}
+
     def improve_policy(self, batch: Batch, advantages: np.ndarray) -> Metrics:
         settings, inputs = self.settings, self.policy.inputs(batch)
-        assert settings.max_kl is not None  # the agent has resolved it
-        max_kl = self.scheduled(settings.max_kl, settings.final_kl_fraction)
+        final_fraction = settings.final_kl_fraction if self.rule.follows_schedule else 1.0
+        max_kl = self.scheduled(self.rule.max_kl, final_fraction)
+        if self.updates and len(batch) < self.rule.batch_size * SHORT_BATCH:
+            # A run's remainder, or what failures left. A full step on it would follow its noise.
+            max_kl *= len(batch) / self.rule.batch_size
         surrogate = PolicySurrogate(
-            self.policy, inputs, batch, advantages, self._fisher_rows(inputs)
+            self.policy,
+            inputs,
+            batch,
+            advantages,
+            self._fisher_rows(inputs),
+            self.entropy_bonus,
         )
         step = self.step(surrogate, TrustRegion(max_kl, settings.damping, settings.cg_iterations))
+        of_the_rule = self.rule.observe(batch, surrogate)  # while the surrogate still holds
         self.policy.network.set_parameters(step.parameters)
         return {
             "kl": step.kl,
@@ -35,6 +59,7 @@ class NPGLearner(ActorCriticLearner):
             "backtracks": step.backtracks,
             "improvement": step.improvement,
             "entropy": surrogate.entropy(),
+            **of_the_rule,
         }
 
     def step(self, surrogate: PolicySurrogate, region: TrustRegion) -> Step:

@@ -58,7 +58,7 @@ class PPOLearner(ActorCriticLearner):
         weights = xp.where(is_clipped, 0, ratios * advantages)
         gain = weights[:, None] * family.score(outputs, actions)
         if settings.entropy_bonus:
-            gain += settings.entropy_bonus * family.entropy_gradient(outputs)
+            gain += self.entropy_bonus * family.entropy_gradient(outputs)
         return linear.vjp(gain * (-1 / len(gain)))
 
     def parts(self) -> dict[str, Stateful]:

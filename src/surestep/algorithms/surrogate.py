@@ -9,7 +9,10 @@ from surestep.rollout.batch import Batch
 
 
 class PolicySurrogate:
-    """L = mean(pi(a|s) / behaviour(a|s) * advantage), around the policy as it is now."""
+    """L = mean(pi(a|s) / behaviour(a|s) * advantage), around the policy as it is now.
+
+    With an `entropy_bonus`, that times the mean entropy is added.
+    """
 
     def __init__(
         self,
@@ -18,7 +21,9 @@ class PolicySurrogate:
         batch: Batch,
         advantages: np.ndarray,
         fisher_rows: np.ndarray | None = None,
+        entropy_bonus: float = 0.0,
     ) -> None:
+        self._entropy_bonus = entropy_bonus
         self._network, self._family, self._inputs = policy.network, policy.family, inputs
         self._linear = self._network.linearize(inputs)
         self._sampled = self._linear
@@ -34,9 +39,13 @@ class PolicySurrogate:
         self.ratios = self._ratios(self._old)
 
     def gradient(self) -> Array:
-        weights = self.ratios * self._advantages / len(self.ratios)
-        at_outputs = weights[:, None] * self._family.score(self._old, self._actions)
-        return self._linear.vjp(self._network.array(at_outputs))
+        return self._linear.vjp(self._network.array(self._gradient_at_outputs()))
+
+    def half_gradients(self) -> list[Array]:
+        """The parts of the gradient that come from the batch's first and second half."""
+        whole = self._gradient_at_outputs()
+        first = whole * (np.arange(len(whole)) < len(whole) // 2)[:, None]
+        return [self._linear.vjp(self._network.array(each)) for each in (first, whole - first)]
 
     def fisher_product(self, vector: Array) -> Array:
         """F v = J' M J v / rows, with M the distribution's own Fisher matrix."""
@@ -46,10 +55,21 @@ class PolicySurrogate:
     def measure(self, parameters: Array) -> tuple[float, float]:
         new = on_host(self._network.forward(self._inputs, parameters))
         improvement = ((self._ratios(new) - self.ratios) * self._advantages).mean()
+        if self._entropy_bonus:
+            improvement += self._entropy_bonus * (self._family.entropy(new).mean() - self.entropy())
         return float(improvement), float(self._family.kl(self._old, new).mean())
 
     def entropy(self) -> float:
         return float(self._family.entropy(self._old).mean())
+
+    def _gradient_at_outputs(self) -> np.ndarray:
+        weights = self.ratios * self._advantages / len(self.ratios)
+        gradient = weights[:, None] * self._family.score(self._old, self._actions)
+        if self._entropy_bonus:
+            gradient += (
+                self._entropy_bonus / len(weights) * self._family.entropy_gradient(self._old)
+            )
+        return gradient
 
     def _ratios(self, outputs: np.ndarray) -> np.ndarray:
         log_prob = self._family.log_prob(outputs, self._actions)

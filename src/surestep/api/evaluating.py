@@ -45,7 +45,8 @@ def evaluate(
     options = pick(EvalSettings, given)
     agent = _opened(agent, options)
     recipe = _recipe(agent, pick(EnvSettings, given))
-    match = Match(agent.actor(), range(options.episodes), options.seed, options.stochastic)
+    numbers, level = range(options.episodes), agent.curriculum_level
+    match = Match(agent.actor(), numbers, options.seed, options.stochastic, level)
     if options.workers == 1:
         with recipe.reserved():
             path = Path(video) if video else None
@@ -123,15 +124,13 @@ def _play_here(
         raise InputError("Choose one of --video and --render.")
     if video:
         viewing.check_video_path(video)
-    modes = ("rgb_array",) if video else ("human", "ansi")
+    modes = ("rgb_array",) if video else viewing.WATCHING_MODES
     env = viewing.make_rendering(recipe, modes) if video or render else recipe.make()
     with ExitStack() as stack:
         stack.callback(recipe.release, env)
         stack.enter_context(one_thread())
         _check_fit(agent, spaces_of(env, recipe.label), recipe)
         if is_vector(env):
-            if video or render:
-                raise InputError("Rendering or a video needs one environment, not a VectorEnv.")
             return play_vector(env, match, recipe.label)
         if video:
             return play(env, match, recipe.label, stack.enter_context(viewing.filming(env, video)))

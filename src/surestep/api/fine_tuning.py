@@ -6,17 +6,27 @@ from pathlib import Path
 from typing import Any
 
 from surestep.agent import Agent, saving
+from surestep.envs.atari import is_game
+from surestep.envs.recipe import EnvRecipe
 from surestep.errors import InputError, brief
 from surestep.settings.algorithms import NETWORK_SETTINGS, Algorithm
 from surestep.settings.files import read_settings_file
 from surestep.settings.objects import lost_object, refuse_if_lost
 from surestep.settings.plan import merge, pick
+from surestep.settings.run import ATARI_STANDARD, EnvSettings
 from surestep.spaces import Spaces
 from surestep.storage.archive import Archive, damaged_if_unusable
 from surestep.storage.run_folder import RunFolder
 
 # The reward scale is the unit of the critic's values.
-_KEPT_PARTS = ("policy", "normalizer", "critic", "critic_normalizer", "reward_scale")
+_KEPT_PARTS = (
+    "policy",
+    "normalizer",
+    "critic",
+    "linear_critic",
+    "critic_normalizer",
+    "reward_scale",
+)
 
 
 @dataclass(frozen=True)
@@ -40,6 +50,13 @@ class Origin:
         with damaged_if_unusable(self.path):
             stored = pick(Algorithm, self.archive.facts["settings"])
         return {name: getattr(stored, name) for name in (*NETWORK_SETTINGS, "initial_std")}
+
+    def preprocessing(self, env: Any) -> dict[str, Any]:
+        """How it saw its Atari game, if the new run plays one too."""
+        with damaged_if_unusable(self.path):
+            stored = dict(self.archive.facts["environment"])
+        kept = {name: stored[name] for name in ATARI_STANDARD if name in stored}
+        return kept if kept and is_game(EnvRecipe.of(EnvSettings(env=env)).spec) else {}
 
     def hand_over(self, agent: Agent) -> None:
         """Another initial_std than the origin's sets the stds anew, where they are parameters."""
@@ -78,7 +95,8 @@ def with_inherited_settings(values: dict[str, Any]) -> dict[str, Any]:
     init = values.get("init")
     if init is None:
         return values
-    inherited = Origin.of(init).network_settings()
+    origin = Origin.of(init)
+    inherited = origin.network_settings() | origin.preprocessing(values.get("env"))
     if not isinstance(init, Agent):
         folder = RunFolder(init)
         values = {**values, "init": str(folder.path.resolve())}

@@ -130,7 +130,7 @@ def _read_checkpoint(folder: RunFolder, plan: Plan) -> tuple[Agent, RunState] | 
     saved = {**dict(agent.algorithm), "seed": agent.seed, "fast": agent.fast}
     saved["envs"] = len(state.positions)
     for name, value in plan.values().items():
-        if name in saved and value != saved[name]:
+        if name in saved and value not in (None, saved[name]):
             raise InputError(
                 f"{folder.path}/settings.toml has {name} = {brief(value)}, but the run was made "
                 f"with {brief(saved[name])}. Put that back, or start another run."

@@ -1,6 +1,6 @@
 """Carrying out a plan: open the environments, claim the folder, train."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -15,6 +15,8 @@ from surestep.machine import keep_freed_memory, one_thread
 from surestep.nets.devices import present_device
 from surestep.report.curve import Curve
 from surestep.report.progress import Progress, RecentReturn
+from surestep.report.verbose import UpdateLines
+from surestep.report.viewing import Screening
 from surestep.rollout.placement import open_sampler
 from surestep.rollout.sampler import Sampler, World
 from surestep.rollout.vector import VectorSampler
@@ -120,9 +122,9 @@ class Job:
             except Stop as stop:
                 message = f"Stopped by {stop.reason.value} before training began."
                 raise Interrupted(message, self.checkpoint and self.checkpoint[0]) from None
-            recorder = self._open_folder(stack, agent, state)
             recent = RecentReturn(state.episodes)
-            observers: list[Observer] = [recent]
+            observers = [recent, *self._commentary(stack, agent, stopper)]
+            recorder = self._open_folder(stack, agent, state)
             if self.folder:
                 observers.append(Curve(self.folder, agent))
             trainer = Trainer(
@@ -156,6 +158,19 @@ class Job:
         if state.steps:
             sampler.restore(state.positions, agent.actor())
         return sampler, agent, state
+
+    def _commentary(self, stack: ExitStack, agent: Agent, stopper: Stopper) -> list[Observer]:
+        operation, interval = self.plan.operation, self.plan.operation.log_interval or 1
+        observers: list[Observer] = []
+        is_verbose = (
+            bool(operation.log_interval) if operation.verbose is None else operation.verbose
+        )
+        if is_verbose and not self.quiet:
+            observers.append(UpdateLines(lambda: agent.learner.updates, interval))
+        if operation.render:
+            screening = Screening(self.recipe, agent, interval, stopper)
+            observers.append(stack.enter_context(closing(screening)))
+        return observers
 
     def _open_folder(self, stack: ExitStack, agent: Agent, state: RunState) -> Recorder | None:
         """Done last, so that a run that cannot start leaves nothing behind."""
@@ -192,6 +207,7 @@ class Job:
                 "envs": self.envs > (in_vector or 1),
                 "workers": (operation.workers or 1) > 1,
                 "eval_every": experiment.eval_every,
+                "render": operation.render,
                 "step_timeout": operation.step_timeout,
             }
             for name in filter(needs_copies.get, needs_copies):

@@ -42,10 +42,11 @@ def evaluate(flags: dict[str, Any]) -> int:
     if as_json:
         print(json.dumps(asdict(result)))
     else:
+        at_level = "" if result.level is None else f", at level {result.level}"
         print(
             f"Mean return {figure(result.mean)}, std {figure(result.std)}, over "
             f"{len(result.returns)} episodes of mean length "
-            f"{figure(sum(result.lengths) / len(result.lengths))}."
+            f"{figure(sum(result.lengths) / len(result.lengths))}{at_level}."
         )
     return 0
 

@@ -12,10 +12,11 @@ from pydantic.fields import FieldInfo
 from surestep import __version__
 from surestep.errors import InputError, nearest
 from surestep.settings.algorithms import ALGORITHMS, Algorithm, algorithm_class
+from surestep.settings.aliases import ALIASES
 from surestep.settings.base import Settings
 from surestep.settings.plan import RUN_GROUPS, setting_names
 from surestep.settings.presets import PRESETS
-from surestep.settings.run import EnvSettings, EvalSettings, Experiment, Operation
+from surestep.settings.run import ATARI_STANDARD, EnvSettings, EvalSettings, Experiment, Operation
 
 # Repeatable flags are named for one item, and their settings for all of them.
 _REPEATABLE = {
@@ -23,6 +24,11 @@ _REPEATABLE = {
     "wrappers": "--wrapper",
     "log_info": "--log-info",
     "critic_only": "--critic-only",
+}
+_ELSEWHERE = {
+    "--level": " Write --env-arg level=N.",
+    "--monitor": " To record episodes: surestep eval RUN --video FILE",
+    "--n-steps": " Write --steps.",
 }
 
 
@@ -54,7 +60,12 @@ def parse(arguments: Sequence[str]) -> dict[str, Any]:
             0
         ]
         hint = nearest(word, set(command.flags()) - {"-h", "--help"})
-        if namespace.command == "resume" and word in commands["train"].flags():
+        hint = _ELSEWHERE.get(word, hint)
+        if (
+            namespace.command == "resume"
+            and word not in _ELSEWHERE
+            and word in commands["train"].flags()
+        ):
             hint = " A run keeps its settings; start another for new ones."
         command.error(f"{word!r} is not understood here.{hint}")
     flags = vars(namespace)
@@ -100,6 +111,10 @@ def _add_train(parser: _Parser) -> None:
     _add_settings(parser, "where and how it runs", Operation)
     for title, fields in algorithm_groups().items():
         _add_fields(parser, title, fields)
+    group = parser.add_argument_group("the flags of pytorch-trpo and parallel-trpo")
+    for alias, name in ALIASES.items():
+        meaning = "ENV" if name == "env" else flag_for(name)
+        group.add_argument(flag_for(alias), dest=alias, metavar="X", help=f"The same as {meaning}.")
 
 
 def algorithm_groups() -> dict[str, dict[str, FieldInfo]]:
@@ -119,7 +134,7 @@ def _add_own_algorithm(parser: _Parser, arguments: Sequence[str]) -> None:
     if not (named and ":" in named[-1]):
         return
     algorithm = algorithm_class(named[-1])
-    shared = setting_names(*ALGORITHMS.values(), *RUN_GROUPS)
+    shared = [*setting_names(*ALGORITHMS.values(), *RUN_GROUPS), *ALIASES]
     fields = {name: field for name, field in algorithm.model_fields.items() if name not in shared}
     for name in fields:
         if flag_for(name) in parser.flags():
@@ -134,7 +149,8 @@ def _add_resume(parser: _Parser) -> None:
     _add_settings(
         parser, "where and how it runs (default: as before, without --max-time)", Operation
     )
-    _add_settings(parser, "the environment, if it has moved", EnvSettings, ["max_episode_steps"])
+    fixed = ["max_episode_steps", *ATARI_STANDARD]
+    _add_settings(parser, "the environment, if it has moved", EnvSettings, fixed)
     own_code = {name: EvalSettings.model_fields[name] for name in ("network", "algo")}
     _add_fields(parser, "your own code, if it has moved", own_code)
 
@@ -162,7 +178,7 @@ def _add_fields(parser: _Parser, title: str, fields: dict[str, FieldInfo]) -> No
     group = parser.add_argument_group(title)
     for name, field in fields.items():
         options: dict[str, Any] = {"dest": name, "help": described(field).replace("%", "%%")}
-        if field.annotation is bool:
+        if is_switch(field):
             options["action"] = argparse.BooleanOptionalAction
         else:
             options["metavar"] = field.title
@@ -171,13 +187,17 @@ def _add_fields(parser: _Parser, title: str, fields: dict[str, FieldInfo]) -> No
         group.add_argument(flag_for(name), **options)
 
 
+def is_switch(field: FieldInfo) -> bool:
+    return field.annotation in (bool, bool | None)
+
+
 def flag_for(name: str) -> str:
     return _REPEATABLE.get(name, f"--{name.replace('_', '-')}")
 
 
 def described(field: FieldInfo) -> str:
     default = field.default
-    if field.is_required() or default in (None, (), {}):
+    if field.is_required() or default is None or default in ((), {}):
         return field.description or ""
     if isinstance(default, bool):
         default = "on" if default else "off"

@@ -1,8 +1,8 @@
 """Checking what an environment returns, and naming what went wrong."""
 
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import gymnasium as gym
@@ -13,6 +13,8 @@ from surestep.spaces import Spaces
 from surestep.spaces.tree import BadValue
 
 LARGEST_REWARD = float(np.finfo(np.float32).max)
+LEVEL = "curriculum_level"
+LIFE_LOST = "life_lost"
 
 
 def is_vector(env: object) -> bool:
@@ -37,6 +39,26 @@ def has_time_limit(env: Any) -> bool:
     return isinstance(env, gym.wrappers.TimeLimit) or (
         isinstance(env, gym.Wrapper) and has_time_limit(env.env)
     )
+
+
+def level_of(env: gym.Env) -> int | None:
+    """How far a task that grows harder has come."""
+    return as_level(env.get_wrapper_attr(LEVEL)) if env.has_wrapper_attr(LEVEL) else None
+
+
+def as_level(value: Any) -> int | None:
+    """An attribute of that name that is no whole number means something else."""
+    return int(value) if isinstance(value, int | np.integer) else None
+
+
+def set_level(env: gym.Env, level: int | None) -> None:
+    if level is not None and level_of(env) is not None:
+        with suppress(AttributeError):  # read-only: the result says which level was played
+            env.set_wrapper_attr(LEVEL, level)
+
+
+def highest(levels: Iterable[int | None]) -> int | None:
+    return max((level for level in levels if level is not None), default=None)
 
 
 def mask_method(env: gym.Env) -> Callable[[], Any] | None:

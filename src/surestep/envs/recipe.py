@@ -12,6 +12,7 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
+from surestep.envs import atari
 from surestep.envs.contract import is_vector
 from surestep.envs.registry import find_spec
 from surestep.errors import (
@@ -48,6 +49,7 @@ class EnvRecipe:
         if env is None:
             raise InputError("No environment was named. Try: surestep train CartPole-v1")
         if isinstance(env, str):
+            env = re.sub("^ale_py:", "", env)  # needless, and it would hide the game
             if ":" not in env and not env.endswith(".py"):
                 spec = find_spec(env)
             env = spec.id if spec else anchored(env)
@@ -59,6 +61,7 @@ class EnvRecipe:
             if not (isinstance(wrapper, str) or callable(wrapper)):
                 raise InputError(f"A wrapper must be a callable or its name; got {brief(wrapper)}.")
         wrappers = list(map(anchored, settings.wrappers))
+        settings = atari.with_preprocessing(settings, spec)
         return cls(settings.replace(env=env, wrappers=wrappers), spec)
 
     @property
@@ -130,6 +133,8 @@ class EnvRecipe:
         if isinstance(source, EnvSpec):
             _creator(source)  # imports MuJoCo, if it is needed, in time to quieten it
             arguments = {"max_episode_steps": limit, "disable_env_checker": True, **arguments}
+            if atari.is_game(source):
+                return atari.make_game(source, self.settings, arguments)
             with _quiet_mujoco():
                 return gym.make(replace(source, order_enforce=False), **arguments)
         with _quiet_mujoco():

@@ -4,6 +4,7 @@ import copy
 import multiprocessing.connection
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import gymnasium as gym
@@ -26,6 +27,7 @@ class Tick:
     truncated: np.ndarray
     observations: list[Any]  # before any reset
     info: Mapping[str, Any]  # likewise, for the copies whose episode ended
+    own_info: Mapping[str, Any]  # as it came, so for the copies that go on
 
 
 class VectorDriver:
@@ -56,6 +58,19 @@ class VectorDriver:
         limited = all(getattr(spec, "max_episode_steps", None) for spec in specs)
         return limited or self._pool_config.get("max_episode_steps", 2**31) < 2**31 - 1
 
+    @cached_property
+    def _has_levels(self) -> bool:
+        return self._has_copies and all(self._core.call("has_wrapper_attr", contract.LEVEL))
+
+    @property
+    def level(self) -> int | None:
+        levels = self._core.get_attr(contract.LEVEL) if self._has_levels else ()
+        return contract.highest(map(contract.as_level, levels))
+
+    def set_level(self, level: int | None) -> None:
+        if level is not None and self.level is not None:
+            self._core.set_attr(contract.LEVEL, level)
+
     def reset(self, seed: int) -> None:
         # A copy's seed is this plus its index, and has to fit a C int. EnvPool's are fixed.
         observations, info = contract.reset(self.env, None if self._pool_config else seed // 2)
@@ -74,7 +89,7 @@ class VectorDriver:
         fillers = self._resets_next
         ended = np.logical_or(terminated, truncated) & ~fillers
         self._see(observations, info, np.ones(self.size, bool))
-        last = self.observations
+        last, own_info = self.observations, info
         if self.mode is AutoresetMode.NEXT_STEP:
             self._resets_next = ended
             self._lift_masks(ended)  # a finished game may allow no move
@@ -84,7 +99,7 @@ class VectorDriver:
             last = copy.deepcopy(last)  # they may be views of a buffer that the reset overwrites
             observations, reset_info = self.env.reset(options={"reset_mask": ended})
             self._see(observations, reset_info, ended)
-        return Tick(fillers, rewards, terminated, truncated, last, info)
+        return Tick(fillers, rewards, terminated, truncated, last, info, own_info)
 
     def _mask_source(self) -> Any:
         """The outermost `action_masks`: a vector wrapper's, the core's, or the copies'."""

@@ -1,9 +1,9 @@
 """The plain path: any torch module on any device, differentiated by autograd."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -12,11 +12,13 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from surestep.errors import InputError, summary
+from surestep.machine import on_all_cores
 from surestep.maths.arrays import to_numpy
 from surestep.maths.torch_policy import assign, flat_gradient, flatten, pieces
+from surestep.nets.chunks import ChunkedLinearization, chunks_of
 from surestep.nets.fused import FusedMLP
 from surestep.nets.inputs import Inputs
-from surestep.nets.network import Read, State, in_float32
+from surestep.nets.network import Linearization, Read, State, in_float32
 from surestep.nets.shapes import MLPShape
 from surestep.nets.torch_actors import DeviceRows, TorchRows
 from surestep.rollout.actor import Think
@@ -32,7 +34,12 @@ class AutogradNetwork:
     is_portable = False
 
     def __init__(
-        self, module: nn.Module, device: str, sees_pictures: bool, twin: MLPShape | None = None
+        self,
+        module: nn.Module,
+        device: str,
+        sees_pictures: bool,
+        twin: MLPShape | None = None,
+        is_tuned_cnn: bool = False,
     ) -> None:
         try:
             # Copied now: once a module has kept a tensor of a graph, it can no longer be copied.
@@ -43,7 +50,8 @@ class AutogradNetwork:
         self.tensors: list[Tensor] = [each for each in module.parameters() if each.requires_grad]
         is_large = sees_pictures or sum(map(Tensor.numel, module.parameters())) >= LARGE_NETWORK
         self.acts_on_device = is_large and device != "cpu"
-        self._twin, self._tile = twin, 1 if sees_pictures else TILE
+        self._twin, self._tile = twin, 1 if sees_pictures and not is_tuned_cnn else TILE
+        self._is_chunked, self.suits_threads = sees_pictures, is_tuned_cnn and device == "cpu"
         self._has_own_recurrence = any(isinstance(each, nn.RNNBase) for each in module.modules())
 
     def array(self, values: np.ndarray) -> Tensor:
@@ -60,21 +68,27 @@ class AutogradNetwork:
         with self.exact_kernels():
             return inputs.masked(self.module(inputs)[0])
 
-    @torch.no_grad()
     def forward(self, inputs: Inputs, parameters: Tensor | None = None) -> Tensor:
         if parameters is None:
-            return self.outputs(inputs)
+            without_graph = torch.no_grad()(lambda rows: self.outputs(inputs[rows]))
+            if chunks := self._chunks(inputs):
+                return torch.cat(self._each(without_graph, chunks))
+            with torch.no_grad():
+                return self.outputs(inputs)
         # Swapping the storage and not the values keeps earlier linearizations valid.
         originals = [tensor.data for tensor in self.tensors]
         try:
             for tensor, piece in zip(self.tensors, pieces(parameters, self.tensors), strict=True):
                 tensor.data = piece.clone()
-            return self.outputs(inputs)
+            return self.forward(inputs)
         finally:
             for tensor, original in zip(self.tensors, originals, strict=True):
                 tensor.data = original
 
-    def linearize(self, inputs: Inputs) -> "AutogradLinearization":
+    def linearize(self, inputs: Inputs) -> Linearization:
+        if chunks := self._chunks(inputs):
+            whole = partial(AutogradLinearization, self)
+            return ChunkedLinearization(whole, inputs, chunks, self._each)
         return AutogradLinearization(self, inputs)
 
     def adam(self) -> "TorchAdam":
@@ -97,11 +111,22 @@ class AutogradNetwork:
         tensors = {name: torch.tensor(value) for name, value in state.items()}
         self.module.load_state_dict(tensors, strict=False)
 
+    def _chunks(self, inputs: Inputs) -> list[slice]:
+        """None where one pass will do."""
+        chunks = chunks_of(inputs, self.device.type == "cpu") if self._is_chunked else []
+        return chunks if len(chunks) > 1 else []
+
+    def _each(self, job: Callable[[slice], Any], chunks: list[slice]) -> list[Any]:
+        if self.suits_threads and torch.get_num_threads() == 1:
+            return on_all_cores(job, chunks)
+        return list(map(job, chunks))
+
     @contextmanager
     def exact_kernels(self) -> Iterator[None]:
         """Only kernels that have a second derivative, and that compute in full float32."""
         with ExitStack() as stack:
-            stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+            if not self.suits_threads:  # the switch is global, and a CNN has no attention
+                stack.enter_context(sdpa_kernel(SDPBackend.MATH))
             if self.device.type == "cuda":
                 usable = not self._has_own_recurrence
                 stack.enter_context(torch.backends.cudnn.flags(enabled=usable, allow_tf32=False))

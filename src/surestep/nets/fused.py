@@ -19,7 +19,7 @@ Layers = list[tuple[np.ndarray, np.ndarray]]
 
 class FusedMLP:
     is_portable = True
-    acts_on_device = False
+    acts_on_device = suits_threads = False
 
     def __init__(self, shape: MLPShape, flat: np.ndarray | None = None) -> None:
         self.shape = shape
@@ -141,7 +141,7 @@ class FusedRows:
         self._biases = Tiles(*(bias[None].copy() for _, bias in layers))
 
     def __call__(
-        self, observations: np.ndarray, states: np.ndarray, first: int
+        self, observations: np.ndarray, states: np.ndarray, first: int | None
     ) -> tuple[np.ndarray, np.ndarray]:
         stack, biases = self._read(observations)[0][:, None], self._biases[len(states)]
         for weight, bias in zip(self._hidden_weights, biases):  # noqa: B905

@@ -21,7 +21,7 @@ class Inputs:
         blocked: Array = None,
         follows: np.ndarray | None = None,
     ) -> None:
-        self.vectors, self.pixels = vectors, pixels  # standardised numbers, and uint8
+        self.vectors, self.pixels = vectors, pixels  # standardised numbers, and bytes
         self.blocked = blocked  # True at the outputs that a mask rules out
         # A row that follows the row before gets its state from there. The others start from theirs.
         self.states, self.follows = states, follows

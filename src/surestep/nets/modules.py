@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 class FreeOutputs(nn.Module):
     """A module whose last outputs are parameters. `forward` gives outputs and next states."""
 
+    is_built_in = False
+
     def __init__(self, values: np.ndarray, is_fixed: bool) -> None:
         super().__init__()
         self.free = nn.Parameter(torch.tensor(values, dtype=torch.float32))
@@ -61,11 +63,12 @@ def built_module(design: "Design", own: "OwnModule | None", stream: np.random.Ge
     with torch.random.fork_rng(devices=[]):  # the caller's random state is not ours to use
         torso: nn.Module | None = own
         if own is None and any(leaf.picture for leaf in design.observations.leaves):
-            torso = PictureTorso(design.observations, stream)
+            torso = PictureTorso(design.observations, design.cnn, stream)
         memory = None
         if design.memory_size:
             memory = Memory(design.memory, shape.widths[-2], design.memory_size, stream)
         net = Net(shape, torso, memory)
     net.float().extra_inputs = design.extra_inputs  # whatever torch's default dtype is
+    net.is_built_in = own is None
     net.load_state_dict({name: torch.tensor(each) for name, each in weights.items()}, strict=False)
     return net

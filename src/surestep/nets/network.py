@@ -43,6 +43,8 @@ class Optimizer(Protocol):
 class Network(Protocol):
     # Whether a job on this network is cheap to hand to a worker, which may have no torch.
     is_portable: bool
+    # Whether a job on it may run in a thread, beside work on another network.
+    suits_threads: bool
     # Whether its snapshots stay on a device, which only this process uses.
     acts_on_device: bool
 

@@ -5,6 +5,7 @@ import numpy as np
 from surestep.maths.arrays import Tiles
 from surestep.maths.moments import Moments
 from surestep.nets.network import State
+from surestep.nets.pixels import SAMPLED_ROWS, PixelScale
 from surestep.settings.algorithms import Algorithm
 from surestep.spaces.observations import View
 
@@ -12,8 +13,15 @@ from surestep.spaces.observations import View
 class Reader:
     """The statistics of one moment. Columns outside `scaled` pass unchanged."""
 
-    def __init__(self, view: View, moments: Moments, scaled: np.ndarray, clip: float) -> None:
-        self._view = view
+    def __init__(
+        self,
+        view: View,
+        moments: Moments,
+        scaled: np.ndarray,
+        clip: float,
+        pixels: PixelScale | None,
+    ) -> None:
+        self._view, self._pixel_scale = view, pixels
         self._numbers = view.codec.numbers if view.codec.numbers < view.codec.size else None
         # The floor follows the feature's own size, since its unit may be a micrometre.
         std = np.sqrt(moments.variance + (1e-6 * moments.mean) ** 2 + 1e-24)
@@ -27,6 +35,8 @@ class Reader:
         rows, pixels = self._view.narrow(rows), None
         if self._numbers is not None:
             rows, pixels = rows[:, : self._numbers], rows[:, self._numbers :].view(np.uint8)
+            if self._pixel_scale:
+                pixels = self._pixel_scale(pixels)
         if self._tiles is None:
             return rows, pixels
         mean, inverse_std, low, high = self._tiles[len(rows)]
@@ -39,19 +49,33 @@ class Normalizer:
     def __init__(self, view: View, settings: Algorithm) -> None:
         self.view, self._clip = view, settings.observation_clip
         self._scaled = view.codec.continuous & settings.normalize_observations
+        pixels = 4 * (view.codec.size - view.codec.numbers) * settings.normalize_pixels
+        self._pixel_moments = Moments.empty(pixels) if pixels else None
         self._adopt(Moments.empty(view.codec.numbers))
 
     def update(self, rows: np.ndarray) -> None:
+        numbers = self.view.codec.numbers
+        if self._pixel_moments:
+            sample = self.view.narrow(rows[:: 1 + len(rows) // SAMPLED_ROWS])
+            self._pixel_moments = self._pixel_moments.including(sample[:, numbers:].view(np.uint8))
         if self._scaled.any():
-            numbers = self.view.narrow(rows)[:, : self.view.codec.numbers]
-            self._adopt(self._moments.including(numbers))
+            self._adopt(self._moments.including(self.view.narrow(rows)[:, :numbers]))
+        elif self._pixel_moments:
+            self._adopt(self._moments)
 
     def state(self) -> State:
-        return self._moments.state()
+        pixels = self._pixel_moments.state() if self._pixel_moments else {}
+        return self._moments.state() | {f"pixels/{name}": each for name, each in pixels.items()}
 
     def load_state(self, state: State) -> None:
+        if self._pixel_moments:
+            names = self._pixel_moments.state()
+            self._pixel_moments = Moments.from_state(
+                {name: state[f"pixels/{name}"] for name in names}
+            )
         self._adopt(Moments.from_state(state))
 
     def _adopt(self, moments: Moments) -> None:
         self._moments = moments
-        self.read = Reader(self.view, moments, self._scaled, self._clip)
+        pixels = PixelScale(self._pixel_moments) if self._pixel_moments else None
+        self.read = Reader(self.view, moments, self._scaled, self._clip, pixels)

@@ -64,11 +64,12 @@ def orthogonal(stream: np.random.Generator, shape: tuple[int, ...]) -> np.ndarra
     return (q if q.shape == (rows, columns) else q.T).reshape(shape)
 
 
-def convolutions(picture: Picture) -> tuple[list[tuple[int, int, int]], list[int]]:
+def convolutions(picture: Picture, cnn: str) -> tuple[list[tuple[int, int, int]], list[int]]:
     """The layers that fit a picture, and how many numbers it is before and after each."""
     sides = [picture.height, picture.width]
     layers, sizes = [], [picture.channels * math.prod(sides)]
-    for layer in LARGE_CONVOLUTIONS if min(sides) >= LARGE_SIDE else SMALL_CONVOLUTIONS:
+    is_large = min(sides) >= LARGE_SIDE if cnn == "auto" else cnn == "large"
+    for layer in LARGE_CONVOLUTIONS if is_large else SMALL_CONVOLUTIONS:
         filters, kernel, stride = layer
         if min(sides) >= kernel:
             sides = [(side - kernel) // stride + 1 for side in sides]
@@ -77,8 +78,9 @@ def convolutions(picture: Picture) -> tuple[list[tuple[int, int, int]], list[int
     return layers, sizes
 
 
-def feature_count(codec: ObservationCodec) -> int:
+def feature_count(codec: ObservationCodec, cnn: str) -> int:
     """What the built-in torso makes of an observation."""
     return sum(
-        convolutions(leaf.picture)[1][-1] if leaf.picture else leaf.width for leaf in codec.leaves
+        convolutions(leaf.picture, cnn)[1][-1] if leaf.picture else leaf.width
+        for leaf in codec.leaves
     )

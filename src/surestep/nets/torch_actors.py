@@ -25,10 +25,10 @@ class TorchRows:
 
     @torch.no_grad()
     def __call__(
-        self, observations: np.ndarray, states: np.ndarray, first: int
+        self, observations: np.ndarray, states: np.ndarray, first: int | None
     ) -> tuple[np.ndarray, np.ndarray]:
         vectors, pixels = self._read(observations)
-        tile, start = self._tile, first % self._tile
+        tile, start = (len(states), 0) if first is None else (self._tile, first % self._tile)
         own = slice(start, start + len(states))
 
         def padded(rows: np.ndarray) -> np.ndarray:
@@ -56,7 +56,7 @@ class DeviceRows:
 
     @torch.no_grad()
     def __call__(
-        self, observations: np.ndarray, states: np.ndarray, first: int
+        self, observations: np.ndarray, states: np.ndarray, first: int | None
     ) -> tuple[np.ndarray, np.ndarray]:
         inputs = Inputs(*self._read(observations), states if states.size else None)
         with self._network.exact_kernels():

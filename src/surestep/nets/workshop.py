@@ -33,6 +33,7 @@ class Design:
     free_is_fixed: bool = False
     memory: str = "none"
     memory_size: int = 0
+    cnn: str = "auto"
 
     @classmethod
     def of_policy(
@@ -51,6 +52,7 @@ class Design:
             free_is_fixed=settings.std == "fixed",
             memory=settings.memory,
             memory_size=settings.memory_size * (settings.memory != "none"),
+            cnn=settings.cnn,
         )
 
     @property
@@ -63,7 +65,7 @@ class Design:
 
     def shape(self, own_features: int | None = None) -> MLPShape:
         """Of the layers after the torso. A user's torso takes the place of the hidden ones."""
-        features = own_features or feature_count(self.observations)
+        features = own_features or feature_count(self.observations, self.cnn)
         hidden = () if own_features else self.hidden
         widths = (features + self.extra_inputs, *hidden, len(self.first_outputs) - self.free)
         return MLPShape(widths, self.free, self.free_is_fixed, self.memory_size)
@@ -122,4 +124,9 @@ class Workshop:
         from surestep.nets.autograd import AutogradNetwork
 
         sees_pictures = any(leaf.picture for leaf in design.observations.leaves)
-        return AutogradNetwork(module, self.device, sees_pictures, twin)
+        # A user's module may not bear being run by two threads at once.
+        is_tuned_cnn = sees_pictures and self.fast and module.is_built_in
+        if is_tuned_cnn and not self.needs_torch:
+            for convolutions in module.torso.pictures:
+                convolutions.is_tuned = True
+        return AutogradNetwork(module, self.device, sees_pictures, twin, is_tuned_cnn)

@@ -34,6 +34,8 @@ class RecentReturn(Observer):
                 self._recent.popleft()
             total = sum(count * mean for count, mean in self._recent)
             self.text = f"return {figure(total / sum(count for count, _ in self._recent))}"
+            if "level" in row:
+                self.text += f" at level {row['level']}"
         elif not self._recent:
             self.text = f"reward/step {figure(row['reward_per_step'])}"
 

@@ -1,36 +1,74 @@
-"""Showing evaluation episodes: in a window, as text, or in a video file."""
+"""Showing episodes: in a window, as text, or in a video file."""
 
 import importlib.util
+import subprocess
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 
+from surestep.agent import Agent
+from surestep.envs.contract import is_vector
 from surestep.envs.recipe import EnvRecipe
 from surestep.errors import EnvError, InputError, missing_extra, summary
+from surestep.rollout.player import Match, play
 from surestep.storage.atomic import writing
+from surestep.storage.metrics import Row
+from surestep.training.loop import Observer
+from surestep.training.stopping import Stopper
 
 VIDEO_SUFFIXES = (".mp4", ".mkv", ".mov", ".avi")
+WATCHING_MODES = ("human", "ansi")
 
 
 def make_rendering(recipe: EnvRecipe, modes: tuple[str, ...]) -> gym.Env:
     """A copy in the first of these render modes that the environment has."""
     env = recipe.make()
+    if is_vector(env):
+        recipe.release(env)
+        raise InputError("Rendering or a video needs one environment, not a VectorEnv.")
     if env.render_mode in modes:
         return env
     offered = [mode for mode in modes if mode in env.metadata.get("render_modes", ())]
     recipe.release(env)
     if not offered or recipe.is_instance:
-        raise InputError(f"{recipe.label} must have render_mode {' or '.join(modes)} for this.")
+        as_text = "ansi" in env.metadata.get("render_modes", ()) and "ansi" not in modes
+        hint = " --render shows it as text." if as_text else ""
+        raise InputError(
+            f"{recipe.label} must have render_mode {' or '.join(modes)} for this.{hint}"
+        )
     return recipe.make(render_mode=offered[0])
 
 
-def show_as_text(env: gym.Env) -> None:
+def show_as_text(env: gym.Env, _steps: int) -> None:
     if env.render_mode == "ansi":  # in a window, an environment draws itself
         print(_frame(env), file=sys.stderr)
+        if sys.stderr.isatty() and (fps := env.metadata.get("render_fps")):
+            time.sleep(1 / fps)  # someone is watching
+
+
+class Screening(Observer):
+    """An episode of the exploring policy after every few updates."""
+
+    def __init__(self, recipe: EnvRecipe, agent: Agent, interval: int, stopper: Stopper) -> None:
+        self._recipe, self._agent, self._interval, self._stopper = recipe, agent, interval, stopper
+        self._env = make_rendering(recipe, WATCHING_MODES)
+
+    def on_row(self, row: Row) -> None:
+        agent, number = self._agent, self._agent.learner.updates
+        if number % self._interval == 0:
+            episodes = range(number, number + 1)
+            match = Match(agent.actor(), episodes, agent.seed, True, agent.curriculum_level)
+            with self._stopper.interruptible():
+                play(self._env, match, self._recipe.label, partial(show_as_text, self._env))
+
+    def close(self) -> None:
+        self._recipe.release(self._env)
 
 
 def check_video_path(path: Path) -> None:
@@ -38,11 +76,18 @@ def check_video_path(path: Path) -> None:
         raise InputError(f"The video's name must end in {', '.join(VIDEO_SUFFIXES)}; got {path}.")
     if not all(map(importlib.util.find_spec, ("imageio", "imageio_ffmpeg"))):
         raise missing_extra("A video", "video")
+    try:
+        importlib.import_module("imageio_ffmpeg").get_ffmpeg_version()
+    except (OSError, RuntimeError, subprocess.SubprocessError):
+        raise InputError(
+            "A video needs the encoder ffmpeg, and none runs here. Install it, or correct "
+            "IMAGEIO_FFMPEG_EXE."
+        ) from None
 
 
 @contextmanager
-def filming(env: gym.Env, path: Path) -> Iterator[Callable[[], None]]:
-    """Gives the function that adds the environment's present picture to the video."""
+def filming(env: gym.Env, path: Path) -> Iterator[Callable[[int], None]]:
+    """Gives the function that adds the picture after a step to the video."""
     import imageio.v2 as imageio
 
     with writing(path):
@@ -50,7 +95,7 @@ def filming(env: gym.Env, path: Path) -> Iterator[Callable[[], None]]:
         fps = env.metadata.get("render_fps") or 30
         writer: Any = imageio.get_writer(path, fps=fps, macro_block_size=2)
         with writer:
-            yield lambda: writer.append_data(_frame(env))
+            yield lambda steps: writer.append_data(_frame(env)) if steps else None
 
 
 def _frame(env: gym.Env) -> Any:

@@ -9,17 +9,20 @@ import numpy as np
 from surestep.maths.distributions import MASKED
 from surestep.spaces.actions import ActionCodec, Actions
 from surestep.spaces.masks import blocked_options
+from surestep.spaces.previous import PreviousStep
 
 # (observations, states, the first row's index among all copies) to (parameters, next states).
 # On the CPU, a row's result must not depend, in any bit, on the rows beside it: otherwise the
-# number of workers would change a run.
-Think = Callable[[np.ndarray, np.ndarray, int], tuple[np.ndarray, np.ndarray]]
+# number of workers would change a run. The index is None for rows that no workers share out.
+Think = Callable[[np.ndarray, np.ndarray, int | None], tuple[np.ndarray, np.ndarray]]
 
 
 class Present:
     """What an actor knows of some copies of an environment, a line for each."""
 
-    def __init__(self, observations: np.ndarray, state_size: int = 0, first: int = 0) -> None:
+    def __init__(
+        self, observations: np.ndarray, state_size: int = 0, first: int | None = None
+    ) -> None:
         self.observations, self.first = observations, first
         self.states = np.zeros((len(observations), state_size), np.float32)
         self.blocked: np.ndarray | None = None  # until a mask is seen
@@ -41,6 +44,7 @@ class Actor:
     state_size: int = 0
     # Whether it has to think in the learner's process, where the device is.
     is_central: bool = False
+    previous: PreviousStep | None = None
 
     def act(
         self, present: Present, noise: np.ndarray | None
@@ -49,12 +53,28 @@ class Actor:
 
         Without noise, each action is the most likely one. `present` gets new states.
         """
-        parameters, present.states = self.think(present.observations, present.states, present.first)
+        seen = present.observations, present.states
+        if self.previous:
+            seen = self.previous.widened(*seen)
+        parameters, present.states = self.think(*seen, present.first)
         if present.blocked is not None:
             parameters[:, : self.codec.options][present.blocked] = MASKED
         family = self.codec.family
         samples = family.mode(parameters) if noise is None else family.sample(parameters, noise)
+        if self.previous:
+            present.states = self.previous.states_after(
+                present.states, present.observations, samples
+            )
         return self.codec.decode(samples), samples, parameters
+
+    def along(self, observations: np.ndarray, blocked: np.ndarray) -> np.ndarray:
+        """The distributions' parameters in one episode of most likely actions."""
+        present, parameters = Present(observations[:1], self.state_size), []
+        for row, options in zip(observations, blocked[:, : self.codec.options], strict=True):
+            present.observations = row[None]
+            present.block(0, options)
+            parameters.append(self.act(present, None)[2])
+        return np.concatenate(parameters)
 
     def noise(self, stream: np.random.Generator | None, rows: int = 1) -> np.ndarray | None:
         return None if stream is None else self.codec.family.noise(stream, rows)

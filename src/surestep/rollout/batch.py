@@ -8,7 +8,7 @@ import numpy as np
 
 from surestep.maths.returns import generalized_advantages
 
-_PER_ROW = "observations", "states", "actions", "behaviour", "rewards"
+_PER_ROW = "observations", "states", "actions", "behaviour", "rewards", "times", "life_lost"
 
 
 class Ending(IntEnum):
@@ -29,6 +29,8 @@ class Batch:
     actions: np.ndarray  # as sampled, before scaling and clipping
     behaviour: np.ndarray  # the parameters of each action's distribution, after any mask
     rewards: np.ndarray  # raw
+    times: np.ndarray  # the episode's steps before this one
+    life_lost: np.ndarray  # the future counts for nothing here, though the episode goes on
 
     # One entry per segment.
     lengths: np.ndarray
@@ -37,6 +39,8 @@ class Batch:
     last_states: np.ndarray  # likewise
     streams: np.ndarray  # which environment it came from
     starts_episode: np.ndarray
+
+    episode_returns: np.ndarray  # raw, of the whole episodes that ended in this batch
 
     def __len__(self) -> int:
         return len(self.rewards)
@@ -89,7 +93,10 @@ class Batch:
         self, values: np.ndarray, last_values: np.ndarray, gamma: float, gae_lambda: float
     ) -> np.ndarray:
         """By GAE, from the values of `observations` and of `last_observations`."""
-        bootstraps = np.where(self.terminated, 0.0, np.ravel(last_values))
+        stops, futures = self.life_lost.copy(), np.zeros(len(self))
+        stops[self.last_rows] = True
+        futures[self.last_rows] = np.where(self.terminated, 0.0, np.ravel(last_values))
+        futures[self.life_lost] = 0
         return generalized_advantages(
-            self.rewards, np.ravel(values), self.last_rows, bootstraps, gamma, gae_lambda
+            self.rewards, np.ravel(values), np.flatnonzero(stops), futures[stops], gamma, gae_lambda
         )

@@ -23,6 +23,7 @@ class Grid:
     behaviour: np.ndarray
     rewards: np.ndarray
     endings: np.ndarray
+    life_lost: np.ndarray
     # These two are written only where a segment ends.
     last_observations: np.ndarray
     last_states: np.ndarray
@@ -34,6 +35,7 @@ class Grid:
 
     def clear(self) -> None:
         self.endings[:] = RUNNING
+        self.life_lost[:] = False
         self.filled[:] = 0
 
 
@@ -53,7 +55,9 @@ class GridLayout:
         endings = (envs, steps), "int8"
         filled = (envs, _CACHE_LINE // 8), "int64"
         seen = observations, states
-        return cls((*seen, actions, behaviour, rewards, endings, *seen, filled))
+        return cls(
+            (*seen, actions, behaviour, rewards, endings, ((envs, steps), "bool"), *seen, filled)
+        )
 
     @property
     def size(self) -> int:

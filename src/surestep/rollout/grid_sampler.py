@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from surestep.envs.contract import highest
 from surestep.errors import log
 from surestep.rollout.actor import Actor
 from surestep.rollout.batch import Batch, Ending
@@ -114,6 +115,8 @@ def _harvest(grid: Grid, reports: list[Report], before: tuple[Position | None, .
             positions.append(_position(bookmarks[line], None, grid.actions[line, :0], 0, 0.0))
 
     kept = endings != FAILED
+    whole = kept & (endings != Ending.CUT)
+    times = np.arange(grid.rewards.size) - np.repeat(last_rows + 1 - episode_lengths, lengths)
     kept_steps = np.repeat(kept, lengths).reshape(grid.rewards.shape)
     batch = Batch(
         observations=grid.observations[kept_steps],
@@ -121,20 +124,24 @@ def _harvest(grid: Grid, reports: list[Report], before: tuple[Position | None, .
         actions=grid.actions[kept_steps],
         behaviour=grid.behaviour[kept_steps],
         rewards=grid.rewards[kept_steps],
+        times=times[kept_steps.ravel()],
+        life_lost=grid.life_lost[kept_steps],
         lengths=lengths[kept],
         endings=endings[kept],
         last_observations=grid.last_observations[streams[kept], last_columns[kept]],
         last_states=grid.last_states[streams[kept], last_columns[kept]],
         streams=streams[kept],
         starts_episode=(episode_lengths == lengths)[kept],
+        episode_returns=episode_returns[whole],
     )
     infos: dict[str, list[float]] = {}
     for _, key, value in sorted(info for report in reports for info in report.infos):
         infos.setdefault(key, []).append(value)
     failures = [failure for report in reports for failure in report.failures]
-    whole = kept & (endings != Ending.CUT)
-    episodes = episode_returns[whole], episode_lengths[whole]
-    return Rollout(batch, grid.rewards.size, *episodes, infos, failures, tuple(positions))
+    level = highest(report.level for report in reports)
+    return Rollout(
+        batch, grid.rewards.size, episode_lengths[whole], infos, failures, tuple(positions), level
+    )
 
 
 def _position(

@@ -9,7 +9,7 @@ import gymnasium as gym
 import numpy as np
 
 from surestep.envs import contract
-from surestep.envs.contract import LARGEST_REWARD
+from surestep.envs.contract import LARGEST_REWARD, LIFE_LOST
 from surestep.errors import USER_ERRORS, EnvError, InputError, summary
 from surestep.rollout.actor import Present
 from surestep.rollout.batch import Ending
@@ -43,6 +43,7 @@ class Report:
     bookmarks: list[Bookmark] = field(default_factory=list)
     infos: list[tuple[int, str, float]] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
+    level: int | None = None
 
 
 class _Copy:
@@ -108,6 +109,8 @@ class EnvGroup:
                         reward = contract.as_reward(reward)
                     rewards[line, column] = reward
                     write(observation, copy.row)
+                    if info and LIFE_LOST in info:
+                        grid.life_lost[line, column] = info[LIFE_LOST]
                     if terminated or truncated:
                         self._end_episode(copy, grid, column, terminated, info, report)
                     elif has_choices and (copy.is_masked or (info and contract.mask_key(info))):
@@ -126,6 +129,8 @@ class EnvGroup:
             if FAILED not in grid.endings[line]:
                 copy.failures_in_a_row = 0
             report.bookmarks.append(self._bookmark(copy))
+        with contract.blamed(self.world.recipe.label, f"when asked for its {contract.LEVEL}"):
+            report.level = contract.highest(contract.level_of(copy.env) for copy in self._copies)
         return report
 
     def restore(self, positions: list[Position | None], codec: ActionCodec) -> list[str | None]:

@@ -32,11 +32,12 @@ class _Episode:
 @dataclass
 class _Segment:
     episode: int
-    starts_episode: bool
+    first_time: int
     last_observation: np.ndarray
     ending: Ending = Ending.CUT
     moves: list[Move] = field(default_factory=list)
     rewards: list[float] = field(default_factory=list)
+    life_lost: list[bool] = field(default_factory=list)
 
 
 class Journal:
@@ -57,16 +58,18 @@ class Journal:
         next_observation: np.ndarray,
         terminated: bool,
         truncated: bool,
+        life_lost: bool = False,
     ) -> None:
         episode = self._episodes.get(stream)
         if episode is None:
             episode = self._episodes[stream] = _Episode(next(self._numbers))
         if episode.segment is None:
-            episode.segment = _Segment(episode.number, not episode.length, next_observation)
+            episode.segment = _Segment(episode.number, episode.length, next_observation)
             self._segments.append(episode.segment)
         segment = episode.segment
         segment.moves.append(move)
         segment.rewards.append(reward)
+        segment.life_lost.append(life_lost)
         segment.last_observation = next_observation
         episode.length += 1
         episode.reward += reward
@@ -95,13 +98,16 @@ class Journal:
             actions=np.array(actions, np.float32),
             behaviour=np.array(behaviour),
             rewards=np.array([reward for segment in segments for reward in segment.rewards]),
+            times=np.concatenate(
+                [each.first_time + np.arange(len(each.moves)) for each in segments]
+            ),
+            life_lost=np.array([lost for segment in segments for lost in segment.life_lost], bool),
             lengths=np.array([len(segment.moves) for segment in segments]),
             endings=np.array([segment.ending for segment in segments], np.int8),
             last_observations=np.array([segment.last_observation for segment in segments]),
             last_states=np.array([segment.moves[-1].next_state for segment in segments]),
             streams=np.array([segment.episode for segment in segments]),
-            starts_episode=np.array([segment.starts_episode for segment in segments]),
+            starts_episode=np.array([not segment.first_time for segment in segments]),
+            episode_returns=np.array([episode.reward for episode in finished]),
         )
-        returns = np.array([episode.reward for episode in finished])
-        lengths = np.array([episode.length for episode in finished])
-        return Rollout(batch, len(batch), returns, lengths)
+        return Rollout(batch, len(batch), np.array([episode.length for episode in finished]))

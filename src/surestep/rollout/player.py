@@ -23,6 +23,7 @@ class Match:
     episodes: range
     seed: int
     stochastic: bool = False
+    level: int | None = None  # of a curriculum
 
 
 @dataclass(frozen=True)
@@ -31,11 +32,13 @@ class Episode:
     reward: float
     length: int
     capped: bool
+    level: int | None
 
 
 def play(
-    env: gym.Env, match: Match, label: str, show: Callable[[], None] = lambda: None
+    env: gym.Env, match: Match, label: str, show: Callable[[int], None] = lambda _: None
 ) -> list[Episode]:
+    """`show` is told the episode's steps so far, after its reset and after each step."""
     spaces, actor, episodes = contract.spaces_of(env, label), match.actor, []
     cap = None if contract.has_time_limit(env) else EPISODE_CAP
     mask_method = contract.mask_method(env)
@@ -50,7 +53,10 @@ def play(
         present = Present(np.zeros((1, spaces.observations.size), np.float32), actor.state_size)
         total, length, ended = 0.0, 0, False
         with contract.blamed(label, f"in its reset for evaluation episode {number}"):
+            contract.set_level(env, match.level)
             see(present, *contract.reset(env, draw_reset_seed(stream)), ended)
+            level = contract.level_of(env)
+        show(length)
         while not (ended or length == cap):
             actions, _, _ = actor.act(present, actor.noise(stream if match.stochastic else None))
             length += 1
@@ -59,6 +65,6 @@ def play(
                 ended = bool(terminated or truncated)
                 see(present, observation, info, ended)
                 total += contract.as_reward(reward)
-            show()
-        episodes.append(Episode(number, total, length, capped=not ended))
+            show(length)
+        episodes.append(Episode(number, total, length, not ended, level))
     return episodes

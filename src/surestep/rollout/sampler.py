@@ -43,11 +43,15 @@ class Order:
 class Rollout:
     batch: Batch
     steps: int  # with those of failed episodes, which the batch leaves out
-    episode_returns: np.ndarray  # raw, of the whole episodes that ended in this batch
-    episode_lengths: np.ndarray
+    episode_lengths: np.ndarray  # of the whole episodes that ended in this batch
     infos: dict[str, list[float]] = field(default_factory=dict)
     failures: list[str] = field(default_factory=list)
     positions: tuple[Position | None, ...] = ()
+    level: int | None = None  # the highest of the copies' curricula
+
+    @property
+    def episode_returns(self) -> np.ndarray:
+        return self.batch.episode_returns
 
     def row(
         self,
@@ -67,6 +71,8 @@ class Rollout:
             "episode_return": float(self.episode_returns.mean()) if ended else None,
             "episode_length": float(self.episode_lengths.mean()) if ended else None,
         }
+        if self.level is not None:
+            row["level"] = self.level
         for key in info_keys:
             values = self.infos.get(key)
             row[f"info/{key}"] = statistics.fmean(values) if values else None

@@ -60,11 +60,17 @@ class Streams:
             )
 
     def observe(
-        self, key: Hashable, reward: float, row: np.ndarray, terminated: bool, truncated: bool
+        self,
+        key: Hashable,
+        reward: float,
+        row: np.ndarray,
+        terminated: bool,
+        truncated: bool,
+        life_lost: bool,
     ) -> None:
         stream = self._exploring[key]
         assert stream.pending is not None
-        self.journal.record(key, stream.pending, reward, row, terminated, truncated)
+        self.journal.record(key, stream.pending, reward, row, terminated, truncated, life_lost)
         stream.state, stream.pending, stream.expected = stream.pending.next_state, None, row
         if terminated or truncated:
             del self._exploring[key]

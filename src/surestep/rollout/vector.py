@@ -115,11 +115,13 @@ class VectorSampler(Sampler):
             room = int(min(order.steps_left - journal.steps, world.envs))
             for index in np.flatnonzero(~tick.fillers)[:room].tolist():
                 ends = tick.terminated[index], tick.truncated[index]
-                journal.record(index, moves[index], copies.reward(tick, index), rows[index], *ends)
+                outcome = copies.reward(tick, index), rows[index], *ends, _lost_a_life(tick, index)
+                journal.record(index, moves[index], *outcome)
                 if any(ends):
                     self._note(tick, index, infos)
                     self._check_last(moves[index].observation, rows[index], tick, index)
-        return replace(journal.drain(), infos=infos, positions=(None,) * world.envs)
+        positions = (None,) * world.envs
+        return replace(journal.drain(), infos=infos, positions=positions, level=copies.driver.level)
 
     def restore(self, positions: Sequence[Position | None], actor: Actor) -> None:
         log.warning(
@@ -158,6 +160,10 @@ class VectorSampler(Sampler):
             )
 
 
+def _lost_a_life(tick: Tick, index: int) -> bool:
+    return bool(info_of(tick.own_info, index, (contract.LIFE_LOST,)).get(contract.LIFE_LOST))
+
+
 def play_vector(env: Any, match: Match, label: str) -> list[Episode]:
     """In rounds of one episode per copy, so that short episodes are not favoured."""
     copies, actor, episodes = _Copies(env, label), match.actor, []
@@ -166,7 +172,9 @@ def play_vector(env: Any, match: Match, label: str) -> list[Episode]:
         numbers = match.episodes[first : first + size]
         random = random_stream(match.seed, Purpose.EVALUATION, numbers[0])
         copies.when = "in its reset for evaluation"
+        copies.driver.set_level(match.level)
         copies.reset(draw_reset_seed(random), actor.state_size)
+        level = copies.driver.level
         totals, length = dict.fromkeys(range(len(numbers)), 0.0), 0
         while totals:
             length += 1
@@ -176,5 +184,6 @@ def play_vector(env: Any, match: Match, label: str) -> list[Episode]:
                 totals[index] += copies.reward(tick, index)
                 ended = tick.terminated[index] or tick.truncated[index]
                 if ended or length == cap:
-                    episodes.append(Episode(numbers[index], totals.pop(index), length, not ended))
+                    total = totals.pop(index)
+                    episodes.append(Episode(numbers[index], total, length, not ended, level))
     return sorted(episodes, key=lambda episode: episode.number)

@@ -35,7 +35,7 @@ class Question(NamedTuple):
     states: np.ndarray
 
 
-def ask_the_parent(observations: np.ndarray, states: np.ndarray, first: int) -> Any:
+def ask_the_parent(observations: np.ndarray, states: np.ndarray, first: int | None) -> Any:
     """Thinks for an actor whose network stays in the learner's process."""
     _channel.send((Question(observations, states), None))
     return _channel.recv()

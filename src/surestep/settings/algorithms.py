@@ -24,14 +24,17 @@ Epochs = Annotated[Count, within(0, 1000)]
 # What saved weights mean depends on these.
 NETWORK_SETTINGS = (
     "hidden",
+    "cnn",
     "memory",
     "memory_size",
+    "see_previous",
     "distribution",
     "std",
     "network_output",
     "critic_only",
     "normalize_observations",
     "observation_clip",
+    "normalize_pixels",
 )
 
 
@@ -49,11 +52,19 @@ class Algorithm(Settings):
         1e-3, "Adam's rate at the start of the run. TRPO and NPG use it for the critic alone."
     )
     hidden: Widths = setting((64, 64), "Widths of the tanh layers of each network.", "N,N")
+    cnn: Annotated[Literal["auto", "small", "large"], AnyCase] = setting(
+        "auto",
+        "The convolutions for images: the TRPO paper's, DQN's, or by the image's size.",
+        "auto|small|large",
+    )
     memory: Annotated[Literal["none", "gru", "lstm"], AnyCase] = setting(
         "none", "A recurrent layer, so that the policy remembers its episode.", "none|gru|lstm"
     )
     memory_size: Annotated[Count, within(1, MAX_LAYER_WIDTH)] = setting(
         64, "The width of that layer.", "N"
+    )
+    see_previous: bool = setting(
+        False, "The networks also see the previous observation and the previous action."
     )
     distribution: Annotated[Literal["gaussian", "squashed", "beta"], AnyCase] = setting(
         "gaussian",
@@ -82,6 +93,9 @@ class Algorithm(Settings):
         True, "Standardise Box observations by their running mean and std."
     )
     observation_clip: PositiveNumber = setting(10.0, "Clip standardised observations here.")
+    normalize_pixels: bool = setting(
+        False, "Standardise each pixel of uint8 images too, so that what moves stands out."
+    )
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -103,11 +117,31 @@ class ActorCritic(Algorithm):
         "lambda", "The returns that the critic fits.", "lambda|monte_carlo|one_step"
     )
     normalize_rewards: bool = setting(True, "Divide rewards by the spread of discounted returns.")
+    reward_clip: PositiveNumber | None = setting(
+        None, "Learn from rewards clipped to this size. Reported returns stay raw. Default: none."
+    )
+    entropy_bonus: Annotated[Number, within(0)] = setting(
+        0.0, "The weight of the policy's entropy in its objective."
+    )
+    entropy_until: PositiveFraction | None = setting(
+        None, "The bonus ends after this share of the run. Default: it never does."
+    )
     final_learning_rate_fraction: Fraction = setting(
         0.1, "The rate falls linearly to this share of learning_rate."
     )
-    critic_epochs: Epochs = setting(5, "The critic's passes over each batch.", "N")
-    critic_minibatch: PositiveCount = setting(128, "Steps in each of its minibatches.", "N")
+    critic: Annotated[Literal["adam", "lbfgs", "linear"], AnyCase] = setting(
+        "adam",
+        "A network fitted by Adam or by L-BFGS, or a ridge regression.",
+        "adam|lbfgs|linear",
+    )
+    critic_epochs: Epochs = setting(5, "Adam: the critic's passes over each batch.", "N")
+    critic_minibatch: PositiveCount = setting(128, "Adam: steps in each minibatch.", "N")
+    critic_iterations: Annotated[Count, within(1, 1000)] = setting(
+        25, "L-BFGS: iterations on each batch.", "N"
+    )
+    critic_l2: Annotated[Number, within(0)] = setting(
+        1e-3, "L-BFGS: the weight of the critic's squared parameters in its loss."
+    )
 
 
 class NaturalGradient(ActorCritic):
@@ -128,10 +162,31 @@ class NaturalGradient(ActorCritic):
         "Share of the batch, but at least 512 steps, that estimates the Fisher matrix. "
         "The gradient and the measured KL use all of it.",
     )
+    step_rule: (
+        Annotated[Literal["none", "adaptive", "adaptive_margin", "noise"], AnyCase] | None
+    ) = setting(
+        None,
+        "Adapts batch_size and max_kl: by the returns, as parallel-trpo does, or by the gradient's "
+        "noise. Default: adaptive if an increment is given, else none.",
+        "none|adaptive|adaptive-margin|noise",
+    )
+    batch_increment: Annotated[Count, within(0)] | None = setting(
+        None, "The adaptive rules' change of the batch. Default: 300; 0 beside kl_increment.", "N"
+    )
+    kl_increment: Annotated[Number, within(0)] | None = setting(
+        None, "Their change of the KL limit. Default: 0.0005; 0 beside batch_increment."
+    )
 
     def resolved(self, action_size: int) -> Self:
+        steps, kl = self.batch_increment, self.kl_increment
+        rule = self.step_rule or ("adaptive" if steps or kl else "none")
+        if rule.startswith("adaptive"):
+            steps, kl = (300, 0.0005) if steps is None and kl is None else (steps or 0, kl or 0.0)
         max_kl = self.max_kl or max(0.01, action_size / 200)
-        return super().resolved(action_size).replace(max_kl=max_kl)
+        general = super().resolved(action_size)
+        return general.replace(
+            max_kl=max_kl, step_rule=rule, batch_increment=steps, kl_increment=kl
+        )
 
 
 class TRPO(NaturalGradient):
@@ -164,9 +219,6 @@ class PPO(ActorCritic):
     clip_range: PositiveNumber = setting(0.2, "No gain is sought from a ratio further from 1.")
     epochs: Epochs = setting(10, "The policy's passes over each batch.", "N")
     minibatch: PositiveCount = setting(256, "Steps in each of its minibatches.", "N")
-    entropy_bonus: Annotated[Number, within(0)] = setting(
-        0.0, "The weight of the policy's entropy in its objective."
-    )
     max_gradient_norm: PositiveNumber = setting(0.5, "A longer policy gradient is scaled to this.")
 
 

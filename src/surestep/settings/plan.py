@@ -5,11 +5,13 @@ import re
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from surestep.errors import InputError, brief
+from surestep.errors import InputError, brief, log
 from surestep.settings.algorithms import ALGORITHMS, Algorithm, algorithm_class, is_built_in
+from surestep.settings.aliases import ALIASES, without_aliases
 from surestep.settings.base import Settings, unknown_setting
 from surestep.settings.files import read_settings_file
-from surestep.settings.presets import preset_named
+from surestep.settings.idle import warn_of_idle_settings
+from surestep.settings.presets import preset_key, preset_named
 from surestep.settings.run import EnvSettings, Experiment, Operation
 from surestep.user_code import anchored
 
@@ -80,11 +82,28 @@ def gather(given: dict[str, Any]) -> dict[str, Any]:
     if isinstance(algorithm, Algorithm):
         chosen = {name: getattr(algorithm, name) for name in algorithm.model_fields_set}
         given = merge(chosen, given, {"algo": type(algorithm)})
-    if "config" in given:
-        given = merge(read_config(given.pop("config"), given.get("algo")), given)
+    config = read_config(given.pop("config"), given.get("algo")) if "config" in given else {}
+    if (both := merge(config, given)).keys() & ALIASES.keys():
+        context = (
+            algorithm_class(both.get("algo", "trpo")).model_fields,
+            preset_key(both.get("preset")),
+        )
+        config, given = (without_aliases(each, *context) for each in (config, given))
+    typed = set(given)  # a file may be a run's record, which spells out every setting
+    given = merge(config, given)
     if "preset" in given:
-        given = merge(preset_named(given.pop("preset")), given)
+        given = merge(_preset_for(given.pop("preset"), given.get("algo", "trpo")), given)
+    warn_of_idle_settings(typed, given)
     return given
+
+
+def _preset_for(name: Any, algo: Any) -> dict[str, Any]:
+    """Without what only other algorithms have."""
+    preset, algorithm = preset_named(name), algorithm_class(algo)
+    known = [*setting_names(*RUN_GROUPS), *algorithm.model_fields]
+    if foreign := [key for key in preset if key not in known]:
+        log.warning(f"{algorithm.name} has no use for the preset's {', '.join(foreign)}.")
+    return {key: value for key, value in preset.items() if key in known}
 
 
 def read_config(path: str | os.PathLike[str], algo: Any = None) -> dict[str, Any]:
@@ -97,7 +116,7 @@ def read_config(path: str | os.PathLike[str], algo: Any = None) -> dict[str, Any
     algorithm = algorithm_class(algo or next(filter(None, named), "trpo"))
     known = ["algo", "preset", "out", *setting_names(*RUN_GROUPS, *ALGORITHMS.values(), algorithm)]
     tables = {"env_args", *algorithm.model_fields}
-    proper_names = {**_SINGULARS, **{_letters(name): name for name in known}}
+    proper_names = {**_SINGULARS, **{_letters(name): name for name in [*ALIASES, *known]}}
     values: dict[str, Any] = {}
     for key, value in table.items():
         if _letters(key) == "versions":  # a run's record of what it ran on

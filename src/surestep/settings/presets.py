@@ -4,7 +4,89 @@ from typing import Any
 
 from surestep.errors import InputError, brief, nearest
 
+# What the three small programs have in common.
+_CLASSIC = {
+    "final_kl_fraction": 1.0,
+    "final_learning_rate_fraction": 1.0,
+    "fisher_fraction": 1.0,
+    "cg_iterations": 10,
+    "normalize_rewards": False,
+    "value_target": "monte_carlo",
+    "initial_std": 1.0,
+    "verbose": True,
+}
+
 PRESETS: dict[str, dict[str, Any]] = {
+    # github.com/ikostrikov/pytorch-trpo
+    "pytorch-trpo": {
+        **_CLASSIC,
+        "env": "Reacher-v5",
+        "steps": 2_000_000,
+        "seed": 543,
+        "envs": 10,
+        "batch_size": 15_000,
+        "gamma": 0.995,
+        "gae_lambda": 0.97,
+        "max_kl": 0.01,
+        "damping": 0.1,
+        "backtrack_ratio": 0.5,
+        "max_backtracks": 9,
+        "accept_ratio": 0.1,
+        "critic": "lbfgs",
+        "critic_iterations": 25,
+        "critic_l2": 1e-3,
+        "observation_clip": 5.0,
+    },
+    # github.com/kvfrans/parallel-trpo
+    "parallel-trpo": {
+        **_CLASSIC,
+        "env": "Reacher-v5",
+        "steps": 6_000_000,
+        "envs": 10,
+        "batch_size": 10_000,
+        "gamma": 0.99,
+        "gae_lambda": 1.0,
+        "max_kl": 0.001,
+        "damping": 0.001,
+        "backtrack_ratio": 0.8,
+        "critic": "linear",
+    },
+    # github.com/wojzaremba/trpo
+    "tape": {
+        **_CLASSIC,
+        "envs": 4,
+        "hidden": (64,),
+        "batch_size": 1000,
+        "gamma": 0.95,
+        "max_kl": 0.01,
+        "see_previous": True,
+    },
+    # Explores enough to pass the tape tasks' local optima.
+    "tape-tuned": {
+        **_CLASSIC,
+        "envs": 4,
+        "batch_size": 2000,
+        "gamma": 1.0,
+        "max_kl": 0.03,
+        "damping": 0.001,
+        "entropy_bonus": 0.15,
+        "entropy_until": 0.5,
+        "final_kl_fraction": 0.01,
+        "steps": 2_000_000,
+        "value_target": "lambda",
+        "see_previous": True,
+        "verbose": False,
+    },
+    # The TRPO paper's network on quarter-size frames, for a CPU.
+    "atari": {
+        "frame_size": 42,
+        "cnn": "small",
+        "hidden": (20,),
+        "normalize_pixels": True,
+        "reward_clip": 1.0,
+        "gamma": 0.99,
+        "critic_epochs": 2,
+    },
     # The learning settings of Tianshou's MuJoCo benchmark.
     "tianshou": {
         "envs": 16,
@@ -26,8 +108,12 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
+def preset_key(name: object) -> str:
+    return str(name).strip().lower().replace("_", "-")
+
+
 def preset_named(name: object) -> dict[str, Any]:
-    key = str(name).strip().lower()
+    key = preset_key(name)
     if key not in PRESETS:
         hint = nearest(key, PRESETS) or f" Choose from: {', '.join(PRESETS)}."
         raise InputError(f"There is no preset {brief(name)}.{hint}")

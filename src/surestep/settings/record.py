@@ -9,7 +9,7 @@ from surestep import __version__
 from surestep.settings.arguments import tagged
 from surestep.settings.objects import written
 
-_RECORDED_PACKAGES = ("numpy", "gymnasium", "torch", "mujoco")
+_RECORDED_PACKAGES = ("numpy", "gymnasium", "torch", "mujoco", "ale-py")
 
 
 def written_settings(values: dict[str, Any]) -> dict[str, Any]:

@@ -22,6 +22,17 @@ MAX_ENVS = 4096
 Copies = Annotated[Count, within(1, MAX_ENVS)]
 
 
+ATARI_STANDARD = {
+    "atari_preprocessing": True,
+    "frame_size": 84,
+    "frame_stack": 4,
+    "frame_skip": 4,
+    "noop_max": 30,
+    "auto_fire": True,
+    "life_loss": True,
+}
+
+
 def _device(name: str) -> str:
     if not re.fullmatch(r"auto|cpu|mps(:0)?|cuda(:\d{1,2})?", name):
         raise ValueError("cpu, cuda, cuda:N, mps or auto")
@@ -45,6 +56,25 @@ class EnvSettings(Settings):
     )
     max_episode_steps: PositiveCount | None = setting(
         None, "Truncate episodes at this length. Default: the environment's own limit.", "N"
+    )
+    atari_preprocessing: bool | None = setting(
+        None, "Atari: grey frames, and the next six settings. Default: on."
+    )
+    frame_size: Annotated[Count, within(8, 210)] | None = setting(
+        None, "Atari: a frame's height and width. Default: 84.", "N"
+    )
+    frame_stack: Annotated[Count, within(1, 16)] | None = setting(
+        None, "Atari: frames in an observation. Default: 4.", "N"
+    )
+    frame_skip: Annotated[Count, within(1, 60)] | None = setting(
+        None, "Atari: emulator frames in a step. Default: 4.", "N"
+    )
+    noop_max: Annotated[Count, within(0, 1000)] | None = setting(
+        None, "Atari: a game starts with up to this many idle frames. Default: 30.", "N"
+    )
+    auto_fire: bool | None = setting(None, "Atari: press FIRE as each life starts. Default: on.")
+    life_loss: bool | None = setting(
+        None, "Atari: learn as if a lost life ended the game. Scores do not. Default: on."
     )
 
 
@@ -97,6 +127,13 @@ class Operation(Settings):
     )
     step_timeout: Duration | None = setting(
         None, "A step or reset that takes longer is a failure. Default: no limit.", "T"
+    )
+    verbose: bool | None = setting(
+        None, "Print each update's return, KL, entropy, surrogate and explained variance."
+    )
+    render: bool = setting(False, "Show an episode after each update, on a copy of its own.")
+    log_interval: PositiveCount | None = setting(
+        None, "Print, and render, only every N updates. It implies verbose.", "N"
     )
 
 

@@ -89,7 +89,7 @@ class Trainer:
         progress = state.steps / self.total
         state.steps += rollout.steps
         self.agent.episodes = state.episodes = state.episodes + len(rollout.episode_returns)
-        state.positions = rollout.positions
+        state.positions, self.agent.curriculum_level = rollout.positions, rollout.level
         if len(rollout.batch):  # empty if every episode in it failed
             metrics = self.agent.learn(rollout.batch, self.sampler.submit, progress)
             state.unfinished_row = self._row(rollout, metrics)
@@ -136,7 +136,8 @@ class Trainer:
             return
         if state.steps // every == state.evaluated_at // every and state.steps < self.total:
             return
-        match = Match(self.agent.actor(), range(experiment.eval_episodes), experiment.seed)
+        episodes, level = range(experiment.eval_episodes), self.agent.curriculum_level
+        match = Match(self.agent.actor(), episodes, experiment.seed, level=level)
         try:
             with self.stopper.interruptible():
                 result = Evaluation.of(self.sampler.play(match))

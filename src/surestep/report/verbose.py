@@ -1,0 +1,44 @@
+"""A line on stderr for each update."""
+
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+
+from surestep.report.progress import figure
+from surestep.storage.metrics import Row
+from surestep.training.loop import Observer
+
+_SHOWN = {
+    "episode_return": "return",
+    "episode_length": "length",
+    "level": "level",
+    "kl": "KL",
+    "max_kl": "limit",
+    "backtracks": "backtracks",
+    "entropy": "entropy",
+    "improvement": "surrogate",
+    "explained_variance": "explained variance",
+    "batch_size": "batch",
+}
+
+
+def update_line(number: int, row: Row) -> str:
+    cells = [f"update {number}", f"steps {row['steps']:,}"]
+    for key, title in _SHOWN.items():
+        if key in row:
+            cells.append(
+                f"{title} {figure(row[key]) if isinstance(row[key], int | float) else '-'}"
+            )
+    if row.get("rejection"):
+        cells.append(f"rejected: {row['rejection']}")
+    return "  ".join(cells)
+
+
+class UpdateLines(Observer):
+    def __init__(self, updates: Callable[[], int], interval: int) -> None:
+        self._updates, self._interval = updates, interval
+
+    def on_row(self, row: Row) -> None:
+        if self._updates() % self._interval == 0:
+            with suppress(OSError):  # a closed pipe must not end the run
+                print(update_line(self._updates(), row), file=sys.stderr, flush=True)

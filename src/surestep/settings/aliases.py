@@ -1,0 +1,39 @@
+"""What earlier TRPO programs call surestep's settings."""
+
+from collections.abc import Collection
+from typing import Any
+
+from surestep.errors import InputError
+
+ALIASES = {
+    # pytorch-trpo
+    "env_name": "env",
+    "tau": "gae_lambda",
+    "l2_reg": "critic_l2",
+    # parallel-trpo
+    "task": "env",
+    "timesteps_per_batch": "batch_size",
+    "n_steps": "steps",
+    "cg_damping": "damping",
+    "num_threads": "workers",
+    "decay_method": "step_rule",
+    "timestep_adapt": "batch_increment",
+    "kl_adapt": "kl_increment",
+}
+
+
+def without_aliases(values: dict[str, Any], own: Collection[str], preset: str) -> dict[str, Any]:
+    """The values under surestep's names. The names of the algorithm's `own` settings stay."""
+    renamed: dict[str, Any] = {}
+    for key, value in values.items():
+        name = key if key in own else ALIASES.get(key, key)
+        if key == "n_steps" != name and preset != "parallel-trpo":
+            raise InputError(
+                "n_steps is the run's total in parallel-trpo, and part of a batch in "
+                "Stable-Baselines3. Write steps or batch_size, or use the preset parallel-trpo."
+            )
+        if name in renamed:
+            both = [each for each in values if name in (each, ALIASES.get(each))]
+            raise InputError(f"{' and '.join(both)} are the same setting. Give one of them.")
+        renamed[name] = value
+    return renamed
