@@ -92,8 +92,10 @@ def test_an_entropy_bonus_leads_trpo_to_the_softmax_of_the_advantages():
     """With rewards 0 and 1, standardised advantages differ by 1 / sqrt(p (1 - p))."""
 
     def env():
-        return worlds.Bandit(gym.spaces.Discrete(2), lambda _, action: float(action))
+        return worlds.Bandit(
+            gym.spaces.Discrete(2), lambda _, a: float(a), look=lambda: np.zeros(2)
+        )
 
     agent = train(env, entropy_bonus=3, steps=30_000, batch_size=1024, hidden=[])
-    p = agent.distribution([env().reset()[0]]).probs[0, 1].item()
+    p = agent.distribution([[0, 0]]).probs[0, 1].item()
     assert np.log(p / (1 - p)) == pytest.approx(1 / (3 * np.sqrt(p * (1 - p))), abs=0.05)

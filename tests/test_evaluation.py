@@ -57,7 +57,14 @@ def test_the_runs_environment_is_recorded_and_reused(cli):
     }
     train(f"{WORLDS}:Steady", steps=64, out="run", **settings)
     status, output, _ = cli("eval", "run", "--json", "--episodes", 2)
-    expected = {"mean": 24, "std": 0, "returns": [24, 24], "lengths": [4, 4], "capped": 0}
+    expected = {
+        "mean": 24,
+        "std": 0,
+        "returns": [24, 24],
+        "lengths": [4, 4],
+        "capped": 0,
+        "level": None,
+    }
     assert (status, json.loads(output)) == (0, expected)
     assert "Mean return 8," in cli("eval", "run", "--env-arg", "reward=1")[1]
 

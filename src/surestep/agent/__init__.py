@@ -99,6 +99,7 @@ class Agent:
             self._exploration_noise = random_stream(self.seed, Purpose.OWN_LOOP, self.steps)
             self._started = time.monotonic()
         present = self._present(observation, mask, stream, self.spaces.observations.encode)
+        present.first = 0  # as the first copy in `train`, so that the two agree in every bit
         return self._streams.act(stream, self.actor(), present, self._exploration_noise)
 
     def observe(

@@ -204,8 +204,15 @@ def _watched_step(env: Any, core: AsyncVectorEnv, actions: Any) -> Any:
             while not multiprocessing.connection.wait([pipe], 0.1) and process.is_alive():
                 pass
             if not process.is_alive() and process.exitcode:
-                raise BadValue(f"nothing, as the process of copy {index} died,")
-        return type(core).step_wait(core, timeout)
+                raise _died(index)
+        try:
+            return type(core).step_wait(core, timeout)
+        except (EOFError, ConnectionError):  # a pipe closes a moment before its process has ended
+            for index, process in enumerate(core.processes):
+                process.join(0.1)
+                if process.exitcode:
+                    raise _died(index) from None
+            raise
 
     vars(core)["step_wait"] = step_wait
     try:
@@ -215,6 +222,10 @@ def _watched_step(env: Any, core: AsyncVectorEnv, actions: Any) -> Any:
         raise
     finally:
         del vars(core)["step_wait"]
+
+
+def _died(index: int) -> BadValue:
+    return BadValue(f"nothing, as the process of copy {index} died,")
 
 
 def _abandon(core: AsyncVectorEnv) -> None:
