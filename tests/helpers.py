@@ -95,3 +95,7 @@ def wait_for_rows(folder, count):
 
 def random_rows(*shape, seed=0):
     return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
+
+
+REPLAY = ["vracer", "racer", "ddpg", "naf"]
+TINY = {"batch_size": 32, "hidden": (16,), "warmup_steps": 200, "replay_size": 1000}

@@ -9,7 +9,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 
 import surestep as ss
 from surestep.nets.fused import FusedMLP
-from surestep.settings.algorithms import ALGORITHMS
+from surestep.settings.catalogue import ALGORITHMS
 from tests.helpers import agent_for, collect, sampler_for, train, train_with_rows, weights
 from tests.worlds import Bandit
 

@@ -10,7 +10,7 @@ from torch.distributions import kl_divergence
 
 import surestep as ss
 from surestep.maths.distributions import MASKED
-from surestep.settings.algorithms import ALGORITHMS
+from surestep.settings.catalogue import ALGORITHMS
 from tests.helpers import SMALL, agent_for, collect, sampler_for, stop_at, train, weights
 from tests.worlds import Doors, SavedDoors
 

@@ -6,7 +6,7 @@ import pytest
 
 import surestep as ss
 from surestep.rollout.batch import Ending
-from surestep.settings.algorithms import ALGORITHMS
+from surestep.settings.catalogue import ALGORITHMS
 from tests import worlds
 from tests.helpers import agent_for, collect, sampler_for, train_with_rows, weights
 

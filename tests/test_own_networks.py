@@ -11,7 +11,7 @@ from torch import nn
 
 import surestep as ss
 from surestep.algorithms.surrogate import PolicySurrogate
-from surestep.settings.algorithms import ALGORITHMS
+from surestep.settings.catalogue import ALGORITHMS
 from tests import networks, worlds
 from tests.helpers import ROOT, SMALL, agent_for, collect, sampler_for, stop_at, train, weights
 from tests.networks import BOX_POLICIES, Whole

@@ -7,13 +7,14 @@ import pytest
 
 import surestep as ss
 from surestep.algorithms.step_rules import STEP_RULES
+from surestep.settings.algorithms import Task
 from tests import worlds
 from tests.helpers import rows_in, stop_at, train, train_with_rows, weights
 
 
 def after_windows(means, **settings):
     """The batch and the limit after each ten updates, whose returns have these means."""
-    resolved = ss.TRPO(**settings).resolved(1)
+    resolved = ss.TRPO(**settings).resolved(Task())
     rule, trace = STEP_RULES[resolved.step_rule](resolved), []
     for mean in means:
         before = rule.batch_size, rule.max_kl

@@ -18,11 +18,16 @@ if TYPE_CHECKING:
     from surestep.evaluation import Evaluation
     from surestep.rollout.batch import Batch
     from surestep.settings.algorithms import NPG, PPO, TRPO, Algorithm
+    from surestep.settings.replay import DDPG, NAF, RACER, VRACER
 
 __all__ = [
+    "DDPG",
+    "NAF",
     "NPG",
     "PPO",
+    "RACER",
     "TRPO",
+    "VRACER",
     "Agent",
     "Algorithm",
     "Batch",
@@ -44,6 +49,10 @@ _HOMES = {
     "NPG": "settings.algorithms",
     "PPO": "settings.algorithms",
     "TRPO": "settings.algorithms",
+    "VRACER": "settings.replay",
+    "RACER": "settings.replay",
+    "DDPG": "settings.replay",
+    "NAF": "settings.replay",
     "Agent": "agent",
     "Algorithm": "settings.algorithms",
     "Batch": "rollout.batch",

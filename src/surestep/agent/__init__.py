@@ -2,15 +2,16 @@
 
 import os
 import time
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import gymnasium as gym
 import numpy as np
 
 from surestep.agent import arguments, saving
-from surestep.agent.sizes import refuse_if_too_large
+from surestep.agent.sizes import refuse_if_too_large, task_of
 from surestep.algorithms import learner_class
 from surestep.algorithms.learner import Metrics, Submit, run_when_awaited
 from surestep.envs.contract import as_reward
@@ -22,9 +23,11 @@ from surestep.nets.workshop import Workshop
 from surestep.rollout.actor import Actor, Present
 from surestep.rollout.batch import Batch
 from surestep.rollout.streams import Streams
+from surestep.rollout.tally import Tally
 from surestep.seeds import Purpose, random_stream
 from surestep.settings.algorithms import Algorithm
 from surestep.settings.objects import written
+from surestep.settings.replay import Replay
 from surestep.settings.run import EnvSettings, Experiment, Operation
 from surestep.spaces import Spaces
 from surestep.spaces.observations import View
@@ -34,6 +37,8 @@ from surestep.storage.archive import Archive, damaged_if_unusable
 if TYPE_CHECKING:
     from torch import nn
     from torch.distributions import Distribution
+
+    from surestep.algorithms.replaying import ReplayLearner
 
 
 class Agent:
@@ -50,14 +55,27 @@ class Agent:
         fast: bool = True,
         device: str = "cpu",
     ) -> None:
+        self._set_up(algorithm, (observation_space, action_space), seed, network, fast, device)
+        if self.replaying:  # not on loading: a smaller machine can still use the policy
+            self.replaying.layout.refuse_if_too_large()
+
+    def _set_up(
+        self,
+        algorithm: Algorithm,
+        given_spaces: tuple[gym.Space, gym.Space],
+        seed: int,
+        network: Any,
+        fast: bool,
+        device: str,
+    ) -> None:
         if not isinstance(algorithm, Algorithm):
             raise InputError(f"algorithm must be settings such as TRPO(); got {brief(algorithm)}.")
         checked = Experiment(seed=seed, fast=fast, network=network)
         self.seed, self.fast = checked.seed, checked.fast
         self.device = present_device(Operation(device=device).device)
-        self.observation_space, self.action_space = observation_space, action_space
-        self.spaces = Spaces.of(observation_space, action_space)
-        self.algorithm = algorithm.resolved(self.spaces.actions.family.action_size)
+        self.observation_space, self.action_space = given_spaces
+        self.spaces = Spaces.of(*given_spaces)
+        self.algorithm = algorithm.resolved(task_of(self.spaces))
         self.network_name = None if network is None else written(checked.network)
         refuse_if_too_large(self.algorithm, self.spaces, batch_size=0)
         workshop = Workshop(self.seed, self.fast, self.device, arguments.network_maker(network))
@@ -70,7 +88,7 @@ class Agent:
         with one_thread(), with_autograd():
             self.learner = learner_class(algorithm)(settings, spaces, workshop)
         record_size = self._previous.record_size if self._previous else 0
-        self._state_size = self.learner.policy.design.state_size + record_size
+        self._state_size = self.learner.policy.state_size + record_size
         self._own_modules = workshop.made
         self._trainable = self._trainable_now()
         self.steps = self.episodes = 0
@@ -79,7 +97,7 @@ class Agent:
         self.env_settings = EnvSettings()
         self.env_is_trusted = True
         self._actor: Actor | None = None
-        self._streams = Streams()
+        self._streams, self._tally = Streams(), Tally()
         self._prediction_noise = random_stream(self.seed, Purpose.PREDICTION)
         self._exploration_noise: np.random.Generator | None = None
         self._started = 0.0
@@ -92,6 +110,12 @@ class Agent:
         """The policy's instance of your own module, with its present weights."""
         self._actor = None  # the caller may be about to change them
         return self._own_modules[0] if self._own_modules else None
+
+    @property
+    def replaying(self) -> "ReplayLearner | None":
+        """The learner, if it has a replay memory."""
+        is_replay = isinstance(self.algorithm, Replay) and self.algorithm.learner is None
+        return cast("ReplayLearner", self.learner) if is_replay else None
 
     def act(self, observation: Any, mask: Any = None, stream: Hashable = 0) -> Any:
         """Sample an action, and remember it. `observe` must follow, with the same stream."""
@@ -112,7 +136,7 @@ class Agent:
         *,
         life_lost: bool = False,
     ) -> Metrics | None:
-        """Record what the stream's action led to. Learns when a batch is full, and says how."""
+        """Record what the stream's action led to. Learns when due, and returns any metrics row."""
         arguments.check_stream(stream)
         self._streams.expect_observe(stream)
         with arguments.checked():
@@ -125,8 +149,11 @@ class Agent:
         with one_thread():
             metrics = self.learn(rollout.batch)
         self.episodes += len(rollout.episode_returns)
-        seconds = time.monotonic() - self._started
-        return rollout.row(self.steps, seconds, self.episodes, metrics)
+        self._tally.add(rollout)
+        if metrics is None:
+            return None
+        tally, self._tally = self._tally, Tally()
+        return tally.row(self.steps, time.monotonic() - self._started, self.episodes, metrics)
 
     def predict(
         self, observation: Any, mask: Any = None, stream: Hashable = 0, stochastic: bool = False
@@ -168,37 +195,56 @@ class Agent:
         else:
             states = Present(rows, self._state_size).states
             parameters = policy.network.forward(policy.inputs_of(rows, states, [0], blocked))
-        return torch_distribution(torch.tensor(to_numpy(parameters)), policy.actions)
+        parameters = policy.split(to_numpy(parameters))[1]
+        return torch_distribution(torch.tensor(parameters), policy.actions)
 
     def actor(self) -> Actor:
         if self._actor is None:
-            actor = self.learner.policy.actor()
-            self._actor = replace(actor, state_size=self._state_size, previous=self._previous)
+            self._actor = self._new_actor()
         return self._actor
 
+    def collecting_actor(self) -> Actor:
+        """That of the next batch, which `work_ahead` leaves as it was."""
+        if not (self.replaying and self.replaying.is_ahead):
+            return self.actor()
+        with self.replaying.as_before_working_ahead():
+            return self._new_actor()
+
+    def work_ahead(self) -> None:
+        """Do what the next `learn` would do before it looks at its batch."""
+        if self.replaying:
+            with self._learning():
+                self.replaying.work_ahead()
+
     def learn(
-        self, batch: Batch, submit: Submit = run_when_awaited, progress: float = 0.0
-    ) -> Metrics:
-        """One update. `submit` lends the learner an idle core while it lasts."""
-        self._steady_own_modules()
+        self,
+        batch: Batch,
+        submit: Submit = run_when_awaited,
+        progress: float = 0.0,
+        is_last: bool = False,
+    ) -> Metrics | None:
+        """One update, and its metrics if a row is due. `submit` lends the learner an idle core."""
         if self._previous:
             rows, states = self._widened(batch.observations, batch.states)
             last_rows, last_states = self._widened(batch.last_observations, batch.last_states)
             batch = replace(batch, observations=rows, states=states)
             batch = replace(batch, last_observations=last_rows, last_states=last_states)
-        self._actor, self.learner.submit, self.learner.progress = None, submit, progress
+        self.learner.submit, self.learner.progress = submit, progress
+        self.learner.is_last_batch = is_last
         try:
-            # The step itself rejects whatever is not finite.
-            with np.errstate(all="ignore"), with_autograd():
+            with self._learning():
                 metrics = self.learner.learn(batch)
         finally:
             self.learner.submit = run_when_awaited
         self.steps += len(batch)
         return metrics
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write an agent file, replacing any file at that path in one step."""
-        self.to_archive().write(as_path(path, "An agent's place"))
+    def save(self, path: str | os.PathLike[str], *, replay: bool = False) -> None:
+        """Write an agent file, replacing any file at that path in one step.
+
+        With `replay`, it holds any replay memory too, so that learning goes on with no warm-up.
+        """
+        self.to_archive(replay).write(as_path(path, "An agent's place"))
 
     @classmethod
     def load(
@@ -218,22 +264,37 @@ class Agent:
         with damaged_if_unusable(path):
             return cls.from_archive(archive, network, algo, device)
 
-    def to_archive(self) -> Archive:
-        return saving.to_archive(self)
+    def to_archive(self, replay: bool = False) -> Archive:
+        archive = saving.to_archive(self)
+        saving.add_replay(archive, self.replaying if replay else None)
+        return archive
 
     @classmethod
     def from_archive(cls, archive: Archive, network: Any, algo: Any, device: str) -> "Agent":
         facts = archive.facts
         algorithm, spaces = saving.stored_algorithm(archive, algo), saving.stored_spaces(archive)
         saving.check_network(archive, network, algorithm, Spaces.of(*spaces))
-        agent = cls(algorithm, *spaces, facts["seed"], network, fast=facts["fast"], device=device)
+        agent = cls.__new__(cls)
+        agent._set_up(algorithm, spaces, facts["seed"], network, facts["fast"], device)
         saving.load_parts(agent.learner.parts(), archive, is_users=network is not None)
+        saving.load_replay(archive, agent.replaying)
         agent.steps, agent.learner.updates = int(facts["steps"]), int(facts["updates"])
         agent.episodes = int(facts.get("episodes", 0))
         level = facts.get("curriculum_level")
         agent.curriculum_level = None if level is None else int(level)
         agent.env_settings, agent.env_is_trusted = EnvSettings(**facts["environment"]), False
         return agent
+
+    def _new_actor(self) -> Actor:
+        actor = self.learner.policy.actor()
+        return replace(actor, state_size=self._state_size, previous=self._previous)
+
+    @contextmanager
+    def _learning(self) -> Iterator[None]:
+        self._steady_own_modules()
+        self._actor = None
+        with np.errstate(all="ignore"), with_autograd():  # a step rejects whatever is not finite
+            yield
 
     def _widened(self, rows: np.ndarray, states: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return self._previous.widened(rows, states) if self._previous else (rows, states)

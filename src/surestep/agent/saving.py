@@ -11,12 +11,8 @@ from surestep.agent.sizes import least_parameters
 from surestep.algorithms.learner import Stateful
 from surestep.errors import InputError, as_path, brief, summary
 from surestep.nets.network import State
-from surestep.settings.algorithms import (
-    Algorithm,
-    algorithm_class,
-    built_in_algorithm,
-    is_built_in,
-)
+from surestep.settings.algorithms import Algorithm
+from surestep.settings.catalogue import algorithm_class, built_in_algorithm, is_built_in
 from surestep.settings.objects import PYTHON_OBJECT, lost_object, written
 from surestep.settings.record import written_settings
 from surestep.spaces import Spaces
@@ -26,6 +22,7 @@ from surestep.storage.run_folder import RunFolder
 
 if TYPE_CHECKING:
     from surestep.agent import Agent
+    from surestep.algorithms.replaying import ReplayLearner
 
 _SPACES = ("observation_space", "action_space")
 
@@ -61,6 +58,17 @@ def to_archive(agent: "Agent") -> Archive:
     for name, part in agent.learner.parts().items():
         archive.add(name, part.state())
     return archive
+
+
+def add_replay(archive: Archive, learner: "ReplayLearner | None") -> None:
+    if learner and learner.experience:
+        archive.add("replay", learner.experience.state())
+        archive.bulk.update(learner.experience.memory.filled())
+
+
+def load_replay(archive: Archive, learner: "ReplayLearner | None") -> None:
+    if learner and (state := archive.under("replay")):
+        learner.new_experience().load_state(state, archive.fill)
 
 
 def stored_spaces(archive: Archive) -> tuple[gym.Space, gym.Space]:

@@ -3,11 +3,17 @@
 from surestep.errors import InputError
 from surestep.machine import usable_memory
 from surestep.nets.policy import policy_design
-from surestep.settings.algorithms import Algorithm
+from surestep.settings.algorithms import Algorithm, Task
 from surestep.spaces import Spaces
 
 # Weights, Adam's moments, conjugate gradient's vectors and their copies, all in float32.
 _BYTES_PER_PARAMETER = 80
+
+
+def task_of(spaces: Spaces) -> Task:
+    boxes = spaces.actions.box_leaves.values()
+    has_bounds = bool(boxes) and all(box.has_bounds for box in boxes)
+    return Task(spaces.observations.size, spaces.actions.family.action_size, has_bounds)
 
 
 def least_parameters(algorithm: Algorithm, spaces: Spaces) -> int:

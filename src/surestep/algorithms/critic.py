@@ -66,6 +66,7 @@ class NetworkCritic(Critic):
             Purpose.CRITIC_WEIGHTS,
             extra_inputs=self._memory_size,
             cnn=settings.cnn,
+            activation=settings.activation,
         )
         self.network = workshop.build(design)
         self.optimizer = self.network.adam()

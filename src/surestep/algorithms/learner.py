@@ -8,7 +8,7 @@ import numpy as np
 
 from surestep.errors import InputError
 from surestep.nets.network import State
-from surestep.nets.policy import Policy
+from surestep.nets.policy import Adapt, Policy
 from surestep.nets.workshop import Workshop
 from surestep.rollout.batch import Batch
 from surestep.spaces import Spaces
@@ -32,19 +32,23 @@ class Stateful(Protocol):
 class BaseLearner(ABC):
     # The share of the run that is done. It stays 0, and schedules constant, without a total.
     progress = 0.0
-    updates = 0
+    is_last_batch = False
+    updates = 0  # that gave a metrics row
     submit: Submit = staticmethod(run_when_awaited)
 
-    def __init__(self, settings: Any, spaces: Spaces, workshop: Workshop) -> None:
+    def __init__(
+        self, settings: Any, spaces: Spaces, workshop: Workshop, adapt: Adapt = None
+    ) -> None:
         self.settings, self.seed = settings, workshop.seed
-        self.policy = Policy(settings, spaces, workshop)
+        self.policy = Policy(settings, spaces, workshop, adapt)
         self.normalizers = [self.policy.normalizer]
 
     @abstractmethod
     def update(self, batch: Batch) -> Metrics:
         """Learn from a batch that the present policy collected."""
 
-    def learn(self, batch: Batch) -> Metrics:
+    def learn(self, batch: Batch) -> Metrics | None:
+        """None while no row is due."""
         metrics = self.update(batch)
         self.finish_update(batch)
         return metrics

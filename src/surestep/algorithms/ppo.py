@@ -32,6 +32,8 @@ class PPOLearner(ActorCriticLearner):
         columns = [network.array(each) for each in (actions, old_log_prob, advantages)]
         stream = random_stream(self.seed, Purpose.POLICY_MINIBATCHES, self.updates)
         for minibatch in minibatches(inputs, columns, settings.epochs, settings.minibatch, stream):
+            if settings.target_kl and self._kl(*minibatch[:3]) > 1.5 * settings.target_kl:
+                break
             gradient = self.loss_gradient(*minibatch)
             norm = math.sqrt(gradient @ gradient)
             if math.isfinite(norm):
@@ -60,6 +62,12 @@ class PPOLearner(ActorCriticLearner):
         if settings.entropy_bonus:
             gain += self.entropy_bonus * family.entropy_gradient(outputs)
         return linear.vjp(gain * (-1 / len(gain)))
+
+    def _kl(self, inputs: Inputs, actions: Array, old_log_prob: Array) -> float:
+        """Estimated from the minibatch's actions, as mean(r - 1 - log r)."""
+        outputs = self.policy.network.forward(inputs)
+        log_ratios = on_host(self.policy.family.log_prob(outputs, actions) - old_log_prob)
+        return float((np.expm1(log_ratios) - log_ratios).mean())
 
     def parts(self) -> dict[str, Stateful]:
         return {**super().parts(), "policy_optimizer": self.optimizer}

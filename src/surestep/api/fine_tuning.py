@@ -10,9 +10,11 @@ from surestep.envs.atari import is_game
 from surestep.envs.recipe import EnvRecipe
 from surestep.errors import InputError, brief
 from surestep.settings.algorithms import NETWORK_SETTINGS, Algorithm
+from surestep.settings.catalogue import ALGORITHMS, algorithm_class
 from surestep.settings.files import read_settings_file
 from surestep.settings.objects import lost_object, refuse_if_lost
 from surestep.settings.plan import merge, pick
+from surestep.settings.replay import Replay
 from surestep.settings.run import ATARI_STANDARD, EnvSettings
 from surestep.spaces import Spaces
 from surestep.storage.archive import Archive, damaged_if_unusable
@@ -46,10 +48,26 @@ class Origin:
         path = saving.agent_file(init)
         return cls(Archive.read(path), path)
 
+    @property
+    def replay_algorithm(self) -> str | None:
+        """Each has networks of its own kind. All other algorithms share theirs."""
+        name = str(self.archive.facts.get("algo"))
+        return name if issubclass(ALGORITHMS.get(name, Algorithm), Replay) else None
+
     def network_settings(self) -> dict[str, Any]:
         with damaged_if_unusable(self.path):
-            stored = pick(Algorithm, self.archive.facts["settings"])
-        return {name: getattr(stored, name) for name in (*NETWORK_SETTINGS, "initial_std")}
+            kind = ALGORITHMS.get(self.replay_algorithm or "", Algorithm)
+            stored = dict(pick(kind, self.archive.facts["settings"]))
+        names = *NETWORK_SETTINGS, "initial_std", "encoder"
+        return {name: stored[name] for name in names if name in stored}
+
+    def check_algorithm(self, algo: Any) -> None:
+        kind = algorithm_class(algo)
+        if self.replay_algorithm != (kind.name if issubclass(kind, Replay) else None):
+            raise InputError(
+                f"{self.path} was trained by {brief(self.archive.facts.get('algo'))}, so it cannot "
+                f"start a run of {kind.name}, whose networks have other outputs."
+            )
 
     def preprocessing(self, env: Any) -> dict[str, Any]:
         """How it saw its Atari game, if the new run plays one too."""
@@ -96,7 +114,13 @@ def with_inherited_settings(values: dict[str, Any]) -> dict[str, Any]:
     if init is None:
         return values
     origin = Origin.of(init)
-    inherited = origin.network_settings() | origin.preprocessing(values.get("env"))
+    algo = values.get("algo") or origin.replay_algorithm or "trpo"
+    origin.check_algorithm(algo)
+    inherited = {
+        "algo": algo,
+        **origin.network_settings(),
+        **origin.preprocessing(values.get("env")),
+    }
     if not isinstance(init, Agent):
         folder = RunFolder(init)
         values = {**values, "init": str(folder.path.resolve())}

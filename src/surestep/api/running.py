@@ -10,7 +10,7 @@ from surestep.agent.sizes import refuse_if_too_large
 from surestep.api.fine_tuning import Origin
 from surestep.envs.contract import spaces_of, vector_size
 from surestep.envs.recipe import EnvRecipe
-from surestep.errors import EnvError, InputError, Interrupted
+from surestep.errors import EnvError, InputError, Interrupted, log
 from surestep.machine import keep_freed_memory, one_thread
 from surestep.nets.devices import present_device
 from surestep.report.curve import Curve
@@ -22,6 +22,7 @@ from surestep.rollout.sampler import Sampler, World
 from surestep.rollout.vector import VectorSampler
 from surestep.settings.plan import Plan, pick
 from surestep.settings.record import to_toml
+from surestep.settings.replay import Replay
 from surestep.settings.run import EnvSettings
 from surestep.spaces import Spaces
 from surestep.storage.atomic import write_atomically
@@ -31,7 +32,6 @@ from surestep.training.loop import Callback, Observer, Trainer
 from surestep.training.recorder import Recorder
 from surestep.training.stopping import SIGNALS, Reason, Stop, Stopper
 
-DEFAULT_ENVS = 16
 # A shorter time limit waits for the start, so that even such a job leaves a run to resume.
 SHORT_JOB_SECONDS = 30
 
@@ -43,6 +43,10 @@ class Outcome:
     state: RunState
     folder: RunFolder | None
     recent_return: str | None = None
+
+
+def _warmup_of(agent: Agent) -> int:
+    return (agent.replaying.settings.warmup_steps or 0) if agent.replaying else 0
 
 
 @dataclass
@@ -63,7 +67,8 @@ class Job:
             raise InputError("callback must be a function of (row, agent).")
         self.recipe = EnvRecipe.of(self.plan.env)
         self.plan = replace(self.plan, env=self.recipe.settings)
-        self.envs = self.plan.experiment.envs or (1 if self.recipe.is_instance else DEFAULT_ENVS)
+        usual = 1 if self.recipe.is_instance else self.plan.algorithm.default_envs
+        self.envs = self.plan.experiment.envs or usual
         # Before any worker starts: they are slow to, and need the network's folder on their path.
         present_device(self.plan.operation.device)
         network_maker(self.plan.experiment.network)
@@ -108,10 +113,20 @@ class Job:
         if mismatch := agent.spaces.mismatch(spaces):
             raise InputError(f"The run does not fit {self.recipe.label}, whose {mismatch}.")
         batch_size = min(agent.learner.steps_wanted(), self.plan.experiment.steps)
+        if agent.replaying:
+            batch_size = max(batch_size, agent.algorithm.batch_size)
+            self._warn_of_a_long_warmup(_warmup_of(agent))
         refuse_if_too_large(agent.algorithm, spaces, batch_size)
         agent.env_settings = pick(EnvSettings, dict(self.plan.env) | self.names_to_record)
         agent.env_is_trusted = True
         return agent
+
+    def _warn_of_a_long_warmup(self, warmup: int) -> None:
+        if warmup >= (steps := self.plan.experiment.steps):
+            log.warning(
+                f"The warm-up of {warmup:,} steps is as long as the run's {steps:,} or longer, so "
+                "nothing will be learned. Raise steps, or lower warmup_steps."
+            )
 
     def run(self) -> Outcome:
         max_time = self.plan.operation.max_time
@@ -131,7 +146,8 @@ class Job:
                 self.plan, agent, sampler, state, stopper, recorder, self.callback, observers
             )
             if not self.quiet:
-                progress = Progress(self.recipe.label, trainer.total, trainer.steps_so_far, recent)
+                shown = self.recipe.label, trainer.total, trainer.steps_so_far, recent
+                progress = Progress(*shown, min(_warmup_of(agent), trainer.total))
                 stack.enter_context(progress.shown())
             try:
                 reason = trainer.run()
@@ -145,8 +161,9 @@ class Job:
     def _start(self, stack: ExitStack) -> tuple[Sampler, Agent, RunState]:
         experiment, operation = self.plan.experiment, self.plan.operation
         world = World(self.recipe, self.envs, experiment.seed, experiment.log_info)
+        overlaps = isinstance(self.plan.algorithm, Replay)
         sampler = stack.enter_context(
-            open_sampler(world, operation.workers, operation.step_timeout)
+            open_sampler(world, operation.workers, operation.step_timeout, overlaps=overlaps)
         )
         self._is_vector = isinstance(sampler, VectorSampler)
         self._settle_copies(sampler.world.envs if self._is_vector else None)

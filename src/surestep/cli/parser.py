@@ -1,6 +1,7 @@
 """The flags, derived from the settings classes. Values stay text: those classes check them."""
 
 import argparse
+import copy
 import itertools
 import re
 import tomllib
@@ -11,9 +12,9 @@ from pydantic.fields import FieldInfo
 
 from surestep import __version__
 from surestep.errors import InputError, nearest
-from surestep.settings.algorithms import ALGORITHMS, Algorithm, algorithm_class
 from surestep.settings.aliases import ALIASES
 from surestep.settings.base import Settings
+from surestep.settings.catalogue import ALGORITHMS, algorithm_class
 from surestep.settings.plan import RUN_GROUPS, setting_names
 from surestep.settings.presets import PRESETS
 from surestep.settings.run import ATARI_STANDARD, EnvSettings, EvalSettings, Experiment, Operation
@@ -111,7 +112,7 @@ def _add_train(parser: _Parser) -> None:
     _add_settings(parser, "where and how it runs", Operation)
     for title, fields in algorithm_groups().items():
         _add_fields(parser, title, fields)
-    group = parser.add_argument_group("the flags of pytorch-trpo and parallel-trpo")
+    group = parser.add_argument_group("the names of pytorch-trpo, parallel-trpo and smarties")
     for alias, name in ALIASES.items():
         meaning = "ENV" if name == "env" else flag_for(name)
         group.add_argument(flag_for(alias), dest=alias, metavar="X", help=f"The same as {meaning}.")
@@ -120,12 +121,27 @@ def _add_train(parser: _Parser) -> None:
 def algorithm_groups() -> dict[str, dict[str, FieldInfo]]:
     """Each setting once, under the names of the algorithms that have it."""
     groups: dict[str, dict[str, FieldInfo]] = {}
-    for algorithm in ALGORITHMS.values():
-        for name, field in algorithm.model_fields.items():
-            owners = [key for key, each in ALGORITHMS.items() if name in each.model_fields]
-            title = "every algorithm" if name in Algorithm.model_fields else ", ".join(owners)
-            groups.setdefault(title, {})[name] = field
+    for name in dict.fromkeys(setting_names(*ALGORITHMS.values())):
+        fields = {key: each.model_fields.get(name) for key, each in ALGORITHMS.items()}
+        owned = {key: field for key, field in fields.items() if field}
+        title = "every algorithm" if len(owned) == len(fields) else ", ".join(owned)
+        groups.setdefault(title, {})[name] = _as_one(owned)
     return groups
+
+
+def _as_one(fields: dict[str, FieldInfo]) -> FieldInfo:
+    """The first, whose description goes on with what the other algorithms have instead."""
+    owners: dict[str, list[str]] = {}
+    for key, field in fields.items():
+        owners.setdefault(described(field), []).append(key)
+    first, *others = owners
+    joined = copy.copy(next(iter(fields.values())))
+    joined.default, joined.description = None, first
+    for before, text in zip(owners, others, strict=False):
+        shared = before.partition(" Default: ")[0]
+        text, names = text.removeprefix(shared).strip(), ", ".join(owners[text])
+        joined.description += f" For {names}: {text[0].lower()}{text[1:]}"
+    return joined
 
 
 def _add_own_algorithm(parser: _Parser, arguments: Sequence[str]) -> None:
@@ -226,7 +242,7 @@ def _tidied(arguments: Sequence[str]) -> list[str]:
         if word.startswith("--"):
             flag, equals, value = word.partition("=")
             tidy.append(flag.replace("_", "-") + equals + value)
-        elif tidy[-2:-1] == ["--hidden"] and word.rstrip(",").isdigit():
+        elif tidy[-2:-1] in (["--hidden"], ["--encoder"]) and word.rstrip(",").isdigit():
             tidy[-1] += f",{word}"
         elif tidy and re.fullmatch(r"--[\w-]+", tidy[-1]) and re.match(r"-[\d.]", word):
             tidy[-1] += f"={word}"

@@ -1,4 +1,4 @@
-"""TRPO's parts as functions, for training code of your own.
+"""The parts of TRPO and ReF-ER, for training code of your own.
 
 What is in `__all__` is public. The modules behind it are not.
 """
@@ -7,7 +7,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from surestep.maths.returns import gae
+    from surestep.maths.refer import FarCount, ReFER
+    from surestep.maths.returns import gae, retrace
     from surestep.maths.torch_policy import fisher_product, trpo_update
     from surestep.maths.trust_region import (
         Rejection,
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
     )
 
 __all__ = [
+    "FarCount",
+    "ReFER",
     "Rejection",
     "Step",
     "Surrogate",
@@ -26,12 +29,20 @@ __all__ = [
     "conjugate_gradient",
     "fisher_product",
     "gae",
+    "retrace",
     "trpo_update",
     "trust_region_step",
 ]
 
 # Names load on first use, so that workers, which use this package too, import no torch.
-_HOMES = {"gae": "returns", "fisher_product": "torch_policy", "trpo_update": "torch_policy"}
+_HOMES = {
+    "FarCount": "refer",
+    "ReFER": "refer",
+    "gae": "returns",
+    "retrace": "returns",
+    "fisher_product": "torch_policy",
+    "trpo_update": "torch_policy",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -22,6 +22,11 @@ def special(array: Array) -> Any:
     return sys.modules["torch"].special
 
 
+def as_array(values: Any) -> Array:
+    """A tensor stays one."""
+    return values if hasattr(values, "detach") else np.asarray(values)
+
+
 def to_numpy(array: Array) -> np.ndarray:
     return array if isinstance(array, np.ndarray) else array.detach().cpu().numpy()
 

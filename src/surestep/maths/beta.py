@@ -64,6 +64,13 @@ class Beta:
         normalisers = _log_beta(new_a, new_b) - _log_beta(a, b)
         return (normalisers + (a - new_a) * mean_log + (b - new_b) * mean_log_rest).sum(1)
 
+    def kl_gradient(self, old: Array, new: Array, of_new: bool) -> Array:
+        xp = namespace(old)
+        if not of_new:
+            return self.fisher(old)(-xp.expm1(new - old))
+        before, after = (xp.hstack(_mean_logs(*self.shapes(each))) for each in (old, new))
+        return (after - before) * xp.exp(new)
+
     def fisher(self, parameters: Array) -> Callable[[Array], Array]:
         """In (a, b), with t the trigamma function: diag(t(a), t(b)) - t(a + b) in every entry."""
         xp, trigamma = namespace(parameters), special(parameters).polygamma

@@ -44,6 +44,9 @@ class Family(Protocol):
     def kl(self, old: Array, new: Array) -> Array:
         """KL(old || new) of each row."""
 
+    def kl_gradient(self, old: Array, new: Array, of_new: bool) -> Array:
+        """In the new parameters, or in the old ones."""
+
     def fisher(self, parameters: Array) -> Callable[[Array], Array]:
         """The product with each row's Fisher matrix, in the distribution's own parameters."""
 
@@ -98,6 +101,12 @@ class Gaussian:
         deviation = shift * xp.exp(-self.split(new)[1])
         return (0.5 * (xp.expm1(2 * log_ratio) + deviation**2) - log_ratio).sum(1)
 
+    def kl_gradient(self, old: Array, new: Array, of_new: bool) -> Array:
+        xp = namespace(old)
+        shift, log_ratio = self.split(old - new)
+        pull, stretch = shift * xp.exp(-2 * self.split(new)[1]), xp.expm1(2 * log_ratio)
+        return -xp.hstack([pull, stretch + shift * pull]) if of_new else xp.hstack([pull, stretch])
+
     def fisher(self, parameters: Array) -> Callable[[Array], Array]:
         """The matrix is diagonal: 1 / std^2 for each mean and 2 for each log-std."""
         xp = namespace(parameters)
@@ -141,6 +150,10 @@ class Categorical:
     def kl(self, old: Array, new: Array) -> Array:
         log_p = _log_softmax(old)
         return (namespace(log_p).exp(log_p) * (log_p - _log_softmax(new))).sum(1)
+
+    def kl_gradient(self, old: Array, new: Array, of_new: bool) -> Array:
+        xp, log_p, log_q = namespace(old), _log_softmax(old), _log_softmax(new)
+        return xp.exp(log_q) - xp.exp(log_p) if of_new else self.fisher(old)(log_p - log_q)
 
     def fisher(self, parameters: Array) -> Callable[[Array], Array]:
         """The matrix is diag(p) - p p'."""

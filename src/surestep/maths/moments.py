@@ -15,11 +15,14 @@ class Moments:
     def empty(cls, *shape: int) -> "Moments":
         return cls(0.0, np.zeros(shape), np.ones(shape))
 
-    def including(self, rows: np.ndarray) -> "Moments":
-        """Merge in more rows, by the pairwise formula of Chan, Golub and LeVeque."""
+    def including(self, rows: np.ndarray, share: float | None = None) -> "Moments":
+        """Merge in more rows, by the pairwise formula of Chan, Golub and LeVeque.
+
+        They weigh by their number, or by `share`.
+        """
         rows = rows.astype(np.float64)
         count = self.count + len(rows)
-        share = len(rows) / count
+        share = len(rows) / count if share is None else share
         shift = rows.mean(axis=0) - self.mean
         variance = (1 - share) * (self.variance + share * shift**2) + share * rows.var(axis=0)
         return Moments(count, self.mean + share * shift, variance)

@@ -60,6 +60,10 @@ class Product:
     def kl(self, old: Array, new: Array) -> Array:
         return sum(part.kl(*own) for part, own in self._each(old, new))
 
+    def kl_gradient(self, old: Array, new: Array, of_new: bool) -> Array:
+        gradients = [part.kl_gradient(a, b, of_new) for part, (a, b) in self._each(old, new)]
+        return namespace(old).hstack(gradients)
+
     def fisher(self, parameters: Array) -> Callable[[Array], Array]:
         products = [part.fisher(*own) for part, own in self._each(parameters)]
         blocks = list(zip(products, self._parameter_columns, strict=True))
@@ -103,6 +107,9 @@ class Repeated:
 
     def kl(self, old: Array, new: Array) -> Array:
         return self._across(self.part.kl, old, new).sum(1)
+
+    def kl_gradient(self, old: Array, new: Array, of_new: bool) -> Array:
+        return self._across(lambda a, b: self.part.kl_gradient(a, b, of_new), old, new)
 
     def fisher(self, parameters: Array) -> Callable[[Array], Array]:
         product = self.part.fisher(parameters.reshape(len(parameters) * self.times, -1))

@@ -3,7 +3,7 @@
 import numpy as np
 
 from surestep.errors import InputError
-from surestep.maths.arrays import Array, to_numpy
+from surestep.maths.arrays import Array, as_array, to_numpy
 
 
 def discounted_sums(terms: np.ndarray, discounts: np.ndarray) -> np.ndarray:
@@ -54,16 +54,48 @@ def gae(
     `next_values` are of each step's own next observation, before any reset.
     """
     given = rewards, values, next_values, terminated, truncated
-    arrays = [to_numpy(each) if hasattr(each, "detach") else np.asarray(each) for each in given]
+    arrays = [to_numpy(as_array(each)) for each in given]
     if len({array.shape for array in arrays}) > 1 or not arrays[0].ndim:
         shapes = ", ".join(str(array.shape) for array in arrays)
         raise InputError(f"gae takes five arrays of one shape, with steps first; got {shapes}.")
     reward, value, next_value, ends, cuts = arrays
     errors = reward + gamma * np.where(ends, 0.0, next_value) - value
     advantages = discounted_sums(errors, gamma * gae_lambda * ~np.logical_or(ends, cuts))
-    if not hasattr(values, "new_tensor"):
-        return advantages
-    return (values if values.is_floating_point() else values.float()).new_tensor(advantages)
+    return _like(values, advantages)
+
+
+def retrace(
+    rewards: Array,
+    values: Array,
+    ratios: Array,
+    last_value: float = 0.0,
+    gamma: float = 0.99,
+    trace_lambda: float = 1.0,
+    advantages: Array = None,
+) -> Array:
+    """The targets of one episode's steps (Munos et al. 2016, arXiv 1606.02647).
+
+    Q[t] = r[t] + gamma (V[t+1] + lambda min(1, ratio[t+1]) (Q[t+1] - A[t+1] - V[t+1])).
+    `last_value` is of the last observation: 0 if the episode terminated.
+    """
+    given = rewards, values, ratios, *(() if advantages is None else (advantages,))
+    arrays = [to_numpy(as_array(each)).astype(np.float64) for each in given]
+    if len({array.shape for array in arrays}) > 1 or arrays[0].ndim != 1:
+        shapes = ", ".join(str(array.shape) for array in arrays)
+        raise InputError(f"retrace takes arrays with one number for each step; got {shapes}.")
+    reward, value, ratio, *advantage = arrays
+    traces = np.append(trace_lambda * np.minimum(1, ratio[1:]), 0)
+    next_values, next_q = (
+        np.append(x[1:], float(last_value)) for x in (value, sum(advantage, value))
+    )
+    terms = reward + gamma * (next_values - traces * next_q)
+    return _like(values, discounted_sums(terms, gamma * traces))
+
+
+def _like(given: Array, result: np.ndarray) -> Array:
+    if not hasattr(given, "new_tensor"):
+        return result
+    return (given if given.is_floating_point() else given.float()).new_tensor(result)
 
 
 def standardized(advantages: np.ndarray) -> np.ndarray:

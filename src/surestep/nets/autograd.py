@@ -91,6 +91,23 @@ class AutogradNetwork:
             return ChunkedLinearization(whole, inputs, chunks, self._each)
         return AutogradLinearization(self, inputs)
 
+    def linearize_in_inputs(self, inputs: Inputs) -> "AutogradLinearization":
+        """In one pass, so it suits a minibatch."""
+        inputs = inputs.converted(Tensor.detach)
+        inputs.vectors.requires_grad_()
+        return AutogradLinearization(self, inputs)
+
+    def copy(self) -> "AutogradNetwork":
+        module = copy.deepcopy(self._blank)
+        twin = AutogradNetwork(module, str(self.device), self._is_chunked, None, self.suits_threads)
+        twin.module.load_state_dict(self.module.state_dict())
+        return twin
+
+    @torch.no_grad()
+    def follow(self, leader: "AutogradNetwork", share: float) -> None:
+        for own, other in zip(self.tensors, leader.tensors, strict=True):
+            own.lerp_(other, share)
+
     def adam(self) -> "TorchAdam":
         return TorchAdam(self)
 
@@ -141,10 +158,14 @@ class AutogradLinearization:
     @torch.enable_grad()
     def __init__(self, network: AutogradNetwork, inputs: Inputs) -> None:
         self._tensors, self._outputs = network.tensors, network.outputs(inputs)
-        self.outputs = self._outputs.detach()
+        self.outputs, self._vectors = self._outputs.detach(), inputs.vectors
 
     def vjp(self, cotangent: Tensor) -> Tensor:
         return flat_gradient(self._outputs, self._tensors, cotangent)
+
+    def input_vjp(self, cotangent: Tensor, columns: slice) -> Tensor:
+        (gradient,) = torch.autograd.grad(self._outputs, self._vectors, cotangent, True)
+        return gradient[:, columns]
 
     def jvp(self, vector: Tensor) -> Tensor:
         # J'u is linear in u, so its own gradient along v is J v.
@@ -168,8 +189,11 @@ class TorchAdam:
         zeros = np.zeros(len(self._flat), np.float32)
         self.load_state({"steps": np.array(0), "mean": zeros, "square": zeros})
 
-    def step(self, gradient: Tensor, learning_rate: float) -> None:
+    def step(self, gradient: Tensor, learning_rate: float, weight_decay: float = 0.0) -> None:
         self._flat.copy_(self._network.parameters())
+        if weight_decay:
+            # The free outputs come first.
+            self._flat[self._network.tensors[0].numel() :] *= 1 - learning_rate * weight_decay
         self._flat.grad, self._adam.param_groups[0]["lr"] = gradient, learning_rate
         self._adam.step()
         self._network.set_parameters(self._flat)

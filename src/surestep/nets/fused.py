@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from surestep.maths.arrays import Tiles
+from surestep.nets.activations import activated, slopes
 from surestep.nets.inputs import Inputs
 from surestep.nets.network import Read, State, in_float32
 from surestep.nets.shapes import MLPShape
@@ -79,16 +80,14 @@ class FusedLinearization:
         for weight, bias in network.layers[:-1]:
             hidden = np.dot(self._inputs[-1], weight.T)
             hidden += bias
-            self._inputs.append(np.tanh(hidden, out=hidden))
+            self._inputs.append(activated(network.shape.activation, hidden))
         weight, bias = network.layers[-1]
         outputs = _with_free(np.dot(self._inputs[-1], weight.T) + bias, network.free)
         self.outputs = inputs.masked(outputs)
 
     @cached_property
     def _slopes(self) -> list[np.ndarray]:
-        """Of each hidden layer's tanh."""
-        squares = [np.square(hidden) for hidden in self._inputs[1:]]
-        return [np.subtract(1, square, out=square) for square in squares]
+        return [slopes(self._network.shape.activation, hidden) for hidden in self._inputs[1:]]
 
     def jvp(self, vector: np.ndarray) -> np.ndarray:
         free_change, changes = self._network.split(vector)
@@ -132,7 +131,7 @@ class FusedRows:
     """Inference for an actor. BLAS picks its kernel by shape, so each row is a product alone."""
 
     def __init__(self, network: FusedMLP, read: Read) -> None:
-        self._read = read
+        self._read, self._activation = read, network.shape.activation
         *hidden, (weight, bias) = network.layers
         # A free output is a bias with no weights, which saves a call on every step.
         weight = np.vstack([weight, np.zeros((len(network.free), weight.shape[1]), np.float32)])
@@ -145,7 +144,7 @@ class FusedRows:
     ) -> tuple[np.ndarray, np.ndarray]:
         stack, biases = self._read(observations)[0][:, None], self._biases[len(states)]
         for weight, bias in zip(self._hidden_weights, biases):  # noqa: B905
-            stack = np.tanh(stack @ weight + bias)
+            stack = activated(self._activation, stack @ weight + bias)
         return (stack @ self._last_weight + biases[-1])[:, 0], states
 
 
@@ -157,13 +156,17 @@ class FusedAdam:
         self._steps = 0
         self._mean, self._square = np.zeros_like(network.flat), np.zeros_like(network.flat)
 
-    def step(self, gradient: np.ndarray, learning_rate: float) -> None:
+    def step(self, gradient: np.ndarray, learning_rate: float, weight_decay: float = 0.0) -> None:
         self._steps += 1
+        if weight_decay:
+            self._network.flat[self._network.shape.free :] *= 1 - learning_rate * weight_decay
+        correction = math.sqrt(1 - 0.999**self._steps)
+        self._move(gradient, learning_rate * correction / (1 - 0.9**self._steps), 1e-8 * correction)
+
+    def _move(self, gradient: np.ndarray, rate: float, epsilon: float) -> None:
         self._mean += 0.1 * (gradient - self._mean)
         self._square += 0.001 * (gradient * gradient - self._square)
-        correction = math.sqrt(1 - 0.999**self._steps)
-        rate = learning_rate * correction / (1 - 0.9**self._steps)
-        self._network.flat -= rate * self._mean / (np.sqrt(self._square) + 1e-8 * correction)
+        self._network.flat -= rate * self._mean / (np.sqrt(self._square) + epsilon)
 
     def state(self) -> State:
         steps = np.array(self._steps, np.int64)

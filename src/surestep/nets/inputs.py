@@ -45,6 +45,10 @@ class Inputs:
             self.follows,
         )
 
+    def extended(self, columns: Array) -> "Inputs":
+        """For a critic: the observation with further numbers after it."""
+        return Inputs(namespace(columns).hstack([self.vectors, columns]), self.pixels)
+
     def masked(self, outputs: Array) -> Array:
         """No derivative needs a mask: a masked option's probability is 0, and stays 0."""
         if self.blocked is None:

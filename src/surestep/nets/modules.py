@@ -1,4 +1,4 @@
-"""The built-in network as a torch module: a torso, tanh layers, a memory and a linear head."""
+"""The built-in network as a torch module: a torso, hidden layers, a memory and a linear head."""
 
 from typing import TYPE_CHECKING
 
@@ -14,6 +14,8 @@ from surestep.nets.torsos import PictureTorso
 if TYPE_CHECKING:
     from surestep.nets.own_networks import OwnModule
     from surestep.nets.workshop import Design
+
+_ACTIVATIONS = {"tanh": torch.tanh, "softsign": nn.functional.softsign, "relu": torch.relu}
 
 
 class FreeOutputs(nn.Module):
@@ -39,7 +41,7 @@ class Net(FreeOutputs):
         weights = [each for each in shape.parameter_shapes().values() if len(each) == 2]
         self.layers = nn.ModuleList(nn.Linear(inputs, outputs) for outputs, inputs in weights)
         self.torso, self.memory = torso, memory
-        self.extra_inputs = 0
+        self.extra_inputs, self.shape = 0, shape
 
     def forward(self, inputs: Inputs) -> tuple[Tensor, Tensor | None]:
         features, states = inputs.vectors, None
@@ -48,13 +50,16 @@ class Net(FreeOutputs):
             if self.extra_inputs:
                 features = torch.cat([features, inputs.vectors[:, -self.extra_inputs :]], 1)
         *hidden, last = self.layers
-        for layer in hidden:
-            features = torch.tanh(layer(features))
+        shown = None
+        for number, layer in enumerate(hidden, 1):
+            features = _ACTIVATIONS[self.shape.activation](layer(features))
+            shown = features if number == self.shape.shown_layer else shown
         if self.memory is not None:
             states = self.memory(features, inputs.states, inputs.follows)
             # The head also sees the present directly, so reacting is as easy as without memory.
             features = torch.cat([features, states[:, : self.memory.size]], 1)
-        return self.with_free(last(features)), states
+        outputs = self.with_free(last(features))
+        return outputs if shown is None else torch.cat([shown, outputs], 1), states
 
 
 def built_module(design: "Design", own: "OwnModule | None", stream: np.random.Generator) -> Net:

@@ -5,7 +5,7 @@ NumPy or autograd, and so whether its arrays are NumPy's or torch's, is hidden b
 """
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import Protocol, Self
 
 import numpy as np
 
@@ -31,9 +31,14 @@ class Linearization(Protocol):
         """J' u: the flat gradient of a loss whose gradient at the outputs is u."""
 
 
+class InputLinearization(Linearization, Protocol):
+    def input_vjp(self, cotangent: Array, columns: slice) -> Array:
+        """The same loss's gradient in those columns of the input vectors."""
+
+
 class Optimizer(Protocol):
-    def step(self, gradient: Array, learning_rate: float) -> None:
-        """Move the network's parameters against a flat gradient."""
+    def step(self, gradient: Array, learning_rate: float, weight_decay: float = 0.0) -> None:
+        """Move the parameters against a flat gradient. The decay is AdamW's, and spares stds."""
 
     def state(self) -> State: ...
 
@@ -69,6 +74,17 @@ class Network(Protocol):
     def state(self) -> State: ...
 
     def load_state(self, state: State) -> None: ...
+
+
+class ReplayNetwork(Network, Protocol):
+    """With what target networks and a critic of actions need."""
+
+    def linearize_in_inputs(self, inputs: Inputs) -> InputLinearization: ...
+
+    def copy(self) -> Self: ...
+
+    def follow(self, leader: Self, share: float) -> None:
+        """Move the parameters that share of the way to the leader's."""
 
 
 def in_float32(values: np.ndarray) -> np.ndarray:

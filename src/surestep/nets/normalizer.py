@@ -53,13 +53,15 @@ class Normalizer:
         self._pixel_moments = Moments.empty(pixels) if pixels else None
         self._adopt(Moments.empty(view.codec.numbers))
 
-    def update(self, rows: np.ndarray) -> None:
+    def update(self, rows: np.ndarray, share: float | None = None) -> None:
+        """The rows weigh by their number, or by `share`."""
         numbers = self.view.codec.numbers
         if self._pixel_moments:
             sample = self.view.narrow(rows[:: 1 + len(rows) // SAMPLED_ROWS])
-            self._pixel_moments = self._pixel_moments.including(sample[:, numbers:].view(np.uint8))
+            pixels = sample[:, numbers:].view(np.uint8)
+            self._pixel_moments = self._pixel_moments.including(pixels, share)
         if self._scaled.any():
-            self._adopt(self._moments.including(self.view.narrow(rows)[:, :numbers]))
+            self._adopt(self._moments.including(self.view.narrow(rows)[:, :numbers], share))
         elif self._pixel_moments:
             self._adopt(self._moments)
 

@@ -15,6 +15,7 @@ from surestep.nets.modules import FreeOutputs
 from surestep.nets.own_networks import TRIAL_ROWS, OwnModule
 from surestep.nets.torch_family import TorchFamily, base_of
 from surestep.settings.algorithms import Algorithm
+from surestep.settings.replay import Replay
 from surestep.spaces.actions import ActionCodec, BoxActions, ChoiceActions
 from surestep.spaces.tree import BadValue, part_of
 
@@ -57,6 +58,8 @@ def own_policy(
     gives_actions = own.is_torso
     decided = {"memory": ("none",), "distribution": ("gaussian",)}
     decided["std"] = ("learned", "fixed") if gives_actions else ("learned",)  # type: ignore[assignment]
+    if isinstance(settings, Replay) and not gives_actions:
+        del decided["distribution"]  # its default follows the space, and the module's own counts
     for name, allowed in decided.items():
         if getattr(settings, name) not in allowed:
             raise InputError(

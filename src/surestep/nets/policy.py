@@ -1,5 +1,6 @@
 """A policy: observation statistics, a network, and the family of its action distribution."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -20,6 +21,8 @@ from surestep.spaces.observations import View
 if TYPE_CHECKING:
     from torch import Tensor
 
+Adapt = Callable[[Design, ActionCodec], Design] | None
+
 
 def policy_design(settings: Algorithm, spaces: Spaces) -> tuple[Design, View, ActionCodec]:
     view = View(spaces.observations, settings.critic_only)
@@ -28,15 +31,34 @@ def policy_design(settings: Algorithm, spaces: Spaces) -> tuple[Design, View, Ac
 
 
 class Policy:
-    def __init__(self, settings: Algorithm, spaces: Spaces, workshop: Workshop) -> None:
-        self.design, self.view, actions = policy_design(settings, spaces)
+    """Its network's outputs end with the distribution's parameters. `adapt` may put more first."""
+
+    def __init__(
+        self, settings: Algorithm, spaces: Spaces, workshop: Workshop, adapt: Adapt = None
+    ) -> None:
+        design, self.view, actions = policy_design(settings, spaces)
+        self.design = adapt(design, actions) if adapt else design
         self.normalizer = Normalizer(self.view, settings)
         self.network, self.actions = workshop.policy(settings, self.design, actions)
         self.family = self.actions.family
+        self.noise_decay = 0.0
+        self._extras = 0
+        if not workshop.has_whole_policy:
+            self._extras = len(self.design.first_outputs) - len(design.first_outputs)
+
+    @property
+    def state_size(self) -> int:
+        return self.design.state_size + (self.family.action_size if self.noise_decay else 0)
+
+    def split(self, outputs: Array) -> tuple[Array, Array]:
+        """Any further outputs, and the distribution's parameters."""
+        size = self.family.parameter_size
+        return outputs[:, :-size], outputs[:, -size:]
 
     def actor(self) -> Actor:
         think = self.network.snapshot(self.normalizer.read)
-        return Actor(think, self.actions, self.design.state_size, self.network.acts_on_device)
+        is_central = self.network.acts_on_device
+        return Actor(think, self.actions, self.state_size, is_central, noise_decay=self.noise_decay)
 
     def inputs(self, batch: Batch) -> Inputs:
         # The behaviour was masked, so it says what the masks were.
@@ -44,21 +66,28 @@ class Policy:
         return self.inputs_of(batch.observations, batch.states, batch.first_rows, blocked)
 
     def inputs_of(
-        self, observations: np.ndarray, states: np.ndarray, first_rows: Any, blocked: np.ndarray
+        self,
+        observations: np.ndarray,
+        states: np.ndarray,
+        first_rows: Any,
+        blocked: np.ndarray | None,
     ) -> Inputs:
+        """Without `first_rows`, each row starts from its own state."""
         inputs = Inputs(*self.normalizer.read(observations))
-        if blocked.any():
-            inputs.blocked = blocked
+        if blocked is not None and blocked.any():
+            inputs.blocked = np.hstack([np.zeros((len(blocked), self._extras), bool), blocked])
         if self.design.state_size:
-            inputs.states, inputs.follows = states, np.ones(len(states), bool)
-            inputs.follows[first_rows] = False
+            inputs.states = states
+            if first_rows is not None:
+                inputs.follows = np.ones(len(states), bool)
+                inputs.follows[first_rows] = False
         return inputs.converted(self.network.array)
 
     def try_derivatives(self, second: bool) -> None:
         """Of a user's module, before a whole batch is spent on finding out."""
         rows = np.zeros((2, self.view.whole_size), np.float32)
         states = np.zeros((2, self.design.state_size), np.float32)
-        linear = self.network.linearize(self.inputs_of(rows, states, [0], np.zeros(0, bool)))
+        linear = self.network.linearize(self.inputs_of(rows, states, [0], None))
         needed = "gradient"
         try:
             gradient = linear.vjp(linear.outputs)

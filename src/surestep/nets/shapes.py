@@ -18,13 +18,20 @@ LARGE_SIDE = 64
 
 @dataclass(frozen=True)
 class MLPShape:
-    """Tanh layers, a linear layer, and then `free` outputs that ignore the input."""
+    """Hidden layers, a linear layer, and then `free` outputs that ignore the input."""
 
     widths: tuple[int, ...]
     free: int = 0
     free_is_fixed: bool = False
     # Further inputs of the last layer, from a recurrent one.
     memory: int = 0
+    activation: str = "tanh"
+    # The outputs start with the activations of this hidden layer, counted from 1.
+    shown_layer: int = 0
+
+    @property
+    def shown_width(self) -> int:
+        return self.widths[self.shown_layer] if self.shown_layer else 0
 
     def parameter_shapes(self) -> dict[str, tuple[int, ...]]:
         """Names, shapes and order as torch has them, so that both paths share one layout."""
@@ -42,7 +49,7 @@ class MLPShape:
         return recurrent + sum(map(math.prod, self.parameter_shapes().values()))
 
     def initial_state(
-        self, stream: np.random.Generator, last_gain: float, outputs: np.ndarray
+        self, stream: np.random.Generator, last_gain: float | np.ndarray, outputs: np.ndarray
     ) -> State:
         """Orthogonal weights, and biases that give `outputs` for an input of 0."""
         state = {

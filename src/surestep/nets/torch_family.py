@@ -95,6 +95,11 @@ class TorchFamily:
     def kl(self, old: Array, new: Array) -> Array:
         return _like(old, kl_divergence(self.distribution(old), self.distribution(new)))
 
+    def kl_gradient(self, old: Array, new: Array, of_new: bool) -> Array:
+        if of_new:
+            return _gradient(lambda free: self.kl(torch.as_tensor(old), free), new)
+        return _gradient(lambda free: self.kl(free, new), old)
+
     @torch.enable_grad()
     def fisher(self, parameters: Array) -> Callable[[Array], Array]:
         fixed = torch.as_tensor(parameters).detach()

@@ -1,7 +1,7 @@
 """Building an agent's networks: on the tuned path where that can be, else from torch modules."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -27,13 +27,16 @@ class Design:
     hidden: tuple[int, ...]
     first_outputs: np.ndarray
     purpose: Purpose
-    last_gain: float = 1.0
+    last_gain: float | np.ndarray = 1.0  # or a column, with one for each output
     extra_inputs: int = 0  # numbers after the observation's, which bypass the torso
     free: int = 0
     free_is_fixed: bool = False
     memory: str = "none"
     memory_size: int = 0
     cnn: str = "auto"
+    activation: str = "tanh"
+    shown_layer: int = 0
+    keeps_hidden: bool = False  # after a user's torso too
 
     @classmethod
     def of_policy(
@@ -44,7 +47,7 @@ class Design:
         has_free_stds = settings.distribution != "beta" and settings.std != "state_dependent"
         return cls(
             observations,
-            settings.hidden,
+            settings.policy_layers,
             actions.first_parameters(settings.initial_std or 1.0),
             Purpose.POLICY_WEIGHTS,
             LAST_LAYER_GAIN,
@@ -53,7 +56,14 @@ class Design:
             memory=settings.memory,
             memory_size=settings.memory_size * (settings.memory != "none"),
             cnn=settings.cnn,
+            activation=settings.activation,
         )
+
+    def blind(self, extras: np.ndarray, gain: float) -> "Design":
+        """A policy that ignores the observation at first, with further outputs before its own."""
+        outputs = np.r_[extras, self.first_outputs]
+        gains = gain * (np.arange(len(outputs) - self.free) < len(extras))
+        return replace(self, first_outputs=outputs, last_gain=gains[:, None])
 
     @property
     def state_size(self) -> int:
@@ -66,9 +76,16 @@ class Design:
     def shape(self, own_features: int | None = None) -> MLPShape:
         """Of the layers after the torso. A user's torso takes the place of the hidden ones."""
         features = own_features or feature_count(self.observations, self.cnn)
-        hidden = () if own_features else self.hidden
+        hidden = () if own_features and not self.keeps_hidden else self.hidden
         widths = (features + self.extra_inputs, *hidden, len(self.first_outputs) - self.free)
-        return MLPShape(widths, self.free, self.free_is_fixed, self.memory_size)
+        return MLPShape(
+            widths,
+            self.free,
+            self.free_is_fixed,
+            self.memory_size,
+            self.activation,
+            self.shown_layer,
+        )
 
 
 @dataclass
@@ -81,6 +98,10 @@ class Workshop:
     made: list[Any] = field(default_factory=list)
     # Whether the learner differentiates by itself, and so needs torch modules.
     needs_torch: bool = False
+    # Whether plain MLPs get compiled loops; whether they are modules, to work with other modules.
+    compiles: bool = False
+    matches_modules: bool = False
+    has_whole_policy: bool = False  # of the user's, once that is made
 
     def policy(
         self, settings: Algorithm, design: Design, actions: ActionCodec
@@ -96,7 +117,7 @@ class Workshop:
         own = OwnModule.made_by(self.network, design, self.seed, self.made)
         if own.is_torso and settings.network_output == "features":
             return self._with_torch(design, own), actions
-        self.network = None  # it is a whole policy, so any critic is a built-in one
+        self.network, self.has_whole_policy = None, True  # so any critic is a built-in one
         module, actions = own_policy(own, settings, design, actions)
         return self._differentiated(module, design), actions
 
@@ -106,10 +127,15 @@ class Workshop:
 
             own = OwnModule.made_by(self.network, design, self.seed, self.made)
             return self._with_torch(design, own)
-        if self.needs_torch or not (self.fast and self.device == "cpu" and design.is_plain):
+        may_fuse = self.fast and self.device == "cpu" and design.is_plain
+        if self.needs_torch or self.matches_modules or not may_fuse:
             return self._with_torch(design, None)
         shape, stream = design.shape(), random_stream(self.seed, design.purpose)
         network = FusedMLP(shape)
+        if self.compiles:
+            from surestep.nets.compiled import CompiledMLP
+
+            network = CompiledMLP(shape)
         network.load_state(shape.initial_state(stream, design.last_gain, design.first_outputs))
         return network
 

@@ -14,6 +14,7 @@ BAR_SECONDS = 0.25
 # Lines start often, to show that the run lives, and thin out so that a log stays short.
 FIRST_LINE_SECONDS, LONGEST_LINE_SECONDS = 2.0, 60.0
 RECENT_EPISODES = 20
+_GAUGES = {"beta": "beta", "far_fraction": "far", "c_max": "c_max", "kl": "KL"}
 
 
 class RecentReturn(Observer):
@@ -22,9 +23,12 @@ class RecentReturn(Observer):
     def __init__(self, episodes_before: int) -> None:
         self._episodes = episodes_before
         self._recent: deque[tuple[int, float]] = deque()
-        self.text = "return -"
+        self.text, self.gauges = "return -", ""
 
     def on_row(self, row: Row) -> None:
+        if "far_fraction" in row:
+            shown = [(title, row[key]) for key, title in _GAUGES.items() if row[key] is not None]
+            self.gauges = "".join(f"  {title} {value:.2f}" for title, value in shown)
         if row.get("episode_return") is not None:
             # At least 1, since a resumed run may begin with a row that it has already counted.
             ended = max(1, row["episodes"] - self._episodes)
@@ -44,8 +48,14 @@ class Progress:
     """Follows the steps and not the rows, so a slow simulator does not look dead."""
 
     def __init__(
-        self, label: str, total: int, steps: Callable[[], int], recent: RecentReturn
+        self,
+        label: str,
+        total: int,
+        steps: Callable[[], int],
+        recent: RecentReturn,
+        warmup: int = 0,
     ) -> None:
+        self._warmup = warmup
         self._label, self._total, self._steps, self._recent = label, total, steps, recent
         self._first_steps = self._most_steps = steps()
         self._started = time.monotonic()
@@ -62,7 +72,8 @@ class Progress:
         speed = (steps - self._first_steps) / max(time.monotonic() - self._started, 1e-9)
         left = clock((self._total - steps) / speed) if speed else "-:--"
         rate = f"{speed:,.0f}" if speed >= 10 else f"{speed:.2g}"
-        return steps, f"{steps:,}/{self._total:,}  {self._recent.text}  {rate} steps/s  {left} left"
+        state = "warming up" if steps < self._warmup else self._recent.text + self._recent.gauges
+        return steps, f"{steps:,}/{self._total:,}  {state}  {rate} steps/s  {left} left"
 
     def _print_line(self) -> None:
         with suppress(OSError):  # a closed pipe must not end the run

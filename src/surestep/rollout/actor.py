@@ -45,6 +45,8 @@ class Actor:
     # Whether it has to think in the learner's process, where the device is.
     is_central: bool = False
     previous: PreviousStep | None = None
+    # Makes the noise an Ornstein-Uhlenbeck process, which is then the network's whole state.
+    noise_decay: float = 0.0
 
     def act(
         self, present: Present, noise: np.ndarray | None
@@ -56,10 +58,17 @@ class Actor:
         seen = present.observations, present.states
         if self.previous:
             seen = self.previous.widened(*seen)
-        parameters, present.states = self.think(*seen, present.first)
+        family = self.codec.family
+        if self.noise_decay:
+            parameters, _ = self.think(seen[0], seen[1][:, :0], present.first)
+            noise = None if noise is None else noise + self.noise_decay * seen[1]
+            present.states = seen[1] if noise is None else noise.copy()
+        else:
+            parameters, present.states = self.think(*seen, present.first)
+        if parameters.shape[1] > family.parameter_size:  # a learner's own outputs come first
+            parameters = parameters[:, -family.parameter_size :]
         if present.blocked is not None:
             parameters[:, : self.codec.options][present.blocked] = MASKED
-        family = self.codec.family
         samples = family.mode(parameters) if noise is None else family.sample(parameters, noise)
         if self.previous:
             present.states = self.previous.states_after(

@@ -13,7 +13,7 @@ from surestep.rollout.grid import FAILED, Grid, GridLayout
 from surestep.rollout.group import EnvGroup, Report
 from surestep.rollout.player import Episode, Match
 from surestep.rollout.position import MAX_ACTION_LOG_BYTES, Bookmark, Position
-from surestep.rollout.sampler import Order, Rollout, Sampler, World
+from surestep.rollout.sampler import Meanwhile, Order, Rollout, Sampler, World
 from surestep.spaces.actions import ActionCodec
 
 
@@ -24,11 +24,11 @@ class GridSampler(Sampler):
         self._layout: GridLayout | None = None
         self._grid: Grid | None = None
 
-    def collect(self, order: Order, steps: int) -> Rollout:
+    def collect(self, order: Order, steps: int, meanwhile: Meanwhile = None) -> Rollout:
         layout = GridLayout.of(self.spaces, order.actor, self.world.envs, steps // self.world.envs)
         if self._grid is None or layout != self._layout:
             self._grid, self._layout = self._allocate(layout), layout
-        reports = self._fill(self._grid, order)
+        reports = self._fill(self._grid, order, meanwhile)
         rollout = _harvest(self._grid, reports, self._positions)
         self._grid.clear()
         self._positions = rollout.positions
@@ -56,7 +56,7 @@ class GridSampler(Sampler):
         """A grid of zeros."""
 
     @abstractmethod
-    def _fill(self, grid: Grid, order: Order) -> list[Report]: ...
+    def _fill(self, grid: Grid, order: Order, meanwhile: Meanwhile) -> list[Report]: ...
 
     @abstractmethod
     def _restore(
@@ -81,7 +81,7 @@ class LocalSampler(GridSampler):
     def _allocate(self, layout: GridLayout) -> Grid:
         return layout.over(np.zeros(layout.size, np.uint8))
 
-    def _fill(self, grid: Grid, order: Order) -> list[Report]:
+    def _fill(self, grid: Grid, order: Order, meanwhile: Meanwhile) -> list[Report]:
         return [self._group.fill(grid, order)]
 
     def _restore(self, positions: list[Position | None], codec: ActionCodec) -> list[str | None]:

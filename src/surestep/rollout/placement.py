@@ -19,20 +19,28 @@ def fitting_workers(envs: int) -> int:
     return math.ceil(envs / math.ceil(envs / usable_cores()))
 
 
-def open_sampler(world: World, workers: int | None, step_timeout: float | None = None) -> Sampler:
-    """A vector environment keeps its own number of copies."""
+def open_sampler(
+    world: World, workers: int | None, step_timeout: float | None = None, *, overlaps: bool = False
+) -> Sampler:
+    """A vector environment keeps its own number of copies.
+
+    `overlaps` says that this process has work of its own, so that even one worker is a help.
+    """
     if not is_vector(world.recipe.settings.env):
         with suppress(IsVector):  # only calling a function tells what it makes
-            return _open_copies(world, workers, step_timeout)
+            return _open_copies(world, workers, step_timeout, overlaps)
     return VectorSampler(world)
 
 
-def _open_copies(world: World, workers: int | None, step_timeout: float | None) -> Sampler:
+def _open_copies(
+    world: World, workers: int | None, step_timeout: float | None, overlaps: bool
+) -> Sampler:
     """A hung simulator can only be ended in another process, so a timeout always takes one."""
     count = workers or (1 if world.recipe.is_instance else fitting_workers(world.envs))
     if world.envs:  # an evaluation has none but the one that each worker makes for it
         count = min(count, world.envs)
-    if count == 1 and step_timeout is None:
+    overlaps = overlaps and (workers or usable_cores()) > 1 and not world.recipe.is_instance
+    if count == 1 and step_timeout is None and not overlaps:
         return LocalSampler(world)
     try:
         return ProcessSampler(world, count, step_timeout)

@@ -17,7 +17,7 @@ from surestep.rollout.grid_sampler import GridSampler
 from surestep.rollout.group import MAX_FAILURES_IN_A_ROW, Report, unequal_copies
 from surestep.rollout.player import Episode, Match
 from surestep.rollout.position import Position
-from surestep.rollout.sampler import Order, Result, World
+from surestep.rollout.sampler import Meanwhile, Order, Result, World
 from surestep.rollout.shared_memory import Region, SharedBlock
 from surestep.rollout.worker import Question, Unsendable, ask_the_parent
 from surestep.rollout.worker_handle import WorkerHandle, WorkerLost
@@ -89,10 +89,12 @@ class ProcessSampler(GridSampler):
         grid.clear()
         return grid
 
-    def _fill(self, grid: Grid, order: Order) -> list[Report]:
+    def _fill(self, grid: Grid, order: Order, meanwhile: Meanwhile) -> list[Report]:
         order = replace(order, actor=self._for_workers(order.actor))
         for worker in self._workers:
             worker.call("fill", self._region, self._layout, order)
+        if meanwhile:
+            meanwhile()
         reports: dict[range, Report] = {}
         losses: list[str] = []
         stalls: dict[range, list[int]] = {worker.indices: [] for worker in self._workers}

@@ -1,10 +1,9 @@
 """The contract for collecting batches."""
 
-import statistics
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self, TypeVar
+from typing import Self, TypeVar
 
 import numpy as np
 
@@ -16,6 +15,7 @@ from surestep.rollout.position import Position
 from surestep.spaces import Spaces
 
 Result = TypeVar("Result")
+Meanwhile = Callable[[], None] | None
 
 
 @dataclass(frozen=True)
@@ -53,31 +53,6 @@ class Rollout:
     def episode_returns(self) -> np.ndarray:
         return self.batch.episode_returns
 
-    def row(
-        self,
-        steps: int,
-        seconds: float,
-        episodes: int,
-        metrics: dict[str, Any],
-        info_keys: Sequence[str] = (),
-    ) -> dict[str, Any]:
-        """A metrics row, from the run's totals and what the learner said."""
-        ended = len(self.episode_returns) > 0
-        row = {
-            "steps": steps,
-            "seconds": seconds,
-            "episodes": episodes,
-            "reward_per_step": float(self.batch.rewards.mean()),
-            "episode_return": float(self.episode_returns.mean()) if ended else None,
-            "episode_length": float(self.episode_lengths.mean()) if ended else None,
-        }
-        if self.level is not None:
-            row["level"] = self.level
-        for key in info_keys:
-            values = self.infos.get(key)
-            row[f"info/{key}"] = statistics.fmean(values) if values else None
-        return row | metrics | row  # a user's learner cannot change the row's own keys
-
 
 class Sampler(ABC):
     """Steps a world's environments. What it returns does not depend on where they run."""
@@ -86,8 +61,11 @@ class Sampler(ABC):
     spaces: Spaces
 
     @abstractmethod
-    def collect(self, order: Order, steps: int) -> Rollout:
-        """That many steps. Copies that step in lockstep may take a few more, up to steps_left."""
+    def collect(self, order: Order, steps: int, meanwhile: Meanwhile = None) -> Rollout:
+        """That many steps. Copies that step in lockstep may take a few more, up to steps_left.
+
+        `meanwhile` is called if this process would otherwise wait for others.
+        """
 
     @abstractmethod
     def restore(self, positions: Sequence[Position | None], actor: Actor) -> None:

@@ -15,7 +15,7 @@ from surestep.rollout.actor import Actor, Present
 from surestep.rollout.journal import Journal, Move
 from surestep.rollout.player import EPISODE_CAP, Episode, Match
 from surestep.rollout.position import Position
-from surestep.rollout.sampler import Order, Rollout, Sampler, World
+from surestep.rollout.sampler import Meanwhile, Order, Rollout, Sampler, World
 from surestep.seeds import Purpose, draw_reset_seed, random_stream
 
 
@@ -100,7 +100,7 @@ class VectorSampler(Sampler):
             driver.env.unwrapped, SyncVectorEnv
         )
 
-    def collect(self, order: Order, steps: int) -> Rollout:
+    def collect(self, order: Order, steps: int, meanwhile: Meanwhile = None) -> Rollout:
         world, journal, copies, actor = self.world, self._journal, self._copies, order.actor
         if not self._has_started:
             copies.when = f"in its reset before step {order.steps_before + 1:,}"

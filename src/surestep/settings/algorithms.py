@@ -1,10 +1,8 @@
-"""Each algorithm's settings."""
+"""The settings that every algorithm has, and those of the on-policy ones."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
-from surestep.errors import InputError, brief, nearest
 from surestep.settings.base import Settings, setting
-from surestep.settings.objects import refuse_if_lost
 from surestep.settings.values import (
     MAX_LAYER_WIDTH,
     AnyCase,
@@ -18,12 +16,15 @@ from surestep.settings.values import (
     Widths,
     within,
 )
-from surestep.user_code import load_callable
 
 Epochs = Annotated[Count, within(0, 1000)]
+Activation = Annotated[Literal["tanh", "softsign", "relu"], AnyCase]
+Distribution = Annotated[Literal["gaussian", "squashed", "beta"], AnyCase]
+Std = Annotated[Literal["learned", "state_dependent", "fixed"], AnyCase]
 # What saved weights mean depends on these.
 NETWORK_SETTINGS = (
     "hidden",
+    "activation",
     "cnn",
     "memory",
     "memory_size",
@@ -38,11 +39,20 @@ NETWORK_SETTINGS = (
 )
 
 
+class Task(NamedTuple):
+    """What some defaults depend on."""
+
+    observation_size: int = 1
+    action_size: int = 1
+    has_bounds: bool = False  # whether there are Box actions, and all have two finite bounds
+
+
 class Algorithm(Settings):
     """The settings that every algorithm has. A subclass of your own names its `learner`."""
 
     name: ClassVar[str]
     learner: ClassVar[Any] = None
+    default_envs: ClassVar[int] = 16
 
     gamma: Fraction = setting(0.995, "Discount per step.")
     batch_size: PositiveCount = setting(
@@ -51,7 +61,8 @@ class Algorithm(Settings):
     learning_rate: Fraction = setting(
         1e-3, "Adam's rate at the start of the run. TRPO and NPG use it for the critic alone."
     )
-    hidden: Widths = setting((64, 64), "Widths of the tanh layers of each network.", "N,N")
+    hidden: Widths = setting((64, 64), "Widths of the hidden layers of each network.", "N,N")
+    activation: Activation = setting("tanh", "Of those layers.", "tanh|softsign|relu")
     cnn: Annotated[Literal["auto", "small", "large"], AnyCase] = setting(
         "auto",
         "The convolutions for images: the TRPO paper's, DQN's, or by the image's size.",
@@ -66,12 +77,12 @@ class Algorithm(Settings):
     see_previous: bool = setting(
         False, "The networks also see the previous observation and the previous action."
     )
-    distribution: Annotated[Literal["gaussian", "squashed", "beta"], AnyCase] = setting(
+    distribution: Distribution = setting(
         "gaussian",
         "Of Box actions: a clipped Gaussian, one squashed by tanh, or a Beta.",
         "gaussian|squashed|beta",
     )
-    std: Annotated[Literal["learned", "state_dependent", "fixed"], AnyCase] = setting(
+    std: Std = setting(
         "learned",
         "A Gaussian's std: one parameter per dimension, an output of the network, or constant.",
         "learned|state_dependent|fixed",
@@ -102,12 +113,16 @@ class Algorithm(Settings):
         if "learner" in vars(cls) and "name" not in vars(cls):
             cls.name = cls.__name__.lower()
 
-    def resolved(self, action_size: int) -> Self:
+    @property
+    def policy_layers(self) -> tuple[int, ...]:
+        return self.hidden
+
+    def resolved(self, task: Task) -> Self:
         """These settings, with the defaults that depend on the spaces filled in."""
         if self.initial_std is not None:
             return self
         # Wide noise gets few joints out of a local optimum, and only makes many of them flail.
-        std = min(max(3 / action_size, 0.5), 1.0) if self.distribution == "gaussian" else 0.5
+        std = min(max(3 / task.action_size, 0.5), 1.0) if self.distribution == "gaussian" else 0.5
         return self.replace(initial_std=std)
 
 
@@ -177,13 +192,13 @@ class NaturalGradient(ActorCritic):
         None, "Their change of the KL limit. Default: 0.0005; 0 beside batch_increment."
     )
 
-    def resolved(self, action_size: int) -> Self:
+    def resolved(self, task: Task) -> Self:
         steps, kl = self.batch_increment, self.kl_increment
         rule = self.step_rule or ("adaptive" if steps or kl else "none")
         if rule.startswith("adaptive"):
             steps, kl = (300, 0.0005) if steps is None and kl is None else (steps or 0, kl or 0.0)
-        max_kl = self.max_kl or max(0.01, action_size / 200)
-        general = super().resolved(action_size)
+        max_kl = self.max_kl or max(0.01, task.action_size / 200)
+        general = super().resolved(task)
         return general.replace(
             max_kl=max_kl, step_rule=rule, batch_increment=steps, kl_increment=kl
         )
@@ -220,33 +235,6 @@ class PPO(ActorCritic):
     epochs: Epochs = setting(10, "The policy's passes over each batch.", "N")
     minibatch: PositiveCount = setting(256, "Steps in each of its minibatches.", "N")
     max_gradient_norm: PositiveNumber = setting(0.5, "A longer policy gradient is scaled to this.")
-
-
-ALGORITHMS: dict[str, type[Algorithm]] = {each.name: each for each in (TRPO, NPG, PPO)}
-
-
-def is_built_in(algorithm: type[Algorithm]) -> bool:
-    return algorithm in ALGORITHMS.values()
-
-
-def algorithm_class(algo: Any) -> type[Algorithm]:
-    """Of a built-in name, of file.py:Class (which runs that file), of a class or its instance."""
-    refuse_if_lost("algo", algo)
-    if isinstance(algo, str) and ":" not in algo and not algo.endswith(".py"):
-        return built_in_algorithm(algo)
-    found = load_callable(algo) if isinstance(algo, str) else algo
-    found = type(found) if isinstance(found, Algorithm) else found
-    if not (isinstance(found, type) and issubclass(found, Algorithm) and hasattr(found, "name")):
-        raise InputError(
-            f"algo must be one of {', '.join(ALGORITHMS)}, or a subclass of surestep.Algorithm "
-            f"that names its `learner`; got {brief(algo)}."
-        )
-    return found
-
-
-def built_in_algorithm(name: object) -> type[Algorithm]:
-    key = str(name).strip().lower()
-    if key not in ALGORITHMS:
-        hint = nearest(key, ALGORITHMS) or f" Choose from: {', '.join(ALGORITHMS)}."
-        raise InputError(f"There is no algorithm {brief(name)}.{hint}")
-    return ALGORITHMS[key]
+    target_kl: PositiveNumber | None = setting(
+        None, "The passes end once a minibatch's KL is over 1.5 times this. Default: they do not."
+    )

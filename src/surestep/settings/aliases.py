@@ -1,4 +1,4 @@
-"""What earlier TRPO programs call surestep's settings."""
+"""What earlier programs call surestep's settings."""
 
 from collections.abc import Collection
 from typing import Any
@@ -19,6 +19,8 @@ ALIASES = {
     "decay_method": "step_rule",
     "timestep_adapt": "batch_increment",
     "kl_adapt": "kl_increment",
+    # smarties
+    "clipImpWeight": "ratio_clip",
 }
 
 

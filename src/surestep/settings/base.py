@@ -12,6 +12,12 @@ def setting(default: Any, description: str, placeholder: str = "X") -> Any:
     return Field(default, description=description, title=placeholder)
 
 
+def redefault(owner: type["Settings"], name: str, default: Any) -> Any:
+    """An inherited field with another default."""
+    field = owner.model_fields[name]
+    return setting(default, (field.description or "").partition(" Default: ")[0], field.title or "")
+
+
 class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 

@@ -15,6 +15,8 @@ _NEEDS: dict[str, tuple[str, tuple[str | None, ...]]] = {
     "batch_increment": ("step_rule", (*_ADAPTIVE, None)),
     "kl_increment": ("step_rule", (*_ADAPTIVE, None)),
     "final_kl_fraction": ("step_rule", ("none", "noise", None)),
+    "unroll": ("memory", ("gru", "lstm")),
+    "target_delay": ("returns", ("one_step", None)),
 }
 
 

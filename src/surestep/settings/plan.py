@@ -1,18 +1,20 @@
 """All the settings of a run, merged from flags, a file, a preset and the defaults."""
 
 import os
-import re
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from surestep.errors import InputError, brief, log
-from surestep.settings.algorithms import ALGORITHMS, Algorithm, algorithm_class, is_built_in
+from surestep.settings import smarties
+from surestep.settings.algorithms import Algorithm
 from surestep.settings.aliases import ALIASES, without_aliases
 from surestep.settings.base import Settings, unknown_setting
+from surestep.settings.catalogue import ALGORITHMS, algorithm_class, is_built_in
 from surestep.settings.files import read_settings_file
 from surestep.settings.idle import warn_of_idle_settings
 from surestep.settings.presets import preset_key, preset_named
 from surestep.settings.run import EnvSettings, Experiment, Operation
+from surestep.settings.values import letters
 from surestep.user_code import anchored
 
 Group = TypeVar("Group", bound=Settings)
@@ -38,7 +40,8 @@ class Plan:
         known = [*run_names, *algorithm.model_fields]
         for name in values.keys() - known:
             if owners := [key for key, other in ALGORITHMS.items() if name in other.model_fields]:
-                owned = f"{name} is a setting of {' and '.join(owners)}"
+                listed = " and ".join(filter(None, (", ".join(owners[:-1]), owners[-1])))
+                owned = f"{name} is a setting of {listed}"
                 raise InputError(f"{owned}, and not of {algorithm.name}.")
             raise unknown_setting(name, known)
         return cls(
@@ -110,27 +113,32 @@ def read_config(path: str | os.PathLike[str], algo: Any = None) -> dict[str, Any
     """A settings file's values under their proper names: maxKL and max-kl are max_kl.
 
     A user's algorithm adds names: `algo` if it is given, or else the one that the file names.
+    A smarties file is translated, and may hold our names too.
     """
     table = read_settings_file(path)
-    named = [value for key, value in table.items() if _letters(key) in ("algo", "algorithm")]
-    algorithm = algorithm_class(algo or next(filter(None, named), "trpo"))
+    named = [value for key, value in table.items() if letters(key) in ("algo", "algorithm")]
+    algo = algo or next(filter(None, named), None)
+    algorithm = algorithm_class(algo or "trpo")
+    beneath: dict[str, Any] = {}
+    if smarties.is_smarties_file(table, algorithm.model_fields):
+        try:
+            theirs, table = smarties.split_off(table)
+            beneath = smarties.translated(theirs, algorithm if algo else None)
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from None
     known = ["algo", "preset", "out", *setting_names(*RUN_GROUPS, *ALGORITHMS.values(), algorithm)]
     tables = {"env_args", *algorithm.model_fields}
-    proper_names = {**_SINGULARS, **{_letters(name): name for name in [*ALIASES, *known]}}
+    proper_names = {**_SINGULARS, **{letters(name): name for name in [*ALIASES, *known]}}
     values: dict[str, Any] = {}
     for key, value in table.items():
-        if _letters(key) == "versions":  # a run's record of what it ran on
+        if letters(key) == "versions":  # a run's record of what it ran on
             continue
-        name = proper_names.get(_letters(key))
+        name = proper_names.get(letters(key))
         if isinstance(value, dict) and name not in tables:
             raise InputError(f"{path} has a table {brief(key)}. Put its settings at the top level.")
         if name is None:
-            raise InputError(f"{path}: {unknown_setting(key, known)}")
+            raise InputError(f"{path}: {unknown_setting(key, [*smarties.DEFAULTS, *known])}")
         if name in values:
             raise InputError(f"{path} gives {name} twice.")
         values[name] = value.strip() if isinstance(value, str) else value
-    return values
-
-
-def _letters(key: str) -> str:
-    return re.sub(r"[\s_-]", "", key).lower()
+    return beneath | values

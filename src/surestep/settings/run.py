@@ -86,7 +86,10 @@ class Experiment(Settings):
     )
     seed: Seed = setting(0, "The source of all randomness.", "S")
     envs: Copies | None = setting(
-        None, "Copies of the environment. Default: 16; 1 for an instance; a VectorEnv's own.", "E"
+        None,
+        "Copies of the environment. Default: 16; 1 for a replay learner or an instance; "
+        "a VectorEnv's own.",
+        "E",
     )
     network: Annotated[Any, AfterValidator(anchored)] = setting(
         None, "A function of the observation space that returns your own module.", "FILE.py:NAME"
@@ -116,6 +119,9 @@ class Operation(Settings):
         "cpu", "Where the learner runs: cpu, cuda, cuda:N, mps, or auto for a GPU if any.", "D"
     )
     checkpoint_every: Duration = setting(60.0, "Time between checkpoints, such as 10m.", "T")
+    checkpoint_steps: PositiveCount | None = setting(
+        None, "Also save whenever this many steps have passed.", "N"
+    )
     max_time: Duration | None = setting(None, "Save and stop within this time, such as 23h.", "T")
     on_env_error: Annotated[Literal["stop", "restart"], AnyCase] = setting(
         "stop",
@@ -129,7 +135,7 @@ class Operation(Settings):
         None, "A step or reset that takes longer is a failure. Default: no limit.", "T"
     )
     verbose: bool | None = setting(
-        None, "Print each update's return, KL, entropy, surrogate and explained variance."
+        None, "Print each row of metrics, such as return, KL and entropy."
     )
     render: bool = setting(False, "Show an episode after each update, on a copy of its own.")
     log_interval: PositiveCount | None = setting(

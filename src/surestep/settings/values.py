@@ -13,6 +13,11 @@ _SECONDS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 8
 _DURATION_PART = r"(\d+(?:\.\d*)?|\.\d+)\s*(ms|sec|min|s|m|h|d)\s*"
 
 
+def letters(name: str) -> str:
+    """What counts of a name as typed: maxKL and max-kl are max_kl."""
+    return re.sub(r"[\s_-]", "", name).lower()
+
+
 def parse_count(value: Any) -> int:
     text = str(value).strip().lower()
     if re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+", text):

@@ -34,7 +34,8 @@ class BoxActions:
         self.space, self.style, self.size = space, style, space.low.size
         low, high = (bound.astype(np.float64).ravel() for bound in (space.low, space.high))
         has_low, has_high = low > -NO_BOUND, high < NO_BOUND
-        if style in ("squashed", "beta") and not (has_low & has_high).all():
+        self.has_bounds = bool((has_low & has_high).all())
+        if style in ("squashed", "beta") and not self.has_bounds:
             raise InputError(
                 f"A {style} policy needs finite bounds, and the action space is {brief(space)}. "
                 "Give it bounds, or use the gaussian distribution."

@@ -1,20 +1,19 @@
 """The container of agent files and checkpoints: a zip of JSON facts and safetensors arrays."""
 
-import io
 import json
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import safetensors.numpy
 
 from surestep import __version__
 from surestep.errors import InputError, brief, summary
-from surestep.storage.atomic import write_atomically
+from surestep.storage.atomic import replacing
 
 FORMAT = "surestep"
 FORMAT_VERSION = 1
@@ -22,12 +21,16 @@ FACTS, ARRAYS = "agent.json", "arrays.safetensors"
 MAX_FACTS_BYTES = 16 * 2**20
 # surestep does not compress, but a user may have zipped a file anew.
 MAX_GROWTH, ALWAYS_ALLOWED_BYTES = 20, 32 * 2**20
+PIECE_BYTES = 2**20
 
 
 @dataclass(frozen=True)
 class Archive:
     facts: dict[str, Any]
     arrays: dict[str, np.ndarray]
+    # Arrays too large to copy. Each is a member of raw bytes, written and read in pieces.
+    bulk: dict[str, np.ndarray] = field(default_factory=dict)
+    path: Path | None = None  # where it was read from
 
     def add(self, prefix: str, arrays: dict[str, np.ndarray]) -> None:
         self.arrays.update({f"{prefix}/{name}": array for name, array in arrays.items()})
@@ -43,12 +46,25 @@ class Archive:
         header = {"format": FORMAT, "format_version": FORMAT_VERSION, "written_by": __version__}
         facts = json.dumps({**header, **self.facts}, indent=1, default=lambda array: array.tolist())
         arrays = {name: np.asarray(array, order="C") for name, array in self.arrays.items()}
-        content = io.BytesIO()
-        with zipfile.ZipFile(content, "w") as file:
+        with replacing(path) as content, zipfile.ZipFile(content, "w") as file:
             # A ZipInfo carries no date, so equal agents make equal files.
             file.writestr(zipfile.ZipInfo(FACTS), facts)
             file.writestr(zipfile.ZipInfo(ARRAYS), safetensors.numpy.save(arrays))
-        write_atomically(path, content.getvalue())
+            for name, array in self.bulk.items():
+                with file.open(zipfile.ZipInfo(f"bulk/{name}"), "w", force_zip64=True) as member:
+                    for piece in _pieces(array):
+                        member.write(piece)
+
+    def fill(self, arrays: dict[str, np.ndarray]) -> None:
+        """Read bulk members into arrays of their shapes."""
+        assert self.path is not None
+        with zipfile.ZipFile(self.path) as file:
+            for name, array in arrays.items():
+                if file.getinfo(f"bulk/{name}").file_size != array.nbytes:
+                    raise ValueError(f"{name} has the wrong size")
+                with _opened(file, f"bulk/{name}") as member:
+                    for piece in _pieces(array):
+                        piece[:] = member.read(len(piece))
 
     @classmethod
     def read(cls, path: Path) -> "Archive":
@@ -66,7 +82,7 @@ class Archive:
                 _check_contents(file, path)
                 facts = json.loads(_member(file, FACTS))
                 _check_format(facts, path)
-                return cls(facts, safetensors.numpy.load(_member(file, ARRAYS)))
+                return cls(facts, safetensors.numpy.load(_member(file, ARRAYS)), path=path)
 
 
 @contextmanager
@@ -109,8 +125,17 @@ def _check_format(facts: Any, path: Path) -> None:
 
 
 def _member(file: zipfile.ZipFile, name: str) -> bytes:
-    member = file.getinfo(name)
-    if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+    with _opened(file, name) as stream:
+        return stream.read(file.getinfo(name).file_size)  # bounded even if that size is a lie
+
+
+def _opened(file: zipfile.ZipFile, name: str) -> IO[bytes]:
+    if file.getinfo(name).compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         raise ValueError("unsupported compression")  # zipfile cannot bound what the others unpack
-    with file.open(member) as stream:
-        return stream.read(member.file_size)  # bounded even if the stated size is a lie
+    return file.open(name)
+
+
+def _pieces(array: np.ndarray) -> Iterator[memoryview]:
+    content = array.reshape(-1).view(np.uint8).data
+    for start in range(0, len(content), PIECE_BYTES):
+        yield content[start : start + PIECE_BYTES]

@@ -1,6 +1,6 @@
 """checkpoint.zip: the agent, and everything else that a run needs to go on bit for bit."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +8,7 @@ import numpy as np
 
 from surestep.agent import Agent
 from surestep.rollout.position import Bookmark, Position, Snapshot
+from surestep.rollout.tally import Tally
 from surestep.storage.archive import Archive, damaged_if_unusable
 
 _SNAPSHOTS = ("before_reset", "now")
@@ -26,15 +27,16 @@ class RunState:
     best_return: float | None = None
     # The last update's row, if a stop came before its evaluation was done.
     unfinished_row: dict[str, Any] | None = None
+    tally: Tally = field(default_factory=Tally)
 
 
 def write_checkpoint(path: Path, agent: Agent, state: RunState) -> None:
-    archive = agent.to_archive()
+    archive = agent.to_archive(replay=True)
     positions = [
         position and _store_position(position, archive, f"run/{index}")
         for index, position in enumerate(state.positions)
     ]
-    archive.facts["run"] = {**vars(state), "positions": positions}
+    archive.facts["run"] = {**vars(state), "positions": positions, "tally": vars(state.tally)}
     archive.write(path)
 
 
@@ -47,7 +49,8 @@ def read_checkpoint(path: Path, network: Any, algo: Any, device: str) -> tuple[A
             for index, facts in enumerate(run["positions"])
         )
         agent = Agent.from_archive(archive, network, algo, device)
-        return agent, RunState(**{**run, "positions": positions})
+        tally = Tally(**run.get("tally", {}))
+        return agent, RunState(**{**run, "positions": positions, "tally": tally})
 
 
 def _store_position(position: Position, archive: Archive, prefix: str) -> dict[str, Any]:

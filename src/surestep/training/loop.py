@@ -10,7 +10,8 @@ from surestep.agent import Agent
 from surestep.errors import EnvError, log
 from surestep.evaluation import CAP_NOTICE, Evaluation
 from surestep.rollout.player import Match
-from surestep.rollout.sampler import Order, Rollout, Sampler
+from surestep.rollout.sampler import Order, Sampler
+from surestep.rollout.tally import Tally
 from surestep.settings.plan import Plan
 from surestep.storage.metrics import Row
 from surestep.training.checkpoint import RunState
@@ -66,7 +67,7 @@ class Trainer:
                 row = self.state.unfinished_row
                 if row and not self._finish_row(row) and self.state.steps < self.total:
                     return Reason.CALLBACK
-                if self.recorder and self.recorder.checkpoint_is_due:
+                if self._checkpoint_is_due():
                     self._save()
             if not self.agent.steps:
                 raise EnvError("Every episode failed, so nothing was learned.")
@@ -81,7 +82,7 @@ class Trainer:
         state, learner, envs = self.state, self.agent.learner, self.sampler.world.envs
         steps = min(max(1, learner.steps_wanted() // envs) * envs, self.total - state.steps)
         with self.stopper.interruptible():
-            rollout = self.sampler.collect(self._order(), steps)
+            rollout = self.sampler.collect(self._order(), steps, self._work_ahead)
         for failure in rollout.failures:
             self._go_on_after(EnvError(failure), "Its episode is dropped, and it starts anew.")
 
@@ -91,9 +92,18 @@ class Trainer:
         self.agent.episodes = state.episodes = state.episodes + len(rollout.episode_returns)
         state.positions, self.agent.curriculum_level = rollout.positions, rollout.level
         if len(rollout.batch):  # empty if every episode in it failed
-            metrics = self.agent.learn(rollout.batch, self.sampler.submit, progress)
-            state.unfinished_row = self._row(rollout, metrics)
+            state.tally.add(rollout)
+            is_last = state.steps >= self.total
+            metrics = self.agent.learn(rollout.batch, self.sampler.submit, progress, is_last)
+            if metrics is not None:
+                state.unfinished_row, state.tally = self._row(state.tally, metrics), Tally()
         self._at_boundary = True
+
+    def _work_ahead(self) -> None:
+        with self.stopper.shielded():
+            self._at_boundary = False
+            self.agent.work_ahead()
+            self._at_boundary = True
 
     def _finish_row(self, row: Row) -> bool:
         """Evaluate, call back and log. Returns False if the callback asks to stop."""
@@ -119,15 +129,17 @@ class Trainer:
         operation = self.plan.operation
         allowed = operation.max_env_restarts if operation.on_env_error == "restart" else 0
         done = self.state.steps
-        return Order(self.agent.actor(), done, allowed - self.restarts, self.total - done)
+        return Order(
+            self.agent.collecting_actor(), done, allowed - self.restarts, self.total - done
+        )
 
-    def _row(self, rollout: Rollout, metrics: Row) -> Row:
+    def _row(self, tally: Tally, metrics: Row) -> Row:
         keys = self.plan.experiment.log_info
         for key in keys:
-            if len(rollout.episode_returns) and not rollout.infos.get(key):
+            if tally.episodes and not tally.infos.get(key):
                 self._notice_once(f"Episodes ended without {key!r} in their info.")
         seconds = time.monotonic() - self._started
-        return rollout.row(self.state.steps, seconds, self.state.episodes, metrics, keys)
+        return tally.row(self.state.steps, seconds, self.state.episodes, metrics, keys)
 
     def _evaluate_if_due(self, row: Row) -> None:
         experiment, state = self.plan.experiment, self.state
@@ -152,7 +164,13 @@ class Trainer:
                 self.recorder.save_best(self.agent, result.mean)
             state.best_return = result.mean
 
+    def _checkpoint_is_due(self) -> bool:
+        every = self.plan.operation.checkpoint_steps
+        is_due = bool(every and self.state.steps - self._saved_steps >= every)
+        return bool(self.recorder and (is_due or self.recorder.checkpoint_is_due))
+
     def _save(self) -> None:
+        self._saved_steps = self.state.steps
         self.state.seconds = time.monotonic() - self._started
         if self.recorder:
             self.recorder.save(self.agent, self.state)

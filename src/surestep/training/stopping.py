@@ -70,6 +70,14 @@ class Stopper:
         finally:
             self._interrupts = set()
 
+    @contextmanager
+    def shielded(self) -> Iterator[None]:
+        """Work within interruptible work that has to be finished."""
+        interrupts, self._interrupts = self._interrupts, set()
+        yield
+        self._interrupts = interrupts
+        self._interrupt()
+
     def _interrupt(self) -> None:
         if self.reason is not None and self.reason in self._interrupts:
             self._interrupts = set()  # once: cleaning up must not be cut short in turn

@@ -1,0 +1,70 @@
+"""How far a policy has moved from the behaviour on stored steps."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from surestep.compiler import compiled
+from surestep.maths.arrays import Array
+from surestep.maths.distributions import Family, Gaussian
+from surestep.maths.refer import ratios_of
+
+
+class Drift(NamedTuple):
+    """One row per step. The gradients are in the policy's parameters."""
+
+    ratios: Array
+    kl: Array
+    score: Array
+    kl_gradient: Array
+
+
+def drift_of(
+    family: Family, policy: Array, behaviour: Array, actions: Array, is_reverse: bool
+) -> Drift:
+    """The KL is KL(behaviour || policy), or if `is_reverse`, KL(policy || behaviour)."""
+    if type(family) is Gaussian and isinstance(policy, np.ndarray):
+        log_ratios, *rest = _gaussian(np.ascontiguousarray(policy), behaviour, actions, is_reverse)
+        return Drift(ratios_of(log_ratios), *rest)
+    pair = (policy, behaviour) if is_reverse else (behaviour, policy)
+    return Drift(
+        ratios_of(family.log_prob(policy, actions) - family.log_prob(behaviour, actions)),
+        family.kl(*pair),
+        family.score(policy, actions),
+        family.kl_gradient(*pair, of_new=not is_reverse),
+    )
+
+
+@compiled
+def _gaussian(
+    policy: np.ndarray, behaviour: np.ndarray, actions: np.ndarray, is_reverse: bool
+) -> tuple[np.ndarray, ...]:
+    """The same in one pass. As array operations on so few columns, it costs a quarter of a step."""
+    rows, size = actions.shape
+    log_ratios, kl = np.zeros(rows, np.float32), np.zeros(rows, np.float32)
+    score, kl_gradient = np.empty_like(policy), np.empty_like(policy)
+    for mean in range(size):
+        spread, log_std, precision = size + mean, math.nan, math.nan
+        for row in range(rows):
+            if policy[row, spread] != log_std:
+                log_std = policy[row, spread]
+                precision = math.exp(-2 * log_std)
+            growth = policy[row, spread] - behaviour[row, spread]
+            variance_ratio = math.exp(growth + growth) if growth else 1.0
+            old_precision = precision * variance_ratio
+            miss = actions[row, mean] - policy[row, mean]
+            old_miss = actions[row, mean] - behaviour[row, mean]
+            shift = policy[row, mean] - behaviour[row, mean]
+            square = miss * miss * precision
+            log_ratios[row] += 0.5 * (old_miss * old_miss * old_precision - square) - growth
+            score[row, mean], score[row, spread] = miss * precision, square - 1
+            if is_reverse:
+                pull, stretch = shift * old_precision, variance_ratio - 1
+                kl[row] += 0.5 * (stretch + shift * pull) - growth
+            else:
+                pull = shift * precision
+                stretch = 1 - 1 / variance_ratio - shift * pull
+                kl[row] += growth - 0.5 * stretch
+            kl_gradient[row, mean], kl_gradient[row, spread] = pull, stretch
+    return log_ratios, kl, score, kl_gradient

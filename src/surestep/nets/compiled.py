@@ -1,0 +1,81 @@
+"""The fused MLP for learners that take a gradient step on every step of the environment.
+
+Compiled loops leave little but the matrix products. They take half a second to load, which
+would cost an on-policy run more than it gains.
+"""
+
+import numpy as np
+
+from surestep.nets import kernels
+from surestep.nets.fused import FusedAdam, FusedLinearization, FusedMLP
+from surestep.nets.inputs import Inputs
+
+
+class CompiledMLP(FusedMLP):
+    def linearize(self, inputs: Inputs) -> "CompiledLinearization":
+        return CompiledLinearization(self, inputs)
+
+    def linearize_in_inputs(self, inputs: Inputs) -> "CompiledLinearization":
+        return CompiledLinearization(self, inputs)
+
+    def adam(self) -> "CompiledAdam":
+        return CompiledAdam(self)
+
+    def copy(self) -> "CompiledMLP":
+        return CompiledMLP(self.shape, self.parameters())
+
+    def follow(self, leader: "CompiledMLP", share: float) -> None:
+        kernels.blend(self.flat, leader.flat, share)
+
+
+class CompiledLinearization(FusedLinearization):
+    def __init__(self, network: CompiledMLP, inputs: Inputs) -> None:
+        self._network, self._activation = network, kernels.ACTIVATIONS[network.shape.activation]
+        self._inputs = [inputs.vectors]
+        for weight, bias in network.layers[:-1]:
+            self._inputs.append(np.dot(self._inputs[-1], weight.T))
+            kernels.activate(self._inputs[-1], bias, self._activation)
+
+        weight, bias = network.layers[-1]
+        shown = network.shape.shown_width
+        self._last = slice(shown, shown + len(bias))
+        outputs = np.empty((len(inputs), self._last.stop + len(network.free)), np.float32)
+        np.add(np.dot(self._inputs[-1], weight.T), bias, out=outputs[:, self._last])
+        if len(network.free):
+            outputs[:, self._last.stop :] = network.free
+        if shown:
+            outputs[:, :shown] = self._inputs[network.shape.shown_layer]
+        self.outputs = inputs.masked(outputs)
+
+    def vjp(self, cotangent: np.ndarray) -> np.ndarray:
+        gradient = np.empty_like(self._network.flat)
+        free_gradient, gradients = self._network.split(gradient)
+        sums = np.dot(np.ones(len(cotangent), np.float32), cotangent)
+        free_gradient[:] = 0 if self._network.shape.free_is_fixed else sums[self._last.stop :]
+        pulled, bias_gradient = np.ascontiguousarray(cotangent[:, self._last]), sums[self._last]
+        for layer in reversed(range(len(gradients))):
+            np.dot(pulled.T, self._inputs[layer], out=gradients[layer][0])
+            gradients[layer][1][:] = bias_gradient
+            if layer:
+                pulled, bias_gradient = self._below(layer, pulled, cotangent)
+        return gradient
+
+    def input_vjp(self, cotangent: np.ndarray, columns: slice) -> np.ndarray:
+        pulled = cotangent[:, self._last]
+        for layer in reversed(range(1, len(self._inputs))):
+            pulled, _ = self._below(layer, pulled, cotangent)
+        return np.dot(pulled, self._network.layers[0][0][:, columns])
+
+    def _below(
+        self, layer: int, pulled: np.ndarray, cotangent: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The gradient before the previous layer's activation, and its sum over rows."""
+        pulled = np.dot(pulled, self._network.layers[layer][0])
+        if layer == self._network.shape.shown_layer:
+            pulled += cotangent[:, : self._last.start]
+        return pulled, kernels.pull_back(pulled, self._inputs[layer], self._activation)
+
+
+class CompiledAdam(FusedAdam):
+    def _move(self, gradient: np.ndarray, rate: float, epsilon: float) -> None:
+        kernels.adam(self._network.flat, gradient, self._mean, self._square, rate, epsilon)

@@ -1,0 +1,81 @@
+"""What lies between an MLP's matrix products, each as one compiled pass in place."""
+
+import numpy as np
+
+from surestep.compiler import compiled
+
+TANH, SOFTSIGN, RELU = range(3)
+ACTIVATIONS = {"tanh": TANH, "softsign": SOFTSIGN, "relu": RELU}
+# A bare literal would make the arithmetic float64, and half as wide.
+f32 = np.float32
+
+
+@compiled
+def _tanh(x: np.float32) -> np.float32:
+    """Within 3e-7: Lambert's continued fraction p / q for x / 2, then the doubling formula."""
+    half = min(max(f32(0.5) * x, f32(-4.6)), f32(4.6))
+    square = half * half
+    p = half * (f32(135135) + square * (f32(17325) + square * (f32(378) + square)))
+    q = f32(135135) + square * (f32(62370) + square * (f32(3150) + square * f32(28)))
+    return (p + p) * q / (p * p + q * q)
+
+
+@compiled
+def activate(values: np.ndarray, bias: np.ndarray, activation: int) -> None:
+    for row in range(len(values)):
+        line = values[row]
+        if activation == TANH:
+            for unit in range(len(line)):
+                line[unit] = _tanh(line[unit] + bias[unit])
+        elif activation == SOFTSIGN:
+            for unit in range(len(line)):
+                x = line[unit] + bias[unit]
+                line[unit] = x / (f32(1) + abs(x))
+        else:
+            for unit in range(len(line)):
+                line[unit] = max(line[unit] + bias[unit], f32(0))
+
+
+@compiled
+def pull_back(cotangent: np.ndarray, outputs: np.ndarray, activation: int) -> np.ndarray:
+    """Multiply by the activation's slopes. Returns the sum over rows: the bias's gradient."""
+    total = np.zeros(cotangent.shape[1], np.float32)
+    for row in range(len(cotangent)):
+        line, own = cotangent[row], outputs[row]
+        if activation == TANH:
+            for unit in range(len(line)):
+                line[unit] *= f32(1) - own[unit] * own[unit]
+        elif activation == SOFTSIGN:
+            for unit in range(len(line)):
+                line[unit] *= (f32(1) - abs(own[unit])) * (f32(1) - abs(own[unit]))
+        else:
+            for unit in range(len(line)):
+                line[unit] *= f32(1) if own[unit] > 0 else f32(0)
+        for unit in range(len(line)):
+            total[unit] += line[unit]
+    return total
+
+
+@compiled
+def adam(
+    weights: np.ndarray,
+    gradient: np.ndarray,
+    means: np.ndarray,
+    squares: np.ndarray,
+    rate: float,
+    epsilon: float,
+) -> None:
+    for index in range(len(weights)):
+        slope = gradient[index]
+        mean = means[index] + f32(0.1) * (slope - means[index])
+        square = squares[index] + f32(0.001) * (slope * slope - squares[index])
+        # A dead unit's moments would decay to subnormal numbers, on which CPUs are slow.
+        means[index] = mean = mean if abs(mean) > f32(1e-30) else f32(0)
+        squares[index] = square = square if square > f32(1e-32) else f32(0)
+        weights[index] -= f32(rate) * mean / (np.sqrt(square) + f32(epsilon))
+
+
+@compiled
+def blend(weights: np.ndarray, others: np.ndarray, share: float) -> None:
+    for index in range(len(weights)):
+        weights[index] += f32(share) * (others[index] - weights[index])

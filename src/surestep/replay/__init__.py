@@ -1,0 +1,1 @@
+"""The replay memory, and the episodes on their way into it."""

@@ -1,0 +1,56 @@
+"""What the batches since the last metrics row came to."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from surestep.rollout.sampler import Rollout
+
+
+@dataclass
+class Tally:
+    """Plain numbers, so that a checkpoint can hold it."""
+
+    steps: int = 0
+    reward: float = 0.0
+    episodes: int = 0
+    episode_return: float = 0.0
+    episode_length: int = 0
+    infos: dict[str, list[float]] = field(default_factory=dict)
+    level: int | None = None
+
+    def add(self, rollout: Rollout) -> None:
+        self.steps += len(rollout.batch)
+        self.reward += float(rollout.batch.rewards.sum())
+        self.episodes += len(rollout.episode_returns)
+        self.episode_return += float(rollout.episode_returns.sum())
+        self.episode_length += int(rollout.episode_lengths.sum())
+        self.level = rollout.level
+        for key, values in rollout.infos.items():
+            self.infos.setdefault(key, []).extend(values)
+
+    def row(
+        self,
+        steps: int,
+        seconds: float,
+        episodes: int,
+        metrics: dict[str, Any],
+        info_keys: Sequence[str] = (),
+    ) -> dict[str, Any]:
+        """A metrics row, from the run's totals and what the learner said."""
+        ended = self.episodes
+        row = {
+            "steps": steps,
+            "seconds": seconds,
+            "episodes": episodes,
+            "reward_per_step": self.reward / self.steps,
+            "episode_return": self.episode_return / ended if ended else None,
+            "episode_length": self.episode_length / ended if ended else None,
+        }
+        if self.level is not None:
+            row["level"] = self.level
+        for key in info_keys:
+            values = self.infos.get(key)
+            row[f"info/{key}"] = statistics.fmean(values) if values else None
+        return row | metrics | row  # a user's learner cannot change the row's own keys
