@@ -185,6 +185,17 @@ def test_target_networks_follow_by_their_delay(delay, share, fast):
     assert target == pytest.approx(before + share * (after - before))
 
 
+def test_slow_target_networks_follow_at_their_rate_though_in_groups():
+    agent = train(worlds.Drift, "naf", steps=200, learning_rate=0, target_delay=0.002, **TINY)
+    learner = agent.learner
+    gap = 1 + 0 * learner.policy.network.parameters()
+    learner.followers["policy"].set_parameters(learner.policy.network.parameters() + gap)
+    learner.experience.owed, learner.experience.acting = 95, {}
+    agent.work_ahead()
+    left = learner.followers["policy"].parameters() - learner.policy.network.parameters()
+    assert left == pytest.approx(0.998**95 * gap, rel=1e-5)
+
+
 @pytest.mark.parametrize(
     ("algorithm", "space", "words"),
     [

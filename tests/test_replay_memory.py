@@ -15,7 +15,11 @@ from tests.test_refer_rules import brute_force_retrace
 
 
 def memory_of(rows, state_size=0):
-    return ReplayMemory(Layout(rows, 1, state_size, 1, 1), ReFER(1, rows))
+    return ReplayMemory(Layout(rows, 1, state_size, 1, 1))
+
+
+def refresh(memory, rows, values, advantages, ratios):
+    memory.refresh(rows, values, advantages, ratios, ReFER(1, 1).near(ratios))
 
 
 def episode(first, length, terminates, state_size=0):
@@ -45,7 +49,7 @@ def test_the_far_count_equals_a_recount_and_only_whole_oldest_episodes_leave(eve
         elif kept:
             rows = memory.draw(stream, event)
             new = np.exp(stream.normal(0, 2, event)).astype(np.float32)
-            memory.refresh(rows, new, new, new)
+            refresh(memory, rows, new, new, new)
             ratios |= dict(zip(names(memory, rows), new, strict=True))
         steps = [name for own, _ in kept for name in own]
         rows = memory.newest(30)
@@ -53,17 +57,16 @@ def test_the_far_count_equals_a_recount_and_only_whole_oldest_episodes_leave(eve
         far = sum(not 0.2 < ratios.get(name, 1) < 5 for name in steps)
         assert (memory.far.count, memory.steps) == (far, len(steps))
     incremental = memory.far.count
-    memory.recount()
+    memory.recount(ReFER(1, 1))
     assert memory.far.count == incremental
 
 
 def test_a_recount_applies_the_annealed_bound():
-    memory = ReplayMemory(Layout(20, 1, 0, 1, 1), rules := ReFER(1, 20))
+    memory = memory_of(20)
     memory.add(episode(0, 4, False))
-    memory.refresh(np.arange(4), *[np.float32([1, 2, 4, 6])] * 3)
+    refresh(memory, np.arange(4), *[np.float32([1, 2, 4, 6])] * 3)
     assert memory.far_fraction == 0.25
-    rules.steps = 2_000_000  # c_max is 3
-    memory.recount()
+    memory.recount(ReFER(1, 1, steps=2_000_000))  # c_max is 3
     assert memory.far_fraction == 0.5
 
 
@@ -75,7 +78,7 @@ def test_swept_targets_are_the_brute_force_sum_across_the_rings_end(terminates, 
     rows = memory.newest(memory.add(stored := episode(100, 20, terminates)))
     memory.add(episode(200, 5, False))
     values, advantages, logs = random_rows(3, 20)
-    memory.refresh(rows[:20], values, advantages, np.exp(logs))
+    refresh(memory, rows[:20], values, advantages, np.exp(logs))
     memory.refresh_tails(rows[20:], 3.0)
     memory.sweep(rule := Backup(0.5, 0.9, 0.8, uses_ratios))
     if not uses_ratios:

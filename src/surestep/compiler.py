@@ -6,7 +6,7 @@ from typing import Any
 import numba
 
 # Fused multiply-adds and no checks for division by 0, so that loops vectorise. NaN keeps its sense.
-_OPTIONS: dict[str, Any] = {"fastmath": {"contract"}, "error_model": "numpy"}
+_OPTIONS: dict[str, Any] = {"fastmath": {"contract"}, "error_model": "numpy", "nogil": True}
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,18 +1,22 @@
 """What DDPG and NAF share: fixed noise around a best action, and target networks."""
 
+from collections.abc import Callable, Iterator
+
 import numpy as np
 
 from surestep.algorithms.learner import Stateful
 from surestep.algorithms.replaying import ReplayLearner
 from surestep.errors import InputError, brief
+from surestep.machine import in_a_thread
 from surestep.maths.arrays import Array
-from surestep.maths.drift import Drift
 from surestep.nets.workshop import Workshop
 from surestep.replay.memory import ReplayMemory
 from surestep.settings.replay import Deterministic
 from surestep.spaces import Spaces
 
 NOISE_DECAY = 0.85  # of Ornstein-Uhlenbeck noise, as in the DDPG paper
+# A group of steps is at most this share of the 1 / rate steps that the targets lag anyway.
+ADDED_LAG, LARGEST_GROUP = 0.05, 10
 
 
 class DeterministicLearner(ReplayLearner):
@@ -33,26 +37,54 @@ class DeterministicLearner(ReplayLearner):
     def on_warm(self) -> None:
         self._copy_to_followers()
 
-    def targets(self, memory: ReplayMemory, rows: np.ndarray) -> Array:
+    def targets(self, memory: ReplayMemory, minibatches: np.ndarray) -> Iterator[Array]:
+        delay = self.settings.target_delay
         if self.settings.returns != "one_step":
-            return super().targets(memory, rows)
+            yield from super().targets(memory, minibatches)
+        elif 0 < delay <= ADDED_LAG / 2:
+            yield from self._targets_ahead(memory, minibatches)
+        else:
+            for rows in minibatches:
+                yield self._one_step(memory, rows)
+                if delay < 1:
+                    self._follow(delay)
+                elif self.rules.steps % round(delay) == 0:
+                    self._copy_to_followers()
+
+    def parts(self) -> dict[str, Stateful]:
+        return super().parts() | {f"{name}_target": each for name, each in self.followers.items()}
+
+    def _targets_ahead(self, memory: ReplayMemory, minibatches: np.ndarray) -> Iterator[Array]:
+        """Slow target networks move once for a few steps, whose targets another core computes."""
+        rate = self.settings.target_delay
+        size = int(min(ADDED_LAG / rate, LARGEST_GROUP))
+        groups = [minibatches[first : first + size] for first in range(0, len(minibatches), size)]
+
+        def start(group: np.ndarray) -> Callable[[], Array]:
+            if self.policy.network.is_portable:
+                return in_a_thread(
+                    lambda: self._one_step(memory, group.ravel()).reshape(group.shape)
+                )
+            return lambda: [self._one_step(memory, rows) for rows in group]
+
+        awaited = start(groups[0])
+        for number, group in enumerate(groups, 1):
+            ready = awaited()
+            self._follow(1 - (1 - rate) ** len(group))
+            if number < len(groups):
+                awaited = start(groups[number])
+            yield from ready
+
+    def _one_step(self, memory: ReplayMemory, rows: np.ndarray) -> Array:
         observations = memory.observations.take(memory.after(rows), 0)
         futures = self.state_values(self.followers or self.networks, observations, None)
         discounts = memory.goes_on(rows) * np.float32(self.settings.gamma)
         rewards = memory.rewards(rows) / self.reward_unit.unit
         return self.array(rewards) + self.array(discounts) * futures
 
-    def gradient_step(self, memory: ReplayMemory, rows: np.ndarray) -> Drift:
-        drift, delay = super().gradient_step(memory, rows), self.settings.target_delay
-        if delay < 1:
-            for name, follower in self.followers.items():
-                follower.follow(self.networks[name], delay)
-        elif self.rules.steps % round(delay) == 0:
-            self._copy_to_followers()
-        return drift
-
-    def parts(self) -> dict[str, Stateful]:
-        return super().parts() | {f"{name}_target": each for name, each in self.followers.items()}
+    def _follow(self, share: float) -> None:
+        for name, follower in self.followers.items():
+            follower.follow(self.networks[name], share)
 
     def _copy_to_followers(self) -> None:
         for name, follower in self.followers.items():

@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -14,6 +14,7 @@ from surestep.maths.distributions import MASKED
 from surestep.maths.drift import Drift, drift_of
 from surestep.maths.refer import ReFER
 from surestep.nets.inputs import Inputs
+from surestep.nets.kernels import standardized
 from surestep.nets.network import ReplayNetwork
 from surestep.nets.normalizer import Normalizer
 from surestep.nets.workshop import Design, Workshop
@@ -50,6 +51,8 @@ class OffPolicyLearner(BaseLearner):
         )
         super().__init__(settings, spaces, workshop, self.policy_design)
         self.networks: Networks = {"policy": cast(ReplayNetwork, self.policy.network)}
+        if self.policy.network.is_portable:
+            self.policy.standardize = standardized
         self.array = self.policy.network.array
         if settings.critic_only:
             self.normalizers.append(Normalizer(View(spaces.observations), settings))
@@ -78,11 +81,11 @@ class OffPolicyLearner(BaseLearner):
     def state_values(self, networks: Networks, observations: np.ndarray, states: Any) -> Array:
         """In units of reward. Each row starts from its own state."""
 
-    def gradient_step(self, memory: ReplayMemory, rows: np.ndarray) -> Drift:
+    def gradient_step(self, memory: ReplayMemory, rows: np.ndarray, targets: Array) -> Drift:
         """Returns how far the policy was from those steps."""
         assessment = self.assess(memory.read(rows))
-        gradients = assessment.gradients(self.targets(memory, rows))
-        if math.isfinite(sum(gradient @ gradient for gradient in gradients.values())):
+        gradients = assessment.gradients(targets)
+        if math.isfinite(sum(float(each.dot(each)) for each in gradients.values())):
             for name, gradient in gradients.items():
                 self.optimizers[name].step(gradient, *self.rate_and_decay(name))
         self.remember(memory, rows, assessment)
@@ -91,10 +94,12 @@ class OffPolicyLearner(BaseLearner):
 
     def remember(self, memory: ReplayMemory, rows: np.ndarray, assessment: Assessment) -> None:
         estimates = assessment.values, assessment.advantages, assessment.drift.ratios
-        memory.refresh(rows, *(np.ascontiguousarray(to_numpy(each)) for each in estimates))
+        memory.refresh(rows, *map(to_numpy, (*estimates, assessment.drift.near)))
 
-    def targets(self, memory: ReplayMemory, rows: np.ndarray) -> Array:
-        return self.array(memory.targets(rows, self.backup))
+    def targets(self, memory: ReplayMemory, minibatches: np.ndarray) -> Iterator[Array]:
+        """Each minibatch's are asked for once the step before it has been taken."""
+        rule = self.backup
+        return (self.array(memory.targets(rows, rule)) for rows in minibatches)
 
     @property
     def backup(self) -> Backup:
@@ -107,7 +112,7 @@ class OffPolicyLearner(BaseLearner):
 
     def near_only(self, terms: Array, drift: Drift) -> Array:
         """Rule 1, for terms of a gradient. The mean is still over the whole minibatch."""
-        return namespace(terms).where(self.rules.near(drift.ratios), terms, 0) * (1 / len(terms))
+        return namespace(terms).where(drift.near, terms, 0) * (1 / len(terms))
 
     def with_penalty(self, gradient: Array, drift: Drift) -> Array:
         """Rule 2, for a gradient in the policy's parameters."""
@@ -117,14 +122,16 @@ class OffPolicyLearner(BaseLearner):
     def drift(self, parameters: Array, steps: Steps) -> Drift:
         stored = self.array(steps.behaviour), self.array(steps.actions)
         is_reverse = self.settings.kl_direction == "reverse"
-        return drift_of(self.policy.family, parameters, *stored, is_reverse)
+        return drift_of(self.policy.family, parameters, *stored, self.rules, is_reverse)
 
     def policy_inputs(self, steps: Steps) -> Inputs:
         blocked = steps.behaviour <= MASKED if self.policy.actions.options else None
         return self.policy.inputs_of(steps.observations, steps.states, steps.first_rows, blocked)
 
     def critic_inputs(self, observations: np.ndarray) -> Inputs:
-        return Inputs(*self.normalizers[-1].read(observations)).converted(self.array)
+        return Inputs(*self.normalizers[-1].read(observations, self.policy.standardize)).converted(
+            self.array
+        )
 
     def add_critic(
         self, workshop: Workshop, seen: ObservationCodec, outputs: np.ndarray, **options: Any

@@ -31,9 +31,9 @@ class VRacerLearner(HeadsLearner):
         advantages, advantage_slopes = self.advantages(heads[:, 1:], parameters, drift.score, steps)
 
         def gradients(targets: Array) -> Gradients:
-            weights, gains = drift.ratios.clip(None, self.rules.c_max), targets - values
+            weights, gains = drift.ratios.clip(0, self.rules.c_max), targets - values
             errors = self.rules.beta * self.near_only(advantages - gains, drift)
-            in_heads = [(drift.ratios.clip(None, 1) * errors * value_slopes)[:, None]]
+            in_heads = [(drift.ratios.clip(0, 1) * errors * value_slopes)[:, None]]
             in_heads += [(weights * errors)[:, None] * slopes for slopes in advantage_slopes]
             in_policy = self.near_only(-weights * gains, drift)[:, None] * drift.score
             return pull_back(in_heads, self.with_penalty(in_policy, drift))

@@ -60,6 +60,7 @@ class ReplayLearner(OffPolicyLearner):
         past_warmup = min(max(experience.received - warmup, 0), len(batch))
         experience.owed += past_warmup * self.settings.updates_per_step
         if experience.is_warm:
+            experience.memory.keep(self._steps_to_keep(experience))
             self._assess_newest(experience.memory, stored)
         elif not (self._starts_blind or self.reward_unit.is_set):
             if 4 * experience.received >= warmup:
@@ -74,6 +75,7 @@ class ReplayLearner(OffPolicyLearner):
         if experience.acting or not experience.is_warm:
             return
         experience.acting = self._acting_state()
+        self.rules.replay_size = self._steps_to_keep(experience)
         start = self.rules.steps
         end = start + int(experience.owed + 1e-6)
         if end // PERIOD > start // PERIOD:  # the rest waits, so that the report is on the mark
@@ -97,11 +99,18 @@ class ReplayLearner(OffPolicyLearner):
 
     def new_experience(self) -> Experience:
         keep_freed_memory()
-        self.experience = Experience(self.layout, self.rules)
+        self.experience = Experience(self.layout)
         return self.experience
 
     def on_warm(self) -> None:
         """The weights are now those that learning starts from."""
+
+    def _steps_to_keep(self, experience: Experience) -> int:
+        """The policy must stay near the whole memory, so the first steps would hold it back."""
+        warmup, share = self.settings.warmup_steps or 0, self.settings.replay_share
+        if share == 1:
+            return self.layout.rows
+        return min(self.layout.rows, warmup + int(share * (experience.received - warmup)))
 
     def _experience(self) -> Experience:
         return self.experience or self.new_experience()
@@ -118,14 +127,15 @@ class ReplayLearner(OffPolicyLearner):
         rows = memory.draw(stream, count * self.settings.batch_size, self._run)
         following = memory.after(rows)
         self._value_tails(memory, np.unique(following[memory.is_tail(following)]))
-        drifts = [self.gradient_step(memory, each)[:2] for each in rows.reshape(count, -1)]
-        ratios, kl = (
-            np.concatenate(list(map(to_numpy, each))) for each in zip(*drifts, strict=True)
-        )
-        self.gauges.note(ratios, kl)
+        minibatches, ratios, kl = rows.reshape(count, -1), [], []
+        for each, targets in zip(minibatches, self.targets(memory, minibatches), strict=True):
+            drift = self.gradient_step(memory, each, targets)
+            ratios.append(to_numpy(drift.ratios))
+            kl.append(to_numpy(drift.kl))
+        self.gauges.note(np.concatenate(ratios), np.concatenate(kl))
         if self.rules.steps % PERIOD == 0:
             self._move_statistics(memory, memory.draw(stream, STATISTICS_ROWS))
-            memory.recount()
+            memory.recount(self.rules)
             memory.sweep(self.backup)
 
     def _end_warmup(self, experience: Experience) -> None:

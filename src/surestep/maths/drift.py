@@ -8,32 +8,32 @@ import numpy as np
 from surestep.compiler import compiled
 from surestep.maths.arrays import Array
 from surestep.maths.distributions import Family, Gaussian
-from surestep.maths.refer import ratios_of
+from surestep.maths.refer import ReFER, ratios_of
 
 
 class Drift(NamedTuple):
     """One row per step. The gradients are in the policy's parameters."""
 
     ratios: Array
+    near: Array
     kl: Array
     score: Array
     kl_gradient: Array
 
 
 def drift_of(
-    family: Family, policy: Array, behaviour: Array, actions: Array, is_reverse: bool
+    family: Family, policy: Array, behaviour: Array, actions: Array, rules: ReFER, is_reverse: bool
 ) -> Drift:
     """The KL is KL(behaviour || policy), or if `is_reverse`, KL(policy || behaviour)."""
     if type(family) is Gaussian and isinstance(policy, np.ndarray):
         log_ratios, *rest = _gaussian(np.ascontiguousarray(policy), behaviour, actions, is_reverse)
-        return Drift(ratios_of(log_ratios), *rest)
-    pair = (policy, behaviour) if is_reverse else (behaviour, policy)
-    return Drift(
-        ratios_of(family.log_prob(policy, actions) - family.log_prob(behaviour, actions)),
-        family.kl(*pair),
-        family.score(policy, actions),
-        family.kl_gradient(*pair, of_new=not is_reverse),
-    )
+    else:
+        log_ratios = family.log_prob(policy, actions) - family.log_prob(behaviour, actions)
+        pair = (policy, behaviour) if is_reverse else (behaviour, policy)
+        kl_gradient = family.kl_gradient(*pair, of_new=not is_reverse)
+        rest = [family.kl(*pair), family.score(policy, actions), kl_gradient]
+    ratios = ratios_of(log_ratios)
+    return Drift(ratios, rules.near(ratios), *rest)
 
 
 @compiled

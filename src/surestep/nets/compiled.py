@@ -39,10 +39,8 @@ class CompiledLinearization(FusedLinearization):
         weight, bias = network.layers[-1]
         shown = network.shape.shown_width
         self._last = slice(shown, shown + len(bias))
-        outputs = np.empty((len(inputs), self._last.stop + len(network.free)), np.float32)
-        np.add(np.dot(self._inputs[-1], weight.T), bias, out=outputs[:, self._last])
-        if len(network.free):
-            outputs[:, self._last.stop :] = network.free
+        products = np.dot(self._inputs[-1], weight.T)
+        outputs = kernels.joined_outputs(products, bias, network.free, shown)
         if shown:
             outputs[:, :shown] = self._inputs[network.shape.shown_layer]
         self.outputs = inputs.masked(outputs)

@@ -1,4 +1,4 @@
-"""What lies between an MLP's matrix products, each as one compiled pass in place."""
+"""What lies between an MLP's matrix products, each as one compiled pass."""
 
 import numpy as np
 
@@ -18,6 +18,32 @@ def _tanh(x: np.float32) -> np.float32:
     p = half * (f32(135135) + square * (f32(17325) + square * (f32(378) + square)))
     q = f32(135135) + square * (f32(62370) + square * (f32(3150) + square * f32(28)))
     return (p + p) * q / (p * p + q * q)
+
+
+@compiled
+def standardized(
+    rows: np.ndarray, mean: np.ndarray, inverse_std: np.ndarray, low: np.ndarray, high: np.ndarray
+) -> np.ndarray:
+    result = np.empty(rows.shape, np.float32)
+    for row in range(len(rows)):
+        for column in range(len(mean)):
+            value = (rows[row, column] - mean[column]) * inverse_std[column]
+            result[row, column] = min(max(value, low[column]), high[column])
+    return result
+
+
+@compiled
+def joined_outputs(
+    products: np.ndarray, bias: np.ndarray, free: np.ndarray, first: int
+) -> np.ndarray:
+    """The last layer's outputs from column `first` on, and then the free ones."""
+    outputs = np.empty((len(products), first + len(bias) + len(free)), np.float32)
+    for column in range(len(bias)):
+        for row in range(len(products)):
+            outputs[row, first + column] = products[row, column] + bias[column]
+    for column in range(len(free)):
+        outputs[:, first + len(bias) + column] = free[column]
+    return outputs
 
 
 @compiled

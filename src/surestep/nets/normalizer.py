@@ -1,5 +1,7 @@
 """Rows of observations to the inputs of a network: picked, split and standardised."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from surestep.maths.arrays import Tiles
@@ -8,6 +10,9 @@ from surestep.nets.network import State
 from surestep.nets.pixels import SAMPLED_ROWS, PixelScale
 from surestep.settings.algorithms import Algorithm
 from surestep.spaces.observations import View
+
+# Rows, the means, the inverse stds, and the low and high limits, to the standardised rows.
+Standardize = Callable[..., np.ndarray] | None
 
 
 class Reader:
@@ -30,7 +35,9 @@ class Reader:
         tiles = Tiles(*(constant.astype(np.float32) for constant in constants))
         self._tiles = tiles if scaled.any() else None
 
-    def __call__(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+    def __call__(
+        self, rows: np.ndarray, standardize: Standardize = None
+    ) -> tuple[np.ndarray, np.ndarray | None]:
         """The numbers, and the pixels if there are any."""
         rows, pixels = self._view.narrow(rows), None
         if self._numbers is not None:
@@ -39,6 +46,8 @@ class Reader:
                 pixels = self._pixel_scale(pixels)
         if self._tiles is None:
             return rows, pixels
+        if standardize:
+            return standardize(rows, *self._tiles.constants), pixels
         mean, inverse_std, low, high = self._tiles[len(rows)]
         return np.minimum(np.maximum((rows - mean) * inverse_std, low), high), pixels
 

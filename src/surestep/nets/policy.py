@@ -9,7 +9,7 @@ from surestep.errors import InputError, summary
 from surestep.maths.arrays import Array
 from surestep.maths.distributions import MASKED
 from surestep.nets.inputs import Inputs
-from surestep.nets.normalizer import Normalizer
+from surestep.nets.normalizer import Normalizer, Standardize
 from surestep.nets.workshop import Design, Workshop
 from surestep.rollout.actor import Actor
 from surestep.rollout.batch import Batch
@@ -42,6 +42,7 @@ class Policy:
         self.network, self.actions = workshop.policy(settings, self.design, actions)
         self.family = self.actions.family
         self.noise_decay = 0.0
+        self.standardize: Standardize = None  # a faster way, for the learner
         self._extras = 0
         if not workshop.has_whole_policy:
             self._extras = len(self.design.first_outputs) - len(design.first_outputs)
@@ -73,7 +74,7 @@ class Policy:
         blocked: np.ndarray | None,
     ) -> Inputs:
         """Without `first_rows`, each row starts from its own state."""
-        inputs = Inputs(*self.normalizer.read(observations))
+        inputs = Inputs(*self.normalizer.read(observations, self.standardize))
         if blocked is not None and blocked.any():
             inputs.blocked = np.hstack([np.zeros((len(blocked), self._extras), bool), blocked])
         if self.design.state_size:

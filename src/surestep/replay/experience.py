@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 import numpy as np
 
-from surestep.maths.refer import ReFER
 from surestep.replay.episodes import Episode, OpenEpisodes
 from surestep.replay.layout import Layout
 from surestep.replay.memory import ReplayMemory
@@ -13,9 +12,9 @@ State = dict[str, np.ndarray]
 
 
 class Experience:
-    def __init__(self, layout: Layout, rules: ReFER) -> None:
+    def __init__(self, layout: Layout) -> None:
         layout.refuse_if_too_large()
-        self.memory = ReplayMemory(layout, rules)
+        self.memory = ReplayMemory(layout)
         self.open = OpenEpisodes(layout.rows, layout.state_size)
         self.received, self.is_warm = 0, False
         self.owed = 0.0  # gradient steps

@@ -31,8 +31,8 @@ class Backup(NamedTuple):
 class ReplayMemory:
     """A step takes a row. So does the last observation of a truncated episode: its tail."""
 
-    def __init__(self, layout: Layout, rules: ReFER) -> None:
-        self.size, self._rules = layout.rows, rules
+    def __init__(self, layout: Layout) -> None:
+        self.size = layout.rows
         self.arrays = {name: np.zeros(*each) for name, each in layout.arrays().items()}
         self.observations, self.states, self.actions, self.behaviour, *rest = self.arrays.values()
         self.numbers, self.marks, _ = rest
@@ -66,6 +66,15 @@ class ReplayMemory:
         self.marks[rows[-1]] |= LAST
         return count
 
+    def keep(self, steps: int) -> None:
+        """Evict the oldest episodes while the rest hold that many steps."""
+        while self.steps > steps:
+            count = kernels.episode_rows(self.marks, self.head, self.used, 1)
+            is_truncated = self.is_tail(np.array((self.head + count - 1) % self.size))
+            if self.steps - count + is_truncated < steps:
+                return
+            self._evict(count)
+
     def draw(self, stream: np.random.Generator, count: int, run: int = 1) -> np.ndarray:
         return kernels.draw(stream, self.marks, self.head, self.used, count, run)
 
@@ -96,10 +105,15 @@ class ReplayMemory:
         return kernels.targets(self.numbers, self.marks, rows, tuple(rule))
 
     def refresh(
-        self, rows: np.ndarray, values: np.ndarray, advantages: np.ndarray, ratios: np.ndarray
+        self,
+        rows: np.ndarray,
+        values: np.ndarray,
+        advantages: np.ndarray,
+        ratios: np.ndarray,
+        near: np.ndarray,
     ) -> None:
         kernels.refresh(self.numbers, rows, values, advantages, ratios)
-        self.far.record(rows, ~self._rules.near(ratios))
+        self.far.record(rows, ~near)
 
     def refresh_tails(self, rows: np.ndarray, values: np.ndarray) -> None:
         self.numbers[rows, VALUE] = values
@@ -109,9 +123,9 @@ class ReplayMemory:
         end, count = (self.head + self.used) % self.size, min(count or self.used, self.used)
         kernels.sweep(self.numbers, self.marks, end, count, tuple(rule))
 
-    def recount(self) -> None:
+    def recount(self, rules: ReFER) -> None:
         ratios = np.ascontiguousarray(self.numbers[:, RATIO])
-        self.far.recount(~self._rules.near(ratios) & (self.marks & STEP > 0))
+        self.far.recount(~rules.near(ratios) & (self.marks & STEP > 0))
 
     def filled(self) -> dict[str, np.ndarray]:
         """Views of the arrays, without the rows that were never used."""

@@ -6,7 +6,16 @@ from typing import Annotated, ClassVar, Literal, Self
 from surestep.errors import InputError
 from surestep.settings.algorithms import Activation, Algorithm, Distribution, Std, Task
 from surestep.settings.base import redefault, setting
-from surestep.settings.values import AnyCase, Count, Fraction, Number, PositiveCount, Widths, within
+from surestep.settings.values import (
+    AnyCase,
+    Count,
+    Fraction,
+    Number,
+    PositiveCount,
+    PositiveFraction,
+    Widths,
+    within,
+)
 
 NotNegative = Annotated[Number, within(0)]
 DEFAULT_REPLAY_STEPS, DEFAULT_REPLAY_BYTES, DEFAULT_WARMUP = 2**17, 2**31, 2000
@@ -34,6 +43,11 @@ class Replay(Algorithm):
         f"Steps that the memory holds. Default: {DEFAULT_REPLAY_STEPS:,}, or as many "
         "observations as fit in 2 GiB.",
         "N",
+    )
+    replay_share: PositiveFraction = setting(
+        0.25,
+        "Early in a run, the memory keeps only the warm-up's length and this share of the steps "
+        "since. 1 fills it before it evicts.",
     )
     warmup_steps: PositiveCount | None = setting(
         None, f"Steps before learning starts. Default: {DEFAULT_WARMUP:,}.", "N"
