@@ -3,7 +3,7 @@ BIN := .venv/bin
 PEERS := .venv-peers
 DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: demo test lint format benchmark
+.PHONY: demo test lint format benchmark benchmark-replay
 
 demo: .venv/installed
 	$(BIN)/surestep train HalfCheetah-v5 --steps 1M --out $(DEMO)
@@ -26,6 +26,9 @@ format: .venv/installed
 
 benchmark: .venv/installed $(PEERS)/installed
 	$(BIN)/python -m benchmarks.speed --peers $(PEERS) $(ARGS)
+
+benchmark-replay: .venv/installed $(PEERS)/installed
+	$(BIN)/python -m benchmarks.replay_speed --peers $(PEERS) $(ARGS)
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

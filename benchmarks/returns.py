@@ -1,6 +1,6 @@
 """What the defaults learn: the final agent's mean return over 20 episodes, for several seeds.
 
-python -m benchmarks.returns [TASK ...] [--seeds 0 1 2] [--set gamma=0.99]
+python -m benchmarks.returns [TASK ...] [--seeds 0 1 2] [--set algo=vracer] [--set gamma=0.99]
 """
 
 import argparse
@@ -19,8 +19,17 @@ STEPS = {
 }
 
 
+REPLAY_STEPS = {
+    "CartPole-v1": 100_000,
+    "Pendulum-v1": 60_000,
+    "HalfCheetah-v5": 500_000,
+    "Hopper-v5": 500_000,
+}
+
+
 def final_return(task: str, seed: int, settings: dict[str, str]) -> float:
-    chosen = {"steps": STEPS.get(task, 1_000_000), **settings}
+    is_replay = settings.get("algo") in ("vracer", "racer", "ddpg", "naf")
+    chosen = {"steps": (REPLAY_STEPS if is_replay else STEPS).get(task, 1_000_000), **settings}
     agent = ss.train(task, seed=seed, workers=1, quiet=True, **chosen)
     return ss.evaluate(agent, episodes=20, seed=1000 + seed).mean
 

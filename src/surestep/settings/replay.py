@@ -25,7 +25,6 @@ LEAST_REPLAY_SIZE = 16
 class Replay(Algorithm):
     default_envs: ClassVar[int] = 1
 
-    gamma: Fraction = redefault(Algorithm, "gamma", 0.99)
     batch_size: PositiveCount = setting(256, "Steps in each minibatch.", "N")
     learning_rate: Fraction = setting(3e-4, "Adam's rate at the first gradient step.")
     hidden: Widths = redefault(Algorithm, "hidden", (128, 128))
@@ -129,6 +128,7 @@ class RACER(RacerPair):
 class Deterministic(Replay):
     """They learn a best action, and explore around it with fixed noise."""
 
+    gamma: Fraction = redefault(Algorithm, "gamma", 0.99)
     activation: Activation = redefault(Algorithm, "activation", "relu")
     std: Std = redefault(Algorithm, "std", "fixed")
     initial_std: Annotated[Number, within(1e-6, 100)] | None = redefault(
