@@ -140,7 +140,7 @@ def _as_one(fields: dict[str, FieldInfo]) -> FieldInfo:
     for before, text in zip(owners, others, strict=False):
         shared = before.partition(" Default: ")[0]
         text, names = text.removeprefix(shared).strip(), ", ".join(owners[text])
-        joined.description += f" For {names}: {text[0].lower()}{text[1:]}"
+        joined.description += f" For {names}: {text.removeprefix('Default: ')}"
     return joined
 
 

@@ -26,7 +26,7 @@ class Replay(Algorithm):
     default_envs: ClassVar[int] = 1
 
     batch_size: PositiveCount = setting(256, "Steps in each minibatch.", "N")
-    learning_rate: Fraction = setting(3e-4, "Adam's rate at the first gradient step.")
+    learning_rate: Fraction = setting(3e-4, "The rate of Adam, until it is annealed.")
     hidden: Widths = redefault(Algorithm, "hidden", (128, 128))
     distribution: Distribution | None = setting(  # type: ignore[assignment]
         None,
@@ -83,7 +83,7 @@ class Replay(Algorithm):
         0.0, "Each gradient step shrinks the weights by this times the learning rate."
     )
     output_gain: NotNegative = setting(
-        1e-3, "The scale of the last layer's first weights, for values. The policy's start at 0."
+        1e-3, "The scale of the last layer's first weights, for values. Those for the policy are 0."
     )
     sizing: Annotated[Literal["surestep", "smarties"], AnyCase] = setting(
         "surestep",
