@@ -52,7 +52,13 @@ def summary(name: str, rows: list[dict]) -> list[str]:
     returns, late = column(rows, "episode_return")[1], rows[len(rows) // 2 :]
     far, beta, kl = (column(late, key)[1] for key in ("far_fraction", "beta", "kl"))
     ends = f"{returns[0]:,.0f}", f"{returns[-50:].mean():,.0f}"
-    return [name, *ends, f"{far.min():.3f} to {far.max():.3f}", f"{beta.mean():.2f}", f"{kl.mean():.2f}"]
+    return [
+        name,
+        *ends,
+        f"{far.min():.3f} to {far.max():.3f}",
+        f"{beta.mean():.2f}",
+        f"{kl.mean():.2f}",
+    ]
 
 
 def main() -> None:
@@ -62,7 +68,14 @@ def main() -> None:
     with ProcessPoolExecutor(2) as pool:
         runs = dict(zip(RUNS, pool.map(train, [folder] * 2, RUNS), strict=True))
     draw(runs)
-    header = ["ReF-ER", "Return in the warm-up", "In the last 50k steps", "Far fraction", "Beta", "KL"]
+    header = [
+        "ReF-ER",
+        "Return in the warm-up",
+        "In the last 50k steps",
+        "Far fraction",
+        "Beta",
+        "KL",
+    ]
     print_table(header, [summary(*each) for each in runs.items()])
 
 

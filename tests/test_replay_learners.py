@@ -9,6 +9,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 from PIL import Image
 
 import surestep as ss
+from surestep.maths import ReFER
 from surestep.rollout.processes import ProcessSampler
 from tests import networks, worlds
 from tests.helpers import REPLAY, TINY, WORLDS, rows_in, train, train_with_rows, weights
@@ -139,6 +140,57 @@ def test_the_racer_pair_learns_choices_with_masks_and_offsets(algo):
     assert agent.predict([0, 0]).tolist() == [-1, 6]
 
 
+@pytest.mark.parametrize("algo", ["vracer", "ddpg"])
+def test_rewards_that_dwarf_the_warmups_are_learned_from(algo):
+    def pay(_, action):
+        return (1 - (action[0] - 0.4) ** 2) * (1e-6 if len(env.actions) < 400 else 1)
+
+    env = worlds.Bandit(Box(-1, 1, (1,)), pay)
+    agent = train(env, algo, steps=5000, **TINY | {"learning_rate": 1e-3})
+    assert [agent.predict([0, 0])[0], agent.value([0, 0])] == pytest.approx([0.4, 1], abs=0.15)
+
+
+def test_an_overflow_is_skipped_with_a_notice(caplog):
+    env = partial(worlds.Steady, reward=1e30)
+    agent = train(env, "racer", steps=300, normalize_rewards=False, **TINY)
+    assert (caplog.text.count("overflowed"), np.isfinite(agent.value([1]))) == (1, True)
+
+
+def test_many_updates_a_step_pass_over_no_row():
+    settings = {**TINY, "updates_per_step": 25, "steps": 360}
+    _, rows = train_with_rows(worlds.Steady, "racer", **settings)
+    assert [row["gradient_steps"] for row in rows] == [1000, 2000, 3000, 4000]
+
+
+def test_an_episode_that_reset_ends_at_a_chunks_edge_enters_the_memory():
+    agent = ss.Agent(ss.RACER(warmup_steps=9000), Box(0, 9, (1,)), Discrete(2))
+    for step in range(700):
+        agent.act([step % 200])
+        agent.observe(1, [step % 200 + 1], False, False)
+        if step % 200 == 199:
+            agent.reset()
+    assert agent.learner.experience.memory.steps == 600
+
+
+def test_a_whole_policys_pending_actions_do_not_outlive_its_first_statistics():
+    env, settings = aim(), {**TINY, "learning_rate": 0, "updates_per_step": 5}
+    spaces = env.observation_space, env.action_space
+    agent, rows = ss.Agent(ss.VRACER(**settings), *spaces, 0, whole("normal")["network"]), []
+    while not rows:
+        for stream in range(3):
+            agent.act(50 + env.observation_space.sample(), stream=stream)
+        rows = [agent.observe(1, [0, 0, 0], True, False, stream) for stream in range(3)]
+        rows = list(filter(None, rows))
+    assert_on_policy(rows)
+
+
+def test_the_memory_grows_by_its_share_of_the_run():
+    settings = {**TINY, "updates_per_step": 0.01, "steps": 1200}
+    for share, steps in ((0.25, 450), (1, 900)):  # 90 episodes of 10 steps and a tail fill it
+        agent = train(worlds.Steady, "racer", replay_share=share, **settings)
+        assert agent.learner.experience.memory.steps == steps
+
+
 def test_memory_carries_a_cue():
     settings = {**QUICK, "memory": "gru", "memory_size": 8, "unroll": 8, "batch_size": 64}
     agent = train(partial(worlds.Cue, delay=2), "racer", steps=1500, **settings)
@@ -231,10 +283,19 @@ def test_a_checkpoint_does_not_copy_the_memory():
 
 
 def test_the_simulator_runs_on_another_core_while_the_learner_steps(monkeypatch):
-    fill, ahead = ProcessSampler._fill, []
-    monkeypatch.setattr(ProcessSampler, "_fill", lambda *a: ahead.append(a[-1]) or fill(*a))
+    fill, taken = ProcessSampler._fill, []
+
+    def counting(*arguments):
+        before = len(steps)
+        reports = fill(*arguments)
+        taken.append(len(steps) - before)
+        return reports
+
+    steps, update = [], ReFER.update
+    monkeypatch.setattr(ReFER, "update", lambda *arguments: steps.append(update(*arguments)))
+    monkeypatch.setattr(ProcessSampler, "_fill", counting)
     agent = train(f"{WORLDS}:Drift", "vracer", steps=500, workers=2, **TINY)
-    assert len(list(filter(None, ahead))) == 5
+    assert taken == [0, 0, 0, 100, 100]
     assert weights(agent) == weights(train(worlds.Drift, "vracer", steps=500, **TINY))
 
 

@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 
 import surestep as ss
-from surestep.storage.archive import Archive
 from tests import worlds
 from tests.helpers import (
     ROOT,
@@ -91,15 +90,16 @@ def test_a_full_disk_in_the_midst_of_the_memory_leaves_the_previous_checkpoint(m
 
 
 def test_a_damaged_memory_is_refused():
-    train(worlds.Drift, "vracer", steps=300, **TINY).save("a.zip", replay=True)
+    agent = train(worlds.Drift, "vracer", steps=300, **TINY)
+    agent.save("a.zip", replay=True)
     content = bytearray(Path("a.zip").read_bytes())
     content[zipfile.ZipFile("a.zip").getinfo("bulk/actions").header_offset + 200] ^= 1
     Path("flipped.zip").write_bytes(content)
-    archive = Archive.read(Path("a.zip"))
+    archive = agent.to_archive(replay=True)
     archive.arrays["replay/counts"][0] = 10**6
     archive.write(Path("outside.zip"))
-    for name in ("flipped.zip", "outside.zip"):
-        with pytest.raises(ss.InputError, match="is damaged"):
+    for name, cause in (("flipped.zip", "CRC"), ("outside.zip", "does not fit its settings")):
+        with pytest.raises(ss.InputError, match=f"is damaged .*{cause}"):
             ss.Agent.load(name)
 
 

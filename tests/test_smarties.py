@@ -93,6 +93,7 @@ def test_ppo_runs_with_the_kl_target(read):
         ({"learner": "DPG", "nnType": "LSTM"}, "does not implement nnType = 'LSTM'"),
         ({"learner": "PPO", "nnLambda": 0.1}, "does not implement nnLambda"),
         ({"learnrate": 7}, "s.json: learnrate must be at least 0 and at most 1; got 7"),
+        ({"minTotObsNum": -5}, "minTotObsNum must be at least 0"),
         ({"obsPerStep": 0}, "obsPerStep must be at least 0.001"),
         ({"nnLayerSizes": [-1]}, "nnLayerSizes must be at most 8 layer widths"),
         ({"learner": "NAF", "penalTool": 1}, "Did you mean penalTol?"),
@@ -101,6 +102,15 @@ def test_ppo_runs_with_the_kl_target(read):
 )
 def test_what_cannot_be_honoured_is_refused_by_name(read, given, words):
     assert words in read(given)
+
+
+def test_a_stray_key_does_not_make_a_file_smarties(read, caplog):
+    assert "Did you mean learning_rate?" in read({"learn_rate": 0.1})
+    assert "There is no setting 'lambda'" in read({"lambda": 0.9})
+    assert_holds(read({"algo": "ddpg", "clipImpWeight": 0}), ratio_clip=0, sizing="surestep")
+    assert_holds(read({"learner": "PPO", "batch_size": 4096}), batch_size=4096, minibatch=256)
+    read({"learnrate": 0.1})
+    assert "With learnrate, it is read as a smarties file" in caplog.text
 
 
 def test_a_key_without_effect_gets_a_notice(read, caplog):

@@ -9,6 +9,7 @@ import numpy as np
 
 from surestep.algorithms.learner import BaseLearner, Stateful
 from surestep.algorithms.replay_records import Gauges, RewardUnit
+from surestep.errors import log
 from surestep.maths.arrays import Array, namespace, on_host, to_numpy
 from surestep.maths.distributions import MASKED
 from surestep.maths.drift import Drift, drift_of
@@ -40,6 +41,7 @@ class Assessment(NamedTuple):
 
 class OffPolicyLearner(BaseLearner):
     settings: Replay
+    _has_warned = False
 
     def __init__(self, settings: Replay, spaces: Spaces, workshop: Workshop) -> None:
         assert settings.replay_size is not None
@@ -88,6 +90,12 @@ class OffPolicyLearner(BaseLearner):
         if math.isfinite(sum(float(each.dot(each)) for each in gradients.values())):
             for name, gradient in gradients.items():
                 self.optimizers[name].step(gradient, *self.rate_and_decay(name))
+        elif not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                f"Gradient step {self.rules.steps + 1:,} overflowed. Such steps are skipped, so "
+                "learning may stall. Check learning_rate, and the scale of the rewards."
+            )
         self.remember(memory, rows, assessment)
         self.rules.update(memory.far_fraction)
         return assessment.drift

@@ -8,6 +8,8 @@ from surestep.algorithms.learner import Metrics
 from surestep.maths.refer import ReFER
 from surestep.nets.network import State
 
+OUTGROWN = 10
+
 
 class RewardUnit:
     """The rewards' root mean square. Subtracting a mean would change when to end an episode."""
@@ -27,6 +29,9 @@ class RewardUnit:
         """Rewards that are all 0 say nothing of their scale."""
         found = float(np.square(rewards, dtype=np.float64).mean()) or self._mean_square or 1.0
         self._mean_square += share * (found - self._mean_square)
+
+    def is_outgrown_by(self, rewards: np.ndarray) -> bool:
+        return bool(np.square(rewards, dtype=np.float64).mean() > OUTGROWN**2 * self._mean_square)
 
     def state(self) -> State:
         return {"mean_square": np.array(self._mean_square)}

@@ -4,6 +4,7 @@ A chunk's gradient steps are taken while the next chunk is collected. So that on
 a policy that is one chunk old, whether or not another core is there to do it.
 """
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -39,7 +40,9 @@ class ReplayLearner(OffPolicyLearner):
         self._run = getattr(settings, "unroll", 1) if policy.design.state_size else 1
 
     def steps_wanted(self) -> int:
-        return self.settings.chunk_steps
+        """Few enough that no report is passed over, and that a stop does not wait long."""
+        settings = self.settings
+        return min(settings.chunk_steps, math.ceil(PERIOD / 2 / settings.updates_per_step))
 
     def learn(self, batch: Batch) -> Metrics | None:
         self.update(batch)
@@ -56,11 +59,15 @@ class ReplayLearner(OffPolicyLearner):
         experience, warmup = self._experience(), self.settings.warmup_steps or 0
         experience.acting = {}
         experience.received += len(batch)
+        if experience.skips_a_batch:
+            experience.skips_a_batch = False
+            return {}
         stored = experience.store(experience.open.take(batch))
         past_warmup = min(max(experience.received - warmup, 0), len(batch))
         experience.owed += past_warmup * self.settings.updates_per_step
         if experience.is_warm:
             experience.memory.keep(self._steps_to_keep(experience))
+            self._catch_up_with_rewards(experience.memory, stored)
             self._assess_newest(experience.memory, stored)
         elif not (self._starts_blind or self.reward_unit.is_set):
             if 4 * experience.received >= warmup:
@@ -147,30 +154,46 @@ class ReplayLearner(OffPolicyLearner):
         experience.is_warm = True
 
     def _set_statistics_early(self, experience: Experience) -> None:
-        """They change a user's own policy, so the steps that it took before are dropped."""
+        """They change a user's own policy, so the steps that it took before are dropped.
+
+        So is the next batch, which may hold actions that were pending.
+        """
         experience.store(experience.open.cut())
         self._set_statistics(experience.memory)
-        self.new_experience().received = experience.received
+        fresh = self.new_experience()
+        fresh.received, fresh.skips_a_batch = experience.received, True
 
     def _set_statistics(self, memory: ReplayMemory) -> None:
-        rows = memory.newest(memory.used)
-        rows = rows[~memory.is_tail(rows)]
+        rows = memory.newest_steps(memory.used)
         for part in self._minibatches(rows):
             for normalizer in self.normalizers:
                 normalizer.update(memory.observations[part])
         self.reward_unit.update(memory.rewards(rows), 1.0)
 
     def _move_statistics(self, memory: ReplayMemory, rows: np.ndarray) -> None:
-        if share := min(1.0, self.settings.statistics_rate * self.rate_and_decay("policy")[0]):
+        if share := self._statistics_share:
             for normalizer in self.normalizers:
                 normalizer.update(memory.observations[rows], share)
             self.reward_unit.update(memory.rewards(rows), share)
+
+    def _catch_up_with_rewards(self, memory: ReplayMemory, stored: int) -> None:
+        """Rewards that dwarf the warm-up's, such as a first goal's, would swamp Adam's moments."""
+        unit, newest = self.reward_unit, memory.newest_steps(stored)
+        if stored and self._statistics_share and unit.is_outgrown_by(memory.rewards(newest)):
+            rewards = memory.rewards(memory.newest_steps(memory.used))
+            if unit.is_outgrown_by(rewards):
+                unit.update(rewards, 1.0)
+                memory.sweep(self.backup)
+
+    @property
+    def _statistics_share(self) -> float:
+        return min(1.0, self.settings.statistics_rate * self.rate_and_decay("policy")[0])
 
     def _assess_newest(self, memory: ReplayMemory, count: int) -> None:
         if not count:
             return
         rows = memory.newest(count)
-        for part in self._minibatches(rows[~memory.is_tail(rows)]):
+        for part in self._minibatches(memory.newest_steps(count)):
             self.remember(memory, part, self.assess(memory.read(part)))
         self._value_tails(memory, rows[memory.is_tail(rows)])
         memory.sweep(self.backup, count)

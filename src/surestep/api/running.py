@@ -115,17 +115,17 @@ class Job:
         batch_size = min(agent.learner.steps_wanted(), self.plan.experiment.steps)
         if agent.replaying:
             batch_size = max(batch_size, agent.algorithm.batch_size)
-            self._warn_of_a_long_warmup(_warmup_of(agent))
+            self._warn_if_idle(_warmup_of(agent), agent.replaying.settings.updates_per_step)
         refuse_if_too_large(agent.algorithm, spaces, batch_size)
         agent.env_settings = pick(EnvSettings, dict(self.plan.env) | self.names_to_record)
         agent.env_is_trusted = True
         return agent
 
-    def _warn_of_a_long_warmup(self, warmup: int) -> None:
-        if warmup >= (steps := self.plan.experiment.steps):
+    def _warn_if_idle(self, warmup: int, updates_per_step: float) -> None:
+        if ((steps := self.plan.experiment.steps) - warmup) * updates_per_step < 1:
             log.warning(
-                f"The warm-up of {warmup:,} steps is as long as the run's {steps:,} or longer, so "
-                "nothing will be learned. Raise steps, or lower warmup_steps."
+                f"After a warm-up of {warmup:,} steps, a run of {steps:,} takes no gradient step, "
+                "so nothing will be learned. Raise steps, or lower warmup_steps."
             )
 
     def run(self) -> Outcome:

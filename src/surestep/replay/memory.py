@@ -48,6 +48,11 @@ class ReplayMemory:
         """The last rows in use, oldest first."""
         return (self.head + np.arange(max(self.used - count, 0), self.used)) % self.size
 
+    def newest_steps(self, count: int) -> np.ndarray:
+        """Those of them that are no tails."""
+        rows = self.newest(count)
+        return rows[~self.is_tail(rows)]
+
     def add(self, episode: Episode) -> int:
         """Evict the oldest episodes until it fits. Returns the rows that it takes."""
         length = episode.length
@@ -134,7 +139,7 @@ class ReplayMemory:
 
     def count_again(self) -> None:
         """After `head`, `used` and the arrays were restored. The compiled loops check nothing."""
-        self.steps = int(np.count_nonzero(~self.is_tail(self.newest(self.used))))
+        self.steps = len(self.newest_steps(self.used))
         self.far.recount(self.far.is_far)
         if self.used and not self.steps:
             raise ValueError("its replay memory holds no step")

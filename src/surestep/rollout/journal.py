@@ -47,6 +47,7 @@ class Journal:
         self.steps = 0
         self._episodes: dict[Hashable, _Episode] = {}
         self._numbers = itertools.count()
+        self._unended: list[int] = []
         self._segments: list[_Segment] = []
         self._finished: list[_Episode] = []
 
@@ -62,7 +63,8 @@ class Journal:
     ) -> None:
         episode = self._episodes.get(stream)
         if episode is None:
-            episode = self._episodes[stream] = _Episode(next(self._numbers))
+            number = self._unended.pop() if self._unended else next(self._numbers)
+            episode = self._episodes[stream] = _Episode(number)
         if episode.segment is None:
             episode.segment = _Segment(episode.number, episode.length, next_observation)
             self._segments.append(episode.segment)
@@ -83,6 +85,8 @@ class Journal:
         episode = self._episodes.pop(stream, None)
         if episode and episode.segment:
             episode.segment.ending = Ending.TRUNCATED
+        elif episode:  # its last segment is gone, but a new start under its number also ends it
+            self._unended.append(episode.number)
 
     def drain(self) -> Rollout:
         segments, self._segments = self._segments, []

@@ -120,7 +120,8 @@ def read_config(path: str | os.PathLike[str], algo: Any = None) -> dict[str, Any
     algo = algo or next(filter(None, named), None)
     algorithm = algorithm_class(algo or "trpo")
     beneath: dict[str, Any] = {}
-    if smarties.is_smarties_file(table, algorithm.model_fields):
+    is_ours = named or str(path).lower().endswith(".toml") or not is_built_in(algorithm)
+    if not is_ours and smarties.is_smarties_file(table):
         try:
             theirs, table = smarties.split_off(table)
             beneath = smarties.translated(theirs, algorithm if algo else None)
@@ -137,7 +138,9 @@ def read_config(path: str | os.PathLike[str], algo: Any = None) -> dict[str, Any
         if isinstance(value, dict) and name not in tables:
             raise InputError(f"{path} has a table {brief(key)}. Put its settings at the top level.")
         if name is None:
-            raise InputError(f"{path}: {unknown_setting(key, [*smarties.DEFAULTS, *known])}")
+            raise InputError(
+                f"{path}: {unknown_setting(key, [*(smarties.DEFAULTS if beneath else ()), *known])}"
+            )
         if name in values:
             raise InputError(f"{path} gives {name} twice.")
         values[name] = value.strip() if isinstance(value, str) else value

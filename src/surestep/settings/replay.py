@@ -45,8 +45,8 @@ class Replay(Algorithm):
     )
     replay_share: PositiveFraction = setting(
         0.25,
-        "Early in a run, the memory keeps only the warm-up's length and this share of the steps "
-        "since. 1 fills it before it evicts.",
+        "Until it is full, the memory keeps only the warm-up's length and this share of the steps "
+        "since. 1 evicts nothing before that.",
     )
     warmup_steps: PositiveCount | None = setting(
         None, f"Steps before learning starts. Default: {DEFAULT_WARMUP:,}.", "N"
@@ -55,7 +55,10 @@ class Replay(Algorithm):
         1.0, "Gradient steps for each step after the warm-up."
     )
     chunk_steps: PositiveCount = setting(
-        100, "Steps that one copy of the policy collects, rounded like a batch.", "N"
+        100,
+        "Steps that one copy of the policy collects, rounded like a batch, and for at most "
+        "500 gradient steps.",
+        "N",
     )
     ratio_clip: NotNegative | None = setting(
         None, "ReF-ER's C: a step is far beyond a ratio of 1 + C. 0 turns ReF-ER off. Default: 4."

@@ -43,7 +43,7 @@ DEFAULTS: dict[str, Any] = {
     "saveFreq": 50_000,
 }
 _KEYS = {letters(key): key for key in DEFAULTS}
-_ALSO_OURS = "gamma", "batchSize"
+_ALSO_OURS = "gamma", "lambda", "batchSize"
 _LEARNERS = {"VRACER": "vracer", "RACER": "racer", "DPG": "ddpg", "DDPG": "ddpg", "NAF": "naf"}
 _CHOICES: dict[str, dict[str, Any]] = {
     "learner": {**_LEARNERS, "PPO": "ppo", "default": "vracer"},
@@ -74,17 +74,17 @@ _OF_PPO = {
 }
 
 
-def is_smarties_file(table: dict[str, Any], own_names: Any = ()) -> bool:
-    """`own_names` are the settings of a user's own algorithm."""
-    theirs = _KEYS.keys() - map(letters, [*_ALSO_OURS, *own_names])
-    return any(letters(key) in theirs for key in table)
+def is_smarties_file(table: dict[str, Any]) -> bool:
+    """A slip such as learn_rate, or a lambda alone, must not change the algorithm."""
+    telling = _KEYS.keys() - map(letters, _ALSO_OURS)
+    return any(key.strip().lower() in telling for key in table)
 
 
 def split_off(table: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """smarties' keys, as it spells them, and the others."""
     theirs, rest = {}, {}
     for key, value in table.items():
-        if letters(key) not in _KEYS:
+        if letters(key) not in _KEYS or re.fullmatch("batch[_-]size", key.lower()):
             rest[key] = value
         elif _KEYS[letters(key)] in theirs:
             raise InputError(f"{_KEYS[letters(key)]} is given twice.")
@@ -97,12 +97,18 @@ def translated(given: dict[str, Any], kind: type[Algorithm] | None) -> dict[str,
     """With smarties' defaults for what is left out. `kind` takes the place of `learner`."""
     file = _File(given)
     named = file.choice("learner")
+    if kind is None and "learner" not in file.given:
+        log.warning(
+            f"With {', '.join(given)}, it is read as a smarties file: the learner is VRACER."
+        )
     kind = kind or ALGORITHMS[named]
     if not issubclass(kind, Replay | PPO):
-        raise InputError(f"smarties' settings do not fit {kind.name}, which it does not have.")
+        raise InputError(
+            f"{', '.join(given)}: these are smarties' settings, and it has no {kind.name}."
+        )
     for key in ("ERoldSeqFilter", "dataSamplingAlgo", "nnOutputFunc"):
         file.choice(key)
-    if file.read("ESpopSize", parse_count) > 1:
+    if file.read("ESpopSize", parse_count) != 1:
         raise _not_implemented("ESpopSize", given["ESpopSize"], "It takes 1.")
     steps_per_update = file.read("obsPerStep", _positive)
     values = {"algo": kind.name, **_network(file, kind), **file.renamed(_SHARED, kind)}
@@ -168,11 +174,12 @@ def _replay(file: _File, kind: Any, steps_per_update: float) -> dict[str, Any]:
     values |= file.renamed(_OF_REPLAY, kind)
     is_racer = issubclass(kind, RacerPair)
     values["returns"] = file.choice("returnsEstimator") or ("retrace" if is_racer else "one_step")
-    values |= file.renamed(
-        {"nnBPTTseq": "unroll"} if is_racer else {"targetDelay": "target_delay"}, kind
-    )
+    if file.choice("nnType") != "none":
+        values |= file.renamed({"nnBPTTseq": "unroll"}, kind)
+    if not is_racer and values["returns"] == "one_step":
+        values |= file.renamed({"targetDelay": "target_delay"}, kind)
     values["updates_per_step"] = 1 / steps_per_update
-    if (warmup := file.read("minTotObsNum", parse_count)) > 0:
+    if warmup := file.read("minTotObsNum", _not_negative):
         values["warmup_steps"] = min(warmup, values.get("replay_size", warmup))
     return values
 
@@ -205,6 +212,12 @@ def _positive(value: Any) -> float:
     if not 1e-3 <= (number := parse_number(value)) <= 1e15:
         raise ValueError("at least 0.001 and at most 1e15")
     return number
+
+
+def _not_negative(value: Any) -> int:
+    if (count := parse_count(value)) < 0:
+        raise ValueError("at least 0")
+    return count
 
 
 def _not_implemented(key: str, value: Any, hint: str) -> InputError:
