@@ -48,30 +48,37 @@ class CompiledLinearization(FusedLinearization):
     def vjp(self, cotangent: np.ndarray) -> np.ndarray:
         gradient = np.empty_like(self._network.flat)
         free_gradient, gradients = self._network.split(gradient)
-        sums = np.dot(np.ones(len(cotangent), np.float32), cotangent)
-        free_gradient[:] = 0 if self._network.shape.free_is_fixed else sums[self._last.stop :]
-        pulled, bias_gradient = np.ascontiguousarray(cotangent[:, self._last]), sums[self._last]
+        if self._network.shape.free_is_fixed:
+            free_gradient[:], free_gradient = 0, free_gradient[:0]
+        pulled = kernels.split_cotangent(
+            cotangent, self._last.start, gradients[-1][1], free_gradient
+        )
         for layer in reversed(range(len(gradients))):
             np.dot(pulled.T, self._inputs[layer], out=gradients[layer][0])
-            gradients[layer][1][:] = bias_gradient
             if layer:
-                pulled, bias_gradient = self._below(layer, pulled, cotangent)
+                pulled = self._below(layer, pulled, cotangent, gradients[layer - 1][1])
         return gradient
 
     def input_vjp(self, cotangent: np.ndarray, columns: slice) -> np.ndarray:
-        pulled = cotangent[:, self._last]
-        for layer in reversed(range(1, len(self._inputs))):
-            pulled, _ = self._below(layer, pulled, cotangent)
-        return np.dot(pulled, self._network.layers[0][0][:, columns])
+        pulled, layers = np.ascontiguousarray(cotangent[:, self._last]), self._network.layers
+        for layer in reversed(range(1, len(layers))):
+            pulled = self._below(layer, pulled, cotangent, np.empty_like(layers[layer - 1][1]))
+        return np.dot(pulled, layers[0][0][:, columns])
 
     def _below(
-        self, layer: int, pulled: np.ndarray, cotangent: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The gradient before the previous layer's activation, and its sum over rows."""
-        pulled = np.dot(pulled, self._network.layers[layer][0])
-        if layer == self._network.shape.shown_layer:
+        self, layer: int, pulled: np.ndarray, cotangent: np.ndarray, total: np.ndarray
+    ) -> np.ndarray:
+        """The gradient before the previous layer's activation. `total` gets its sum over rows."""
+        weight, is_shown = self._network.layers[layer][0], layer == self._network.shape.shown_layer
+        if len(weight) == 1 and not is_shown:
+            return kernels.pull_back_one(
+                pulled, weight, self._inputs[layer], self._activation, total
+            )
+        pulled = np.dot(pulled, weight)
+        if is_shown:
             pulled += cotangent[:, : self._last.start]
-        return pulled, kernels.pull_back(pulled, self._inputs[layer], self._activation)
+        kernels.pull_back(pulled, self._inputs[layer], self._activation, total)
+        return pulled
 
 
 class CompiledAdam(FusedAdam):

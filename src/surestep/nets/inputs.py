@@ -47,7 +47,7 @@ class Inputs:
 
     def extended(self, columns: Array) -> "Inputs":
         """For a critic: the observation with further numbers after it."""
-        return Inputs(namespace(columns).hstack([self.vectors, columns]), self.pixels)
+        return Inputs(namespace(columns).concatenate([self.vectors, columns], 1), self.pixels)
 
     def masked(self, outputs: Array) -> Array:
         """No derivative needs a mask: a masked option's probability is 0, and stays 0."""

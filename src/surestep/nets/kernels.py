@@ -63,23 +63,60 @@ def activate(values: np.ndarray, bias: np.ndarray, activation: int) -> None:
 
 
 @compiled
-def pull_back(cotangent: np.ndarray, outputs: np.ndarray, activation: int) -> np.ndarray:
-    """Multiply by the activation's slopes. Returns the sum over rows: the bias's gradient."""
-    total = np.zeros(cotangent.shape[1], np.float32)
+def _pulled(cotangent: np.float32, output: np.float32, activation: int) -> np.float32:
+    if activation == TANH:
+        return cotangent * (f32(1) - output * output)
+    if activation == SOFTSIGN:
+        return cotangent * ((f32(1) - abs(output)) * (f32(1) - abs(output)))
+    return cotangent * f32(output > 0)  # a branch would become a masked store, which is slow
+
+
+@compiled
+def pull_back(
+    cotangent: np.ndarray, outputs: np.ndarray, activation: int, total: np.ndarray
+) -> None:
+    """Multiply by the activation's slopes. `total` gets the sum over rows: the bias's gradient."""
+    total[:] = 0
     for row in range(len(cotangent)):
         line, own = cotangent[row], outputs[row]
-        if activation == TANH:
-            for unit in range(len(line)):
-                line[unit] *= f32(1) - own[unit] * own[unit]
-        elif activation == SOFTSIGN:
-            for unit in range(len(line)):
-                line[unit] *= (f32(1) - abs(own[unit])) * (f32(1) - abs(own[unit]))
-        else:
-            for unit in range(len(line)):
-                line[unit] *= f32(1) if own[unit] > 0 else f32(0)
         for unit in range(len(line)):
-            total[unit] += line[unit]
-    return total
+            line[unit] = value = _pulled(line[unit], own[unit], activation)
+            total[unit] += value
+
+
+@compiled
+def pull_back_one(
+    cotangent: np.ndarray,
+    weights: np.ndarray,
+    outputs: np.ndarray,
+    activation: int,
+    total: np.ndarray,
+) -> np.ndarray:
+    """The same from a layer with one unit, whose product is not worth a pass of its own."""
+    result = np.empty(outputs.shape, np.float32)
+    total[:] = 0
+    for row in range(len(cotangent)):
+        line, own, above = result[row], outputs[row], cotangent[row, 0]
+        for unit in range(len(line)):
+            line[unit] = value = _pulled(above * weights[0, unit], own[unit], activation)
+            total[unit] += value
+    return result
+
+
+@compiled
+def split_cotangent(
+    cotangent: np.ndarray, first: int, bias: np.ndarray, free: np.ndarray
+) -> np.ndarray:
+    """The reverse of `joined_outputs`. `bias` and `free` get their gradients."""
+    pulled = np.empty((len(cotangent), len(bias)), np.float32)
+    bias[:], free[:] = 0, 0
+    for row in range(len(cotangent)):
+        for column in range(len(bias)):
+            pulled[row, column] = cotangent[row, first + column]
+            bias[column] += pulled[row, column]
+        for column in range(len(free)):
+            free[column] += cotangent[row, first + len(bias) + column]
+    return pulled
 
 
 @compiled
