@@ -20,6 +20,13 @@ def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
 
 
+@pytest.fixture(autouse=True)
+def without_drawing(request, monkeypatch):
+    """A curve takes longer than most tests. Commands in other processes still draw theirs."""
+    if not request.node.get_closest_marker("draws"):
+        monkeypatch.setattr("surestep.report.curve._draw", lambda *_: b"")
+
+
 @pytest.fixture
 def cli(capsys):
     """Runs a command in this process. Gives its status, stdout and stderr."""

@@ -97,5 +97,6 @@ def random_rows(*shape, seed=0):
     return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
 
 
+ON_POLICY = {"trpo": ss.TRPO, "npg": ss.NPG, "ppo": ss.PPO}
 REPLAY = ["vracer", "racer", "ddpg", "naf"]
 TINY = {"batch_size": 32, "hidden": (16,), "warmup_steps": 200, "replay_size": 1000}

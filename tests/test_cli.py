@@ -99,6 +99,7 @@ def test_each_run_without_out_gets_a_new_folder(cli):
 ODD_NAME = "=<b>[red]'a\" $x^{$ 名"
 
 
+@pytest.mark.draws
 def test_a_terminal_gets_a_bar_and_an_odd_name_stays_text():
     Path(f"{ODD_NAME}.py").write_text("import gymnasium\nf = lambda: gymnasium.make('CartPole-v1')")
     ours, theirs = pty.openpty()

@@ -1,6 +1,7 @@
 """Every algorithm, through every kind of observation and action."""
 
 import copy
+import itertools
 
 import numpy as np
 import pytest
@@ -9,8 +10,17 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 
 import surestep as ss
 from surestep.nets.fused import FusedMLP
-from surestep.settings.catalogue import ALGORITHMS
-from tests.helpers import agent_for, collect, sampler_for, train, train_with_rows, weights
+from surestep.spaces.tree import leaves_of
+from tests.helpers import (
+    ON_POLICY,
+    REPLAY,
+    agent_for,
+    collect,
+    sampler_for,
+    train,
+    train_with_rows,
+    weights,
+)
 from tests.worlds import Bandit
 
 VECTORS = {
@@ -38,13 +48,30 @@ def same(space, first, second):
     return np.array_equal(flatten(space, first), flatten(space, second))
 
 
-@pytest.mark.parametrize("actions", VECTORS)
-@pytest.mark.parametrize("observations", OBSERVATIONS)
-@pytest.mark.parametrize("algo", ALGORITHMS)
+def has_only_boxes(space):
+    return all(isinstance(leaf, Box) for leaf in leaves_of(space, "action").values())
+
+
+# The replay learners share their handling of spaces, so each space meets each of them once.
+CASES = [
+    *itertools.product(ON_POLICY, OBSERVATIONS, VECTORS),
+    *(
+        (algo, *pair)
+        for algo in REPLAY
+        for pair in zip(
+            OBSERVATIONS,
+            itertools.cycle(n for n in VECTORS if "racer" in algo or has_only_boxes(VECTORS[n])),
+        )
+    ),
+]
+
+
+@pytest.mark.parametrize(("algo", "observations", "actions"), CASES)
 def test_train_save_load_predict(algo, observations, actions):
     seen, space = OBSERVATIONS[observations], VECTORS[actions]
     env = Bandit(space, lambda _, action: flatten(space, action)[0], seen)  # it checks each action
-    agent, rows = train_with_rows(env, algo, steps=48, batch_size=24, hidden=4, critic_epochs=1)
+    own = {"critic_epochs": 1} if algo in ON_POLICY else {"warmup_steps": 40, "hidden": 8}
+    agent, rows = train_with_rows(env, algo, **{"steps": 48, "batch_size": 24, "hidden": 4, **own})
     assert all(0 < row["kl"] < 1 for row in rows)
     assert isinstance(agent.learner.policy.network, FusedMLP) == (observations in VECTORS)
     agent.save("agent.zip")
@@ -77,7 +104,7 @@ OPTIMA = {
 
 @pytest.mark.parametrize(("space", "best", "settings"), OPTIMA.values(), ids=OPTIMA)
 @pytest.mark.parametrize(
-    "algo", [ss.TRPO(max_kl=0.1), ss.NPG(max_kl=0.1), ss.PPO(learning_rate=0.01)], ids=ALGORITHMS
+    "algo", [ss.TRPO(max_kl=0.1), ss.NPG(max_kl=0.1), ss.PPO(learning_rate=0.01)], ids=ON_POLICY
 )
 def test_a_known_optimum_is_learned(algo, space, best, settings):
     target = flatten(space, best)

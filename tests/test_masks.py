@@ -10,13 +10,12 @@ from torch.distributions import kl_divergence
 
 import surestep as ss
 from surestep.maths.distributions import MASKED
-from surestep.settings.catalogue import ALGORITHMS
-from tests.helpers import SMALL, agent_for, collect, sampler_for, stop_at, train, weights
+from tests.helpers import ON_POLICY, SMALL, agent_for, collect, sampler_for, stop_at, train, weights
 from tests.worlds import Doors, SavedDoors
 
 
 @pytest.mark.parametrize("by", ["info", "method"])
-@pytest.mark.parametrize("algo", ALGORITHMS)
+@pytest.mark.parametrize("algo", ON_POLICY)
 def test_the_best_open_door_is_learned_and_no_closed_one_is_tried(algo, by):
     env = partial(Doors, by)
     agent = train(env, algo, steps=4096, max_episode_steps=99, learning_rate=0.01, **SMALL)

@@ -6,9 +6,8 @@ import pytest
 
 import surestep as ss
 from surestep.rollout.batch import Ending
-from surestep.settings.catalogue import ALGORITHMS
 from tests import worlds
-from tests.helpers import agent_for, collect, sampler_for, train_with_rows, weights
+from tests.helpers import ON_POLICY, agent_for, collect, sampler_for, train_with_rows, weights
 
 
 def agent_of(env, algo):
@@ -47,8 +46,14 @@ def test_a_short_loop_solves_cartpole():
     assert ss.evaluate(agent, "CartPole-v1", episodes=20).mean >= 475
 
 
-@pytest.mark.parametrize("algo", ALGORITHMS.values())
-@pytest.mark.parametrize("memory", ["none", "gru"])
+@pytest.mark.parametrize(
+    ("algo", "memory"),
+    [
+        *((algo, memory) for algo in ON_POLICY.values() for memory in ("none", "gru")),
+        (partial(ss.RACER, chunk_steps=150, warmup_steps=100, updates_per_step=0.1), "gru"),
+        (partial(ss.DDPG, chunk_steps=150, warmup_steps=100, updates_per_step=0.1), "none"),
+    ],
+)
 def test_it_learns_from_the_same_steps_what_train_does(algo, memory, monkeypatch):
     with sampler_for(worlds.Drift, envs=1) as sampler:
         sampled = agent_for(sampler, algo=algo, batch_size=150, memory=memory)

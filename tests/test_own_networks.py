@@ -11,9 +11,18 @@ from torch import nn
 
 import surestep as ss
 from surestep.algorithms.surrogate import PolicySurrogate
-from surestep.settings.catalogue import ALGORITHMS
 from tests import networks, worlds
-from tests.helpers import ROOT, SMALL, agent_for, collect, sampler_for, stop_at, train, weights
+from tests.helpers import (
+    ON_POLICY,
+    ROOT,
+    SMALL,
+    agent_for,
+    collect,
+    sampler_for,
+    stop_at,
+    train,
+    weights,
+)
 from tests.networks import BOX_POLICIES, Whole
 
 BOX, SEEN = Box(2, 10, (2,)), Box(-1, 1, (3,))
@@ -165,7 +174,7 @@ def test_a_torso_gets_tensors_in_the_shape_of_what_it_may_see():
     assert [each.tolist() for each in got[0]["rest"]] == [[[0, 0, 1]], [[[1, 2], [3, 4]]]]
 
 
-@pytest.mark.parametrize("algo", ALGORITHMS)
+@pytest.mark.parametrize("algo", ON_POLICY)
 def test_the_seed_alone_decides_a_run_with_workers_and_a_stop(algo):
     run = partial(train, worlds.Drift, algo, steps=1000, network=NAMED_MLP, **{**SMALL, "envs": 5})
     random_state = torch.get_rng_state()

@@ -318,6 +318,7 @@ def test_act_and_observe_learn_and_go_on_from_a_saved_memory(algo):
         assert loaded.learner.rules.steps == steps
 
 
+@pytest.mark.draws
 def test_the_display_and_the_curve_show_the_state_of_the_rules(cli):
     flags = "--algo racer --steps 1500 --warmup-steps 200 --hidden 8 --workers 1 --verbose"
     status, _, progress = cli("train", "CartPole-v1", "--out", "run", *flags.split())
@@ -325,7 +326,7 @@ def test_the_display_and_the_curve_show_the_state_of_the_rules(cli):
     shown = f"beta {last['beta']:.2f}  far {last['far_fraction']:.2f}  c_max 5.00  KL "
     assert (status, shown in progress, "largest ratio" in progress) == (0, True, True)
     green = (np.asarray(Image.open("run/curve.png"))[..., :3] == (44, 160, 44)).all(2)
-    quarters = [each for half in np.array_split(green[-400:], 2) for each in np.hsplit(half, 2)]
+    quarters = [each for half in (green[400:600], green[600:790]) for each in np.hsplit(half, 2)]
     assert all(map(np.any, quarters))
 
 

@@ -83,6 +83,7 @@ def test_an_info_key_that_never_comes_gets_one_notice(caplog):
     assert caplog.text.count("without 'success'") == 1
 
 
+@pytest.mark.draws
 def test_a_run_folder_holds_the_documented_files_and_keys():
     train("CartPole-v1", steps=512, out="a/run", **SMALL)
     files = contents("a/run")

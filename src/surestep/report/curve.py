@@ -46,7 +46,8 @@ def _draw(points: Points, title: str, far_tolerance: float | None) -> bytes:
         main = figure.subplots()
         main.set_xlabel("steps")
     else:
-        figure = Figure(figsize=(8, 8), dpi=110, layout="constrained")
+        figure = Figure(figsize=(8, 8), dpi=110)
+        figure.subplots_adjust(0.13, 0.12, 0.97, 0.95, wspace=0.3, hspace=0.2)
         mosaic: Any = [["return"] * 2, ["beta", "far_fraction"], ["c_max", "kl"]]
         panels = figure.subplot_mosaic(mosaic, height_ratios=[2, 1, 1], sharex=True)
         main = panels["return"]
@@ -58,8 +59,7 @@ def _draw(points: Points, title: str, far_tolerance: float | None) -> bytes:
         axes.set_xlim(left=0)
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.grid(alpha=0.3)
-    place: Any = "lower center" if far_tolerance is None else "outside lower center"
-    figure.legend(loc=place, ncols=4, frameon=False)
+    figure.legend(loc="lower center", ncols=4, frameon=False)
     picture = io.BytesIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # a title in a script that the font lacks
