@@ -14,11 +14,12 @@ from matplotlib.ticker import EngFormatter
 import surestep as ss
 from benchmarks.measure import ROOT
 from benchmarks.speed import print_table
-from surestep.report.curve import REFER_TITLES, moving_average
+from surestep.report.curve import REFER_TITLES
 from surestep.storage.metrics import read_rows
 
 RUNS = {"on": {}, "off": {"ratio_clip": 0}}
 PANELS = {"episode_return": "episode return", **REFER_TITLES}
+SMOOTHING = np.full(20, 1 / 20)
 
 
 def train(folder: Path, name: str) -> list[dict]:
@@ -38,9 +39,11 @@ def draw(runs: dict[str, list[dict]]) -> None:
     for key, axes in figure.subplot_mosaic(layout, sharex=True).items():
         for name, rows in runs.items():
             steps, values = column(rows, key)
-            shown = moving_average(values) if key == "episode_return" else values
-            axes.plot(steps, shown, label=f"ReF-ER {name}" if key == "beta" else None)
+            if key == "episode_return":
+                steps, values = (np.convolve(x, SMOOTHING, "valid") for x in (steps, values))
+            axes.plot(steps, values, label=f"ReF-ER {name}" if key == "beta" else None)
         axes.set(ylabel=PANELS[key], yscale="log" if key == "kl" else "linear")
+        axes.set_ylim(bottom=1e-3 if key == "kl" else None)
         axes.set_xlabel("steps" if key in layout[1] else "")
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.grid(alpha=0.3)

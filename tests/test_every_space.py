@@ -52,15 +52,17 @@ def has_only_boxes(space):
     return all(isinstance(leaf, Box) for leaf in leaves_of(space, "action").values())
 
 
-# The replay learners share their handling of spaces, so each space meets each of them once.
+# The learners share their handling of spaces. TRPO gets every pair, and the others each space once.
 CASES = [
-    *itertools.product(ON_POLICY, OBSERVATIONS, VECTORS),
+    *itertools.product(["trpo"], OBSERVATIONS, VECTORS),
     *(
         (algo, *pair)
-        for algo in REPLAY
+        for algo in ("npg", "ppo", *REPLAY)
         for pair in zip(
             OBSERVATIONS,
-            itertools.cycle(n for n in VECTORS if "racer" in algo or has_only_boxes(VECTORS[n])),
+            itertools.cycle(
+                n for n in VECTORS if algo not in ("ddpg", "naf") or has_only_boxes(VECTORS[n])
+            ),
         )
     ),
 ]

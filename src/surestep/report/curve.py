@@ -71,7 +71,7 @@ def _draw_returns(axes: Any, points: Points) -> None:
     episodes_end = bool(points["episode_return"])
     steps, values = np.array(points["episode_return" if episodes_end else "reward_per_step"]).T
     axes.plot(steps, values, ".", color="C0", alpha=0.35, markersize=4, label="training, per row")
-    axes.plot(steps, moving_average(values), color="C0", label="training, smoothed")
+    axes.plot(steps, _moving_average(values), color="C0", label="training, smoothed")
     if episodes_end and points["eval_return"]:
         axes.plot(*np.array(points["eval_return"]).T, "o-", color="C1", ms=4, label="evaluation")
     axes.set_ylabel("episode return" if episodes_end else "reward per step")
@@ -95,7 +95,7 @@ def _draw_refer(panels: dict[str, Any], points: Points, far_tolerance: float) ->
         panels[key].set_ylim(bottom=0)
 
 
-def moving_average(values: np.ndarray) -> np.ndarray:
+def _moving_average(values: np.ndarray) -> np.ndarray:
     """Centred, over a twentieth of the points, and narrower at the ends."""
     index = np.arange(len(values))
     reach = np.minimum(max(1, len(values) // 40), np.minimum(index, index[::-1]))

@@ -169,7 +169,11 @@ def _network(file: _File, kind: type[Algorithm]) -> dict[str, Any]:
 
 
 def _replay(file: _File, kind: Any, steps_per_update: float) -> dict[str, Any]:
-    values = {"sizing": "smarties", "kl_direction": "reverse", "statistics_rate": 10.0}
+    values: dict[str, Any] = {
+        "sizing": "smarties",
+        "kl_direction": "reverse",
+        "statistics_rate": 10.0,
+    }
     values["replay_share"] = 1.0
     values |= file.renamed(_OF_REPLAY, kind)
     is_racer = issubclass(kind, RacerPair)
