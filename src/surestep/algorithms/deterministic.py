@@ -31,7 +31,8 @@ class DeterministicLearner(ReplayLearner):
         super().__init__(settings, spaces, workshop)
         # ReF-ER needs each action's own density, which correlated noise does not give.
         self.policy.noise_decay = 0.0 if settings.ratio_clip else NOISE_DECAY
-        is_needed = settings.returns == "one_step" and settings.target_delay
+        self.reads_stored_targets = settings.returns != "one_step"
+        is_needed = settings.target_delay and not self.reads_stored_targets
         self.followers = {name: each.copy() for name, each in self.networks.items() if is_needed}
 
     def on_warm(self) -> None:
@@ -39,7 +40,7 @@ class DeterministicLearner(ReplayLearner):
 
     def targets(self, memory: ReplayMemory, minibatches: np.ndarray) -> Iterator[Array]:
         delay = self.settings.target_delay
-        if self.settings.returns != "one_step":
+        if self.reads_stored_targets:
             yield from super().targets(memory, minibatches)
         elif 0 < delay <= ADDED_LAG / 2:
             yield from self._targets_ahead(memory, minibatches)

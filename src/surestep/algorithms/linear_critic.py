@@ -22,7 +22,7 @@ class LinearCritic(Critic):
     def __init__(self, settings: ActorCritic, spaces: Spaces, policy: Policy) -> None:
         super().__init__(settings, spaces, policy)
         codec = spaces.observations
-        if codec.numbers > MAX_NUMBERS or any(leaf.picture for leaf in codec.leaves):
+        if codec.numbers > MAX_NUMBERS or codec.has_pictures:
             raise InputError(
                 f"A linear critic takes no images, and at most {MAX_NUMBERS:,} numbers. "
                 "Pass --critic adam."

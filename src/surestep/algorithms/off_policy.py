@@ -47,9 +47,8 @@ class OffPolicyLearner(BaseLearner):
         assert settings.replay_size is not None
         assert settings.ratio_clip is not None
         self.settings, workshop.compiles = settings, True
-        sees_pictures = any(leaf.picture for leaf in spaces.observations.leaves)
         workshop.matches_modules = bool(
-            sees_pictures or workshop.network or settings.memory != "none"
+            spaces.observations.has_pictures or workshop.network or settings.memory != "none"
         )
         super().__init__(settings, spaces, workshop, self.policy_design)
         self.networks: Networks = {"policy": cast(ReplayNetwork, self.policy.network)}

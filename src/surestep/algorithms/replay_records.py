@@ -11,6 +11,10 @@ from surestep.nets.network import State
 OUTGROWN = 10
 
 
+def _mean_square(rewards: np.ndarray) -> float:
+    return float(np.square(rewards, dtype=np.float64).mean())
+
+
 class RewardUnit:
     """The rewards' root mean square. Subtracting a mean would change when to end an episode."""
 
@@ -27,11 +31,11 @@ class RewardUnit:
 
     def update(self, rewards: np.ndarray, share: float) -> None:
         """Rewards that are all 0 say nothing of their scale."""
-        found = float(np.square(rewards, dtype=np.float64).mean()) or self._mean_square or 1.0
+        found = _mean_square(rewards) or self._mean_square or 1.0
         self._mean_square += share * (found - self._mean_square)
 
     def is_outgrown_by(self, rewards: np.ndarray) -> bool:
-        return bool(np.square(rewards, dtype=np.float64).mean() > OUTGROWN**2 * self._mean_square)
+        return _mean_square(rewards) > OUTGROWN**2 * self._mean_square
 
     def state(self) -> State:
         return {"mean_square": np.array(self._mean_square)}

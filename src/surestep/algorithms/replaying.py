@@ -30,6 +30,8 @@ STATISTICS_ROWS = 1024
 
 
 class ReplayLearner(OffPolicyLearner):
+    reads_stored_targets = True
+
     def __init__(self, settings: Replay, spaces: Spaces, workshop: Workshop) -> None:
         super().__init__(settings, spaces, workshop)
         policy, family = self.policy, self.policy.family
@@ -132,8 +134,9 @@ class ReplayLearner(OffPolicyLearner):
     def _take_steps(self, memory: ReplayMemory, count: int) -> None:
         stream = random_stream(self.seed, Purpose.MINIBATCHES, self.rules.steps)
         rows = memory.draw(stream, count * self.settings.batch_size, self._run)
-        following = memory.after(rows)
-        self._value_tails(memory, np.unique(following[memory.is_tail(following)]))
+        if self.reads_stored_targets:
+            following = memory.after(rows)
+            self._value_tails(memory, np.unique(following[memory.is_tail(following)]))
         minibatches, ratios, kl = rows.reshape(count, -1), [], []
         for each, targets in zip(minibatches, self.targets(memory, minibatches), strict=True):
             drift = self.gradient_step(memory, each, targets)
@@ -143,7 +146,7 @@ class ReplayLearner(OffPolicyLearner):
         if self.rules.steps % PERIOD == 0:
             self._move_statistics(memory, memory.draw(stream, STATISTICS_ROWS))
             memory.recount(self.rules)
-            memory.sweep(self.backup)
+            self._sweep(memory)
 
     def _end_warmup(self, experience: Experience) -> None:
         experience.store(experience.open.cut())
@@ -183,20 +186,24 @@ class ReplayLearner(OffPolicyLearner):
             rewards = memory.rewards(memory.newest_steps(memory.used))
             if unit.is_outgrown_by(rewards):
                 unit.update(rewards, 1.0)
-                memory.sweep(self.backup)
+                self._sweep(memory)
 
     @property
     def _statistics_share(self) -> float:
         return min(1.0, self.settings.statistics_rate * self.rate_and_decay("policy")[0])
 
     def _assess_newest(self, memory: ReplayMemory, count: int) -> None:
-        if not count:
-            return
         rows = memory.newest(count)
-        for part in self._minibatches(memory.newest_steps(count)):
+        is_tail = memory.is_tail(rows)
+        for part in self._minibatches(rows[~is_tail]):
             self.remember(memory, part, self.assess(memory.read(part)))
-        self._value_tails(memory, rows[memory.is_tail(rows)])
-        memory.sweep(self.backup, count)
+        if count and self.reads_stored_targets:
+            self._value_tails(memory, rows[is_tail])
+            memory.sweep(self.backup, count)
+
+    def _sweep(self, memory: ReplayMemory) -> None:
+        if self.reads_stored_targets:
+            memory.sweep(self.backup)
 
     def _value_tails(self, memory: ReplayMemory, rows: np.ndarray) -> None:
         for part in self._minibatches(rows):

@@ -67,7 +67,7 @@ def built_module(design: "Design", own: "OwnModule | None", stream: np.random.Ge
     weights = shape.initial_state(stream, design.last_gain, design.first_outputs)
     with torch.random.fork_rng(devices=[]):  # the caller's random state is not ours to use
         torso: nn.Module | None = own
-        if own is None and any(leaf.picture for leaf in design.observations.leaves):
+        if own is None and design.observations.has_pictures:
             torso = PictureTorso(design.observations, design.cnn, stream)
         memory = None
         if design.memory_size:

@@ -71,7 +71,7 @@ class Design:
 
     @property
     def is_plain(self) -> bool:
-        return not (self.memory_size or any(leaf.picture for leaf in self.observations.leaves))
+        return not (self.memory_size or self.observations.has_pictures)
 
     def shape(self, own_features: int | None = None) -> MLPShape:
         """Of the layers after the torso. A user's torso takes the place of the hidden ones."""
@@ -149,7 +149,7 @@ class Workshop:
     def _differentiated(self, module: Any, design: Design, twin: MLPShape | None = None) -> Network:
         from surestep.nets.autograd import AutogradNetwork
 
-        sees_pictures = any(leaf.picture for leaf in design.observations.leaves)
+        sees_pictures = design.observations.has_pictures
         # A user's module may not bear being run by two threads at once.
         is_tuned_cnn = sees_pictures and self.fast and module.is_built_in
         if is_tuned_cnn and not self.needs_torch:

@@ -35,9 +35,8 @@ class ReplayMemory:
         self.size = layout.rows
         self.arrays = {name: np.zeros(*each) for name, each in layout.arrays().items()}
         self.observations, self.states, self.actions, self.behaviour, *rest = self.arrays.values()
-        self.numbers, self.marks, _ = rest
-        self.far = FarCount(self.size)
-        self.arrays["is_far"] = self.far.is_far
+        self.far = FarCount(0)
+        self.numbers, self.marks, self.far.is_far = rest
         self.head = self.used = self.steps = 0  # the oldest row, the rows in use, and their steps
 
     @property

@@ -120,6 +120,7 @@ class ObservationCodec:
             leaf.columns = slice(self.size, self.size + leaf.width)
             self.size += leaf.width
         self.numbers = sum(leaf.width for leaf in leaves if not isinstance(leaf, Pixels))
+        self.has_pictures = any(leaf.picture for leaf in leaves)
         # The columns that are measurements, worth standardising, and not codes.
         self.continuous = np.zeros(self.numbers, bool)
         for leaf in leaves:
