@@ -83,7 +83,7 @@ class FarCount:
     """Which rows of a memory are far, and how many, without a scan."""
 
     def __init__(self, rows: int) -> None:
-        self.is_far = np.zeros(rows, bool)
+        self.is_far: np.ndarray = np.zeros(rows, bool)
         self.count = 0
 
     def record(self, rows: Any, is_far: Any) -> None:
