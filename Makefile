@@ -3,7 +3,7 @@ BIN := .venv/bin
 PEERS := .venv-peers
 DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: demo test lint format benchmark benchmark-replay
+.PHONY: demo test test-slow lint format benchmark benchmark-replay benchmark-scaling
 
 demo: .venv/installed
 	$(BIN)/surestep train HalfCheetah-v5 --steps 1M --out $(DEMO)
@@ -11,7 +11,10 @@ demo: .venv/installed
 	@echo "The learning curve is in $(DEMO)/curve.png"
 
 test: .venv/installed
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not slow"
+
+test-slow: .venv/installed
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m slow
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -29,6 +32,9 @@ benchmark: .venv/installed $(PEERS)/installed
 
 benchmark-replay: .venv/installed $(PEERS)/installed
 	$(BIN)/python -m benchmarks.replay_speed --peers $(PEERS) $(ARGS)
+
+benchmark-scaling: .venv/installed
+	$(BIN)/python -m benchmarks.scaling $(ARGS)
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -1,10 +1,13 @@
 """Timing a command from its start, and watching the memory of all its processes."""
 
 import os
+import statistics
 import subprocess
+import sys
 import tempfile
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -58,3 +61,10 @@ def _watch(pid: int, result: Measurement, stopped: threading.Event) -> None:
             children = [child.memory_info().rss / 1e6 for child in parent.children(recursive=True)]
             result.peak_mb = max(result.peak_mb, parent.memory_info().rss / 1e6 + sum(children))
             result.largest_child_mb = max([result.largest_child_mb, *children])
+
+
+def in_turns(runs: dict[str, Callable[[], float]], rounds: int) -> dict[str, float]:
+    """Mean speeds. Taking turns spreads the machine's drift over all of them."""
+    speeds = [{name: run() for name, run in runs.items()} for _ in range(rounds)]
+    print(speeds, file=sys.stderr)
+    return {name: statistics.harmonic_mean([each[name] for each in speeds]) for name in runs}

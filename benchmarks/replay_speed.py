@@ -5,14 +5,13 @@ Run it on a machine that does nothing else. It prints Markdown tables.
 
 import argparse
 import json
-import statistics
 import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks.measure import measure
+from benchmarks.measure import in_turns, measure
 from benchmarks.speed import print_table
 
 TASK, WARMUP = "HalfCheetah-v5", 2000
@@ -33,9 +32,12 @@ def sb3(peers: Path, layout: tuple[int, int], steps: int, seed: int) -> dict[str
     return json.loads(measure(*command, *flags, *layout_flags).lines[-1])
 
 
-def in_turns(runs: dict[str, Callable[[int], dict[str, float]]], rounds: int) -> dict[str, float]:
-    speeds = [{name: run(seed)["speed"] for name, run in runs.items()} for seed in range(rounds)]
-    return {name: statistics.harmonic_mean([each[name] for each in speeds]) for name in runs}
+def speeds_of(runs: dict[str, Callable[[int], dict[str, float]]], rounds: int) -> dict[str, float]:
+    """Each round has a seed of its own."""
+    seeded = {name: map(run, range(rounds)) for name, run in runs.items()}
+    return in_turns(
+        {key: lambda own=own: next(own)["speed"] for key, own in seeded.items()}, rounds
+    )
 
 
 def speed(peers: Path, rounds: int) -> None:
@@ -51,7 +53,7 @@ def speed(peers: Path, rounds: int) -> None:
         "RACER": partial(ours, "racer", 4000),
         "NAF": partial(ours, "naf", 4000),
     }
-    speeds = in_turns(runs, rounds)
+    speeds = speeds_of(runs, rounds)
     ratios = {a: f"{speeds[a] / speeds[b]:.1f}x" for a, b in (("V-RACER", plain), ("DDPG", peer))}
     rows = [[name, f"{each:,.0f}", ratios.get(name, "")] for name, each in speeds.items()]
     print_table(["Learner", "Steps/s", "Ratio to the next row"], rows)
@@ -61,7 +63,7 @@ def scaling(rounds: int) -> None:
     def full(size: int) -> Callable[[int], dict[str, float]]:
         return partial(ours, "vracer", 10_000, replay_size=size, warmup_steps=size, envs=10)
 
-    speeds = in_turns({"100,000": full(100_000), "1,000,000": full(1_000_000)}, rounds)
+    speeds = speeds_of({"100,000": full(100_000), "1,000,000": full(1_000_000)}, rounds)
     rows = [[size, f"{1e6 / each:.0f}"] for size, each in speeds.items()]
     print_table(["Stored steps", "Microseconds a step"], rows)
 

@@ -1,3 +1,4 @@
+import os
 import sys
 
 import pytest
@@ -12,6 +13,8 @@ settings.load_profile("seeded")
 # On a busy machine, two threads make small products many times slower.
 torch.set_num_threads(1)
 threadpool_limits(1)
+IN_NAMESPACE = "SURESTEP_TEST_NAMESPACE" in os.environ
+collect_ignore = [] if IN_NAMESPACE else ["test_on_a_cluster.py"]
 
 
 @pytest.fixture(autouse=True)
@@ -25,6 +28,22 @@ def without_drawing(request, monkeypatch):
     """A curve takes longer than most tests. Commands in other processes still draw theirs."""
     if not request.node.get_closest_marker("draws"):
         monkeypatch.setattr("surestep.report.curve._draw", lambda *_: b"")
+
+
+@pytest.fixture(params=["ray"] if IN_NAMESPACE else [1, 2])
+def placed(request):
+    """The settings that say where the environments run."""
+    if request.param == "ray":
+        return {"workers": 2, "ray": request.getfixturevalue("cluster").address}
+    return {"workers": request.param}
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    from tests.ray_nodes import two_nodes
+
+    with two_nodes() as nodes:
+        yield nodes
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import surestep as ss
 from surestep.envs.recipe import EnvRecipe
 from surestep.rollout.placement import open_sampler
 from surestep.rollout.sampler import Order, World
-from surestep.settings.run import EnvSettings
+from surestep.settings.run import EnvSettings, Operation
 
 ROOT = Path(__file__).parent.parent
 WORLDS = ROOT / "tests" / "worlds.py"
@@ -31,8 +31,9 @@ def stop_at(steps):
     return lambda row, _: row["steps"] < steps
 
 
-def sampler_for(env, envs=4, workers=1, seed=0):
-    return open_sampler(World(EnvRecipe.of(EnvSettings(env=env)), envs, seed), workers)
+def sampler_for(env, envs=4, workers=1, seed=0, **operation):
+    world = World(EnvRecipe.of(EnvSettings(env=env)), envs, seed)
+    return open_sampler(world, Operation(workers=workers, **operation))
 
 
 def agent_for(sampler, fast=True, algo=ss.TRPO, network=None, **settings):

@@ -2,6 +2,7 @@
 
 from surestep.cli.parser import algorithm_groups, described, flag_for, is_switch
 from surestep.settings.run import EnvSettings, EvalSettings, Experiment, Operation
+from surestep.settings.serving import Acting, Serving
 from tests.helpers import ROOT
 
 PAGE = ROOT / "docs" / "settings.md"
@@ -12,6 +13,7 @@ GROUPS = {
     "Where and how it runs": Operation.model_fields,
     **{f"For {title}": fields for title, fields in algorithm_groups().items()},
     "`eval`": EvalSettings.model_fields,
+    "`serve`": Serving.model_fields | Acting.model_fields,
 }
 
 

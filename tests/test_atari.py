@@ -75,6 +75,7 @@ def test_a_lost_life_is_told_and_the_next_ball_is_served(life_loss):
     assert told == [4, 3, 2, 1] * life_loss
 
 
+@pytest.mark.slow
 def test_workers_and_resuming_change_no_bit_and_the_video_plays(caplog):
     whole = train("ALE/Breakout-v5", **SHORT)
     train("ALE/Breakout-v5", out="run", callback=stop_at(300), workers=2, **SHORT)

@@ -35,7 +35,10 @@ def test_help_imports_neither_torch_nor_gymnasium(command):
         ("train missing.py", "Write file.py:name"),
         ("train no_such_module:make", "There is no module no_such_module"),
         (f"train {WORLDS}:Drfit", "Did you mean Drift?"),
-        ("train builtins:dict", "must be a gymnasium.Env or VectorEnv; it is {}"),
+        (
+            "train builtins:dict",
+            "must be a gymnasium.Env or VectorEnv, or a PettingZoo ParallelEnv; it is {}",
+        ),
         ("train math:pi", "must be a function or a class"),
         ("train Pendulum-v1 --env-arg gg=1", "has no argument gg. Did you mean g?"),
         ("train Pendulum-v1 --env-arg g", "KEY=VALUE"),

@@ -30,6 +30,8 @@ def test_every_command_in_the_docs_parses():
         "train",
         "resume",
         "eval",
+        "serve",
+        "client",
     }
 
 

@@ -120,6 +120,7 @@ def test_a_known_optimum_is_learned(algo, space, best, settings):
 
 
 @pytest.mark.parametrize("shape", [(12, 12, 3), (3, 12, 12)])
+@pytest.mark.slow
 def test_a_cnn_learns_which_channel_and_side_a_spot_is_on(shape):
     random = np.random.default_rng(0)
 

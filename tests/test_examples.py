@@ -22,6 +22,7 @@ RETURNS = {
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in EXAMPLES.glob("*.py")))
+@pytest.mark.slow
 def test_an_example_runs_and_learns(name):
     result = subprocess.run(
         [sys.executable, EXAMPLES / f"{name}.py"], capture_output=True, text=True

@@ -13,6 +13,7 @@ from tests.worlds import Steady
 @pytest.mark.parametrize(
     ("task", "steps", "mark"), [("CartPole-v1", 50_000, 475), ("Pendulum-v1", 200_000, -200)]
 )
+@pytest.mark.slow
 def test_the_defaults_pass_the_mark_in_the_mean_of_three_seeds(task, steps, mark):
     agents = [train(task, steps=steps, seed=seed, workers=None) for seed in range(3)]
     assert statistics.fmean(ss.evaluate(agent, episodes=30).mean for agent in agents) >= mark

@@ -26,6 +26,7 @@ KINDS = pytest.mark.parametrize("memory", ["gru", "lstm"])
 
 
 @pytest.mark.parametrize(("algo", "memory"), [("trpo", "gru"), ("trpo", "lstm"), ("ppo", "gru")])
+@pytest.mark.slow
 def test_a_cue_is_remembered_for_ten_steps(algo, memory):
     # The batch's edge falls inside episodes.
     agent = train(worlds.Cue, algo, steps=16_000, batch_size=800, memory=memory)

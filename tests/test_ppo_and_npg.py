@@ -72,6 +72,7 @@ def test_npg_takes_the_full_step_that_trpo_has_to_shrink():
 
 
 @pytest.mark.parametrize("algo", ["npg", "ppo"])
+@pytest.mark.slow
 def test_the_defaults_solve_cartpole(algo):
     agents = [train("CartPole-v1", algo, steps=100_000, seed=seed) for seed in range(3)]
     assert np.mean([ss.evaluate(agent).mean for agent in agents]) >= 475

@@ -61,6 +61,7 @@ def test_an_ambiguous_alias_is_refused(cli, flags, message):
     assert message in error
 
 
+@pytest.mark.slow
 def test_parallel_trpo_fills_its_limit_and_improves_on_reacher():
     flags = {"timesteps_per_batch": 20_000, "max_kl": 0.001, "decay_method": "none"}
     _, rows = train_with_rows(

@@ -191,6 +191,7 @@ def test_the_memory_grows_by_its_share_of_the_run():
         assert agent.learner.experience.memory.steps == steps
 
 
+@pytest.mark.slow
 def test_memory_carries_a_cue():
     settings = {**QUICK, "memory": "gru", "memory_size": 8, "unroll": 8, "batch_size": 64}
     agent = train(partial(worlds.Cue, delay=2), "racer", steps=1500, **settings)

@@ -236,6 +236,7 @@ def undisturbed(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_signals_save_and_a_resubmitted_job_continues(undisturbed):
     done = 0
     for number, workers in ((signal.SIGINT, 1), (signal.SIGTERM, 2), (signal.SIGINT, 2)):
@@ -250,6 +251,7 @@ def test_signals_save_and_a_resubmitted_job_continues(undisturbed):
     assert_same_run("run", undisturbed)
 
 
+@pytest.mark.slow
 def test_kill_9_loses_nothing_and_a_live_run_has_one_writer(undisturbed):
     for rows in (5, 20, 40):
         with start(*PACED, "--checkpoint-every", "0.05") as process:

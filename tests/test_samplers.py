@@ -1,10 +1,9 @@
-"""One contract, wherever the environments run."""
+"""Workers, their threads and their random streams."""
 
 import os
 import subprocess
 import sys
 import threading
-from functools import partial
 from pathlib import Path
 
 import psutil
@@ -13,11 +12,9 @@ import threadpoolctl
 
 import surestep as ss
 from surestep import machine
-from surestep.rollout.batch import Ending
-from surestep.rollout.placement import fitting_workers
+from surestep.rollout.grid_sampler import fitting_workers
 from tests import worlds
 from tests.helpers import (
-    SMALL,
     agent_for,
     collect,
     run_python,
@@ -26,27 +23,6 @@ from tests.helpers import (
     train_with_rows,
     weights,
 )
-
-WORKERS = pytest.mark.parametrize("workers", [1, 2])
-
-
-@WORKERS
-@pytest.mark.parametrize("ending", [Ending.TERMINATED, Ending.TRUNCATED])
-def test_segments_say_why_they_end_and_keep_their_last_observation(workers, ending):
-    env = partial(worlds.Steady, length=5, counter=True, terminates=ending == Ending.TERMINATED)
-    with sampler_for(env, envs=2, workers=workers) as sampler:
-        agent = agent_for(sampler)
-        first, second, third = (collect(sampler, agent, steps) for steps in (7, 3, 20))
-    assert first.batch.observations.argmax(1).tolist() == [0, 1, 2, 3, 4, 0, 1] * 2
-    assert first.batch.lengths.tolist() == [5, 2] * 2
-    assert first.batch.endings.tolist() == [ending, Ending.CUT] * 2
-    assert first.batch.last_observations.argmax(1).tolist() == [5, 2] * 2
-    assert first.batch.streams.tolist() == [0, 0, 1, 1]
-    assert second.batch.observations.argmax(1).tolist() == [2, 3, 4] * 2
-    assert second.batch.endings.tolist() == [ending] * 2
-    assert second.batch.starts_episode.tolist() == [False] * 2
-    assert second.episode_returns.tolist() == second.episode_lengths.tolist() == [5, 5]
-    assert third.batch.starts_episode.tolist() == [True] * 8
 
 
 @pytest.mark.parametrize(
@@ -128,24 +104,6 @@ def test_an_environment_that_cannot_be_sent_stays_in_this_process(caplog, monkey
         train(make, steps=64, workers=2)
 
 
-@WORKERS
-def test_copies_that_are_one_object_are_refused(workers):
-    env = worlds.Drift()
-    with pytest.raises(ss.InputError, match="same environment every time"):
-        train(lambda: env, workers=workers)
-
-
-@WORKERS
-def test_every_environment_is_closed(workers, tmp_path):
-    class Tidy(worlds.Drift):
-        def close(self):
-            with open(tmp_path / "closed", "a") as file:
-                file.write("x")
-
-    train(Tidy, steps=256, workers=workers, **SMALL)
-    assert (tmp_path / "closed").read_text() == "xxxx"
-
-
 @pytest.mark.parametrize(
     ("files", "cores"),
     [
@@ -169,9 +127,8 @@ def test_cores_are_counted_from_the_affinity_mask_and_the_quota(
     assert machine.usable_cores() == cores
 
 
-def test_default_workers_are_the_fewest_that_are_fastest(monkeypatch):
-    monkeypatch.setattr("surestep.rollout.placement.usable_cores", lambda: 6)
-    assert [fitting_workers(envs) for envs in (1, 4, 8, 12)] == [1, 4, 4, 6]
+def test_default_workers_are_the_fewest_that_are_fastest():
+    assert [fitting_workers(envs, cores=6) for envs in (1, 4, 8, 12)] == [1, 4, 4, 6]
 
 
 def test_more_workers_than_copies_changes_nothing():

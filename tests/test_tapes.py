@@ -156,6 +156,7 @@ def test_importing_registers_the_ids_in_either_order(order):
     assert run_python(f"import {order}; print(gymnasium.make('surestep/Reverse-v0').spec.name)")
 
 
+@pytest.mark.slow
 def test_the_defaults_solve_copy_and_evaluation_keeps_the_level(cli):
     train("Copy-v0", steps=500_000, out="run", callback=stop_at(250_000))
     assert rows_in("run")[-1]["level"] == 30
@@ -172,6 +173,7 @@ def test_the_defaults_solve_copy_and_evaluation_keeps_the_level(cli):
     assert set(np.diff(heads)) == {3}
 
 
+@pytest.mark.slow
 def test_resuming_keeps_the_level_and_every_bit():
     settings = {"preset": "tape", "steps": 40_000, "envs": 2}
     whole = train("Copy-v0", **settings)

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from surestep.algorithms.own_learner import Learner
     from surestep.api.environments import make_env
     from surestep.api.evaluating import evaluate
+    from surestep.api.serving import serve
     from surestep.api.training import resume, train
     from surestep.errors import EnvError, InputError, Interrupted, StorageError, SurestepError
     from surestep.evaluation import Evaluation
@@ -41,6 +42,7 @@ __all__ = [
     "evaluate",
     "make_env",
     "resume",
+    "serve",
     "train",
 ]
 
@@ -66,6 +68,7 @@ _HOMES = {
     "evaluate": "api.evaluating",
     "make_env": "api.environments",
     "resume": "api.training",
+    "serve": "api.serving",
     "train": "api.training",
 }
 

@@ -2,6 +2,7 @@
 
 import math
 import os
+import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -72,6 +73,14 @@ def one_thread() -> Iterator[None]:
             torch.set_num_threads(1)
         restore.enter_context(threadpool_limits(1, user_api="blas"))
         yield
+
+
+def cause_of_exit(status: int) -> str:
+    """A process's return code, as the words that follow its name."""
+    if status >= 0:
+        return f"exited with status {status}"
+    names = {int(number): number.name for number in signal.Signals}
+    return f"was killed by {names.get(-status, f'signal {-status}')}"
 
 
 def in_a_thread(job: Callable[[], Result]) -> Callable[[], Result]:

@@ -16,11 +16,13 @@ from surestep.errors import (
     InputError,
     SurestepError,
     brief,
+    missing_extra,
     nearest,
     summary,
 )
 
 _loaded_files: dict[tuple[Path, int], ModuleType] = {}
+moved_folders: dict[Path, Path] = {}  # on a node of a cluster, to their copies there
 _pickling = threading.Lock()
 
 
@@ -30,6 +32,15 @@ def anchored(name: Any) -> Any:
         return name
     source, _, attribute = name.rpartition(":")
     return f"{_path(source)}:{attribute}" if source.endswith(".py") else name
+
+
+def file_of(name: Any) -> Path | None:
+    source = name.rpartition(":")[0] if isinstance(name, str) else ""
+    return _path(source) if source.endswith(".py") else None
+
+
+def loaded_files() -> list[Path]:
+    return [path for path, _ in _loaded_files]
 
 
 def load_callable(name: str) -> Callable[..., Any]:
@@ -58,6 +69,8 @@ def load_module(source: str) -> ModuleType:
     try:
         return _load_file(_path(source)) if is_file else importlib.import_module(source)
     except USER_ERRORS as error:
+        if isinstance(error, ModuleNotFoundError) and error.name == "pettingzoo":
+            raise missing_extra(source, "pettingzoo") from None
         if isinstance(error, ModuleNotFoundError) and f"{source}.".startswith(f"{error.name}."):
             raise InputError(f"There is no module {source} on Python's path.") from None
         failure = f"Importing {source} raised {summary(error)}"
@@ -82,7 +95,8 @@ def pickled(value: Any) -> bytes:
 
 
 def _path(source: str) -> Path:
-    return Path(source).expanduser().resolve()
+    path = Path(source).expanduser()
+    return (moved_folders.get(path.parent, path.parent) / path.name).resolve()
 
 
 def _load_file(path: Path) -> ModuleType:

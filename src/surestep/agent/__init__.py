@@ -203,6 +203,10 @@ class Agent:
             self._actor = self._new_actor()
         return self._actor
 
+    def act_on_cpu(self) -> None:
+        """Wherever the learner is, so that its actors can be sent to other machines."""
+        self.learner.policy.network.acts_on_device, self._actor = False, None
+
     def collecting_actor(self) -> Actor:
         """That of the next batch, which `work_ahead` leaves as it was."""
         if not (self.replaying and self.replaying.is_ahead):

@@ -18,7 +18,7 @@ from surestep.settings.record import written_settings
 from surestep.spaces import Spaces
 from surestep.spaces.description import describe, rebuild
 from surestep.storage.archive import Archive
-from surestep.storage.run_folder import RunFolder
+from surestep.storage.run_folder import SHARED, RunFolder
 
 if TYPE_CHECKING:
     from surestep.agent import Agent
@@ -27,14 +27,19 @@ if TYPE_CHECKING:
 _SPACES = ("observation_space", "action_space")
 
 
-def agent_file(run: str | os.PathLike[str]) -> Path:
-    """The file itself, or a run folder's latest agent."""
+def agent_file(run: str | os.PathLike[str], policy: str = SHARED) -> Path:
+    """The file itself, or a run folder's latest agent: that policy's, or else the shared one."""
     path = as_path(run, "An agent's place")
     if not os.path.isdir(path):
         return path
-    if not RunFolder(path).agent.exists():
-        raise InputError(f"{path} is not a run folder: it has no agent.zip.")
-    return RunFolder(path).agent
+    folder = RunFolder(path)
+    saved = folder.saved_policies()
+    for name in filter(saved.__contains__, (policy, SHARED)):
+        return folder.agent_of(name)
+    if saved:
+        wanted = f"none is {policy}" if policy else f"name one, such as policies/{saved[0]}.zip"
+        raise InputError(f"{path} has the policies {', '.join(saved)}: {wanted}.")
+    raise InputError(f"{path} is not a run folder: it has no agent.zip.")
 
 
 def to_archive(agent: "Agent") -> Archive:

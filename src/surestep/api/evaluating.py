@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from surestep.agent import Agent
+from surestep.agent import Agent, saving
 from surestep.envs.contract import is_vector, spaces_of
 from surestep.envs.recipe import EnvRecipe
 from surestep.errors import InputError, brief, log
@@ -20,9 +20,9 @@ from surestep.rollout.vector import play_vector
 from surestep.settings.base import unknown_setting
 from surestep.settings.objects import lost_object, written
 from surestep.settings.plan import merge, pick, read_config, setting_names
-from surestep.settings.run import EnvSettings, EvalSettings
+from surestep.settings.run import EnvSettings, EvalSettings, Operation
 from surestep.spaces import Spaces
-from surestep.storage.run_folder import RunFolder
+from surestep.storage.run_folder import SHARED, RunFolder
 
 
 def evaluate(
@@ -43,7 +43,7 @@ def evaluate(
     for name in given.keys() - known:
         raise unknown_setting(name, known)
     options = pick(EvalSettings, given)
-    agent = _opened(agent, options)
+    agent = opened_agent(agent, options)
     recipe = _recipe(agent, pick(EnvSettings, given))
     numbers, level = range(options.episodes), agent.curriculum_level
     match = Match(agent.actor(), numbers, options.seed, options.stochastic, level)
@@ -55,7 +55,7 @@ def evaluate(
         raise InputError("Rendering, a video, or a ready-made environment needs workers = 1.")
     else:
         workers = min(options.workers, options.episodes)
-        with open_sampler(World(recipe, envs=0, seed=options.seed), workers) as sampler:
+        with open_sampler(World(recipe, 0, options.seed), Operation(workers=workers)) as sampler:
             _check_fit(agent, sampler.spaces, recipe)
             played = sampler.play(match)
     result = Evaluation.of(played)
@@ -64,7 +64,7 @@ def evaluate(
     return result
 
 
-def _opened(run: Agent | str | os.PathLike[str], options: EvalSettings) -> Agent:
+def opened_agent(run: Any, options: EvalSettings, policy: str = SHARED) -> Agent:
     if isinstance(run, Agent):
         return run
     if not isinstance(run, str | os.PathLike):
@@ -77,7 +77,7 @@ def _opened(run: Agent | str | os.PathLike[str], options: EvalSettings) -> Agent
     # The user's own record, as `train --config` would take it: the code that it names may run.
     recorded = read_config(folder.settings, options.algo)
     named = {name: recorded.get(name) for name in code if not lost_object(recorded.get(name))}
-    agent = Agent.load(run, device=options.device, **merge(named, code))
+    agent = Agent.load(saving.agent_file(run, policy), device=options.device, **merge(named, code))
     agent.env_settings, agent.env_is_trusted = pick(EnvSettings, recorded), True
     return agent
 
@@ -94,7 +94,10 @@ def _recipe(agent: Agent, given: EnvSettings) -> EnvRecipe:
                 log.warning(f"Another env is given, so the run's {', '.join(unused)} are not used.")
             return recipe
     elif recorded.env is None:
-        raise InputError("The agent records no environment. Name one with --env.")
+        raise InputError(
+            "The agent records no environment. Name one with --env, or for a simulator that calls "
+            "us, run: surestep serve --policy RUN --episodes N --launch CMD"
+        )
     if not agent.env_is_trusted:
         _refuse_unnamed_code(recorded, changes)
     return EnvRecipe.of(EnvSettings(**merge(dict(recorded), changes)))

@@ -18,7 +18,7 @@ from surestep.settings.replay import Replay
 from surestep.settings.run import ATARI_STANDARD, EnvSettings
 from surestep.spaces import Spaces
 from surestep.storage.archive import Archive, damaged_if_unusable
-from surestep.storage.run_folder import RunFolder
+from surestep.storage.run_folder import SHARED, RunFolder
 
 # The reward scale is the unit of the critic's values.
 _KEPT_PARTS = (
@@ -37,7 +37,8 @@ class Origin:
     path: Path
 
     @classmethod
-    def of(cls, init: Any) -> "Origin":
+    def of(cls, init: Any, policy: str | None = None) -> "Origin":
+        """Without a `policy`, any of the run's."""
         refuse_if_lost("init", init)
         if isinstance(init, Agent):
             return cls(init.to_archive(), Path("init"))
@@ -45,7 +46,7 @@ class Origin:
             raise InputError(
                 f"init must be a run folder, an agent file or an Agent; got {brief(init)}."
             )
-        path = saving.agent_file(init)
+        path = saving.agent_file(init, _first_policy(init) if policy is None else policy)
         return cls(Archive.read(path), path)
 
     @property
@@ -106,6 +107,10 @@ class Origin:
             mismatch = Spaces.of(*saving.stored_spaces(self.archive)).mismatch(spaces)
         if mismatch:
             raise InputError(f"{self.path} does not fit {label}, whose {mismatch}.")
+
+
+def _first_policy(run: str | os.PathLike[str]) -> str:
+    return next(iter(RunFolder(run).saved_policies()), SHARED)
 
 
 def with_inherited_settings(values: dict[str, Any]) -> dict[str, Any]:

@@ -3,10 +3,12 @@
 import inspect
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from surestep.agent import Agent
-from surestep.api.running import Job, Outcome
+from surestep.api.conducting import Outcome
+from surestep.api.running import Job
+from surestep.api.served_job import ServedJob
 from surestep.envs.recipe import EnvRecipe
 from surestep.errors import InputError, brief, log
 from surestep.nets.devices import present_device
@@ -16,9 +18,11 @@ from surestep.settings.objects import lost_object, refuse_if_lost
 from surestep.settings.plan import Plan, merge, read_config, setting_names
 from surestep.settings.record import written_settings
 from surestep.settings.run import Operation
+from surestep.settings.serving import Serving, without_the_unused
 from surestep.storage.run_folder import RunFolder
-from surestep.training.checkpoint import RunState, read_checkpoint
+from surestep.training.checkpoint import Agents, RunState, read_checkpoint
 from surestep.training.loop import Callback
+from surestep.training.recorder import save_agents
 from surestep.training.stopping import Reason
 
 # Code may have moved, or may never have been a name.
@@ -40,7 +44,13 @@ def continue_run(
     with folder.claimed():
         stored = read_config(folder.settings, given.get("algo"))
         stored.pop("out", None)
+        token = given.pop("token", None) if stored.get("serve") else None
+        if is_resubmission and stored.get("serve") != given.get("serve"):
+            command = "serve" if stored.get("serve") else "train"
+            raise InputError(f"{folder.path} holds a run of `{command}`. Choose another --out.")
         _check_algorithm(folder, stored.get("algo", "trpo"), given.get("algo"))
+        if stored.get("serve"):
+            given = without_the_unused(given, given)
         plan = Plan.from_values(merge(stored, given))
         # The stored algorithm's code may be gone, so the given one's class reads its settings.
         before = replace(Plan.from_values({**stored, "algo": plan.algo}), algo=stored.get("algo"))
@@ -49,15 +59,15 @@ def continue_run(
             plan = replace(plan, experiment=before.experiment)  # it has been extended since
         checkpoint = _read_checkpoint(folder, plan)
         if checkpoint:
-            agent, state = checkpoint
+            agents, state = checkpoint
             steps = plan.experiment.steps
             if steps < state.steps:
                 raise InputError(
                     f"The run has taken {state.steps:,} steps. steps is its new total, so it must "
                     f"be at least that; got {steps:,}."
                 )
-            if steps - state.steps < len(state.positions) and not state.unfinished_row:
-                return _already_finished(folder, plan, agent, state)
+            if steps - state.steps < max(len(state.positions), 1) and not state.unfinished_row:
+                return _already_finished(folder, plan, agents, state)
 
         # A Python object may stand in for a name, but the folder should keep the name.
         names = {
@@ -70,7 +80,8 @@ def continue_run(
             names |= dict(before.env)
             if not _accepts(plan.env.env, plan.env.env_args):  # they are built in
                 plan = replace(plan, env=plan.env.replace(env_args=given.get("env_args", {})))
-        return Job(
+        kind = partial(ServedJob, token=token) if plan.serving else Job
+        return kind(
             plan,
             folder,
             callback,
@@ -103,7 +114,7 @@ def _check_changes(folder: RunFolder, before: Plan, plan: Plan, is_resubmission:
     old, new = (written_settings(each.values()) for each in (before, plan))
     for name in plan.values():
         was, now = old.get(name), new.get(name)
-        if was == now or name in ("steps", *setting_names(Operation)):
+        if was == now or name in ("steps", *setting_names(Operation, Serving)):
             continue
         if is_resubmission or name not in _MAY_MOVE or was is None:
             raise _changed(folder, name, was, now)
@@ -119,14 +130,15 @@ def _accepts(env: Any, arguments: dict[str, Any]) -> bool:
     return True
 
 
-def _read_checkpoint(folder: RunFolder, plan: Plan) -> tuple[Agent, RunState] | None:
+def _read_checkpoint(folder: RunFolder, plan: Plan) -> tuple[Agents, RunState] | None:
     if not folder.checkpoint.exists():
-        if folder.agent.exists() or (folder.metrics.exists() and folder.metrics.stat().st_size):
+        if folder.saved_policies() or (folder.metrics.exists() and folder.metrics.stat().st_size):
             raise InputError(f"{folder.path} cannot be resumed: its checkpoint.zip is missing.")
         return None  # it was killed as it began
     refuse_if_lost("network", network := plan.experiment.network)
     device = present_device(plan.operation.device)
-    agent, state = read_checkpoint(folder.checkpoint, network, plan.algorithm, device)
+    agents, state = read_checkpoint(folder.checkpoint, network, plan.algorithm, device)
+    agent = next(iter(agents.values()))
     saved = {**dict(agent.algorithm), "seed": agent.seed, "fast": agent.fast}
     saved["envs"] = len(state.positions)
     for name, value in plan.values().items():
@@ -135,13 +147,14 @@ def _read_checkpoint(folder: RunFolder, plan: Plan) -> tuple[Agent, RunState] | 
                 f"{folder.path}/settings.toml has {name} = {brief(value)}, but the run was made "
                 f"with {brief(saved[name])}. Put that back, or start another run."
             )
-    return agent, state
+    return agents, state
 
 
-def _already_finished(folder: RunFolder, plan: Plan, agent: Agent, state: RunState) -> Outcome:
+def _already_finished(folder: RunFolder, plan: Plan, agents: Agents, state: RunState) -> Outcome:
     """A kill between the last checkpoint and the files made from it leaves those behind."""
-    agent.env_settings, agent.env_is_trusted = plan.env, True
-    agent.save(folder.agent)
+    for agent in agents.values():
+        agent.env_settings, agent.env_is_trusted = plan.env, True
+    save_agents(folder, agents)
     if folder.metrics.exists():
-        Curve(folder, agent).on_save()
-    return Outcome(agent, Reason.FINISHED, state, folder)
+        Curve(folder, plan).on_save()
+    return Outcome(agents, Reason.FINISHED, state, folder)

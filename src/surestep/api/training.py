@@ -1,12 +1,15 @@
 """`train` and `resume`."""
 
 import os
+from functools import partial
 from typing import Any
 
 from surestep.agent import Agent
+from surestep.api.conducting import Outcome, for_the_caller
 from surestep.api.fine_tuning import with_inherited_settings
 from surestep.api.resuming import continue_run
-from surestep.api.running import Job, Outcome
+from surestep.api.running import Job
+from surestep.api.served_job import ServedJob
 from surestep.errors import InputError, Interrupted
 from surestep.settings.algorithms import Algorithm
 from surestep.settings.plan import Plan, gather
@@ -43,12 +46,7 @@ def train(
     """
     named = {"env": env, "algo": algo, "steps": steps, "seed": seed, "envs": envs}
     given = {**named, "workers": workers, "out": out, "network": network, "device": device}
-    given |= settings
-    if dry_run:
-        agent, text = resolve_settings(given)
-        print(text, end="")
-        return agent
-    return _agent_of(start_run(given, callback, quiet, resume))
+    return run_or_print(given | settings, callback, quiet, resume, dry_run)
 
 
 def resume(
@@ -67,7 +65,17 @@ def resume(
     `surestep resume` are keywords here.
     """
     given = {"env": env, "steps": steps, "network": network, **settings}
-    return _agent_of(resume_run(run, given, callback, quiet))
+    return _result_of(resume_run(run, given, callback, quiet))
+
+
+def run_or_print(
+    given: dict[str, Any], callback: Callback | None, quiet: bool, resume: bool, dry_run: bool
+) -> Any:
+    if dry_run:
+        agent, text = resolve_settings(given)
+        print(text, end="")
+        return agent
+    return _result_of(start_run(given, callback, quiet, resume))
 
 
 def start_run(
@@ -87,8 +95,7 @@ def start_run(
         return continue_run(folder, values, callback, quiet, is_resubmission=True)
     if folder:
         folder.refuse_if_taken()
-    plan = Plan.from_values(with_inherited_settings(values))
-    return Job(plan, folder, callback, quiet, names_its_folder).run()
+    return _job(values, folder, callback, quiet, names_its_folder).run()
 
 
 def resume_run(
@@ -100,15 +107,22 @@ def resume_run(
     return continue_run(RunFolder(run), gather(given), callback, quiet)
 
 
-def resolve_settings(given: dict[str, Any]) -> tuple[Agent, str]:
+def resolve_settings(given: dict[str, Any]) -> tuple[Any, str]:
     values = gather(given)
     values.pop("out", None)
-    return Job(Plan.from_values(with_inherited_settings(values))).dry_run()
+    return _job(values).dry_run()
 
 
-def _agent_of(outcome: Outcome) -> Agent:
+def _job(values: dict[str, Any], *arguments: Any) -> Job | ServedJob:
+    token = values.pop("token", None) if values.get("serve") else None
+    plan = Plan.from_values(with_inherited_settings(values))
+    return (partial(ServedJob, token=token) if plan.serving else Job)(plan, *arguments)
+
+
+def _result_of(outcome: Outcome) -> Any:
+    agent = for_the_caller(outcome.agents)
     if outcome.reason in SIGNALS:
         # Returning would let a script's next run start as if this one had finished.
         message = f"Stopped by {outcome.reason.value} at step {outcome.state.steps:,}."
-        raise Interrupted(message, outcome.agent)
-    return outcome.agent
+        raise Interrupted(message, agent)
+    return agent

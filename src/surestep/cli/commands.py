@@ -3,12 +3,15 @@
 import json
 import shlex
 from dataclasses import asdict
+from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 from surestep.cli.output import chatter_to_stderr
+from surestep.errors import InputError, as_path
 
 if TYPE_CHECKING:
-    from surestep.api.running import Outcome
+    from surestep.api.conducting import Outcome
+    from surestep.evaluation import Evaluation
 
 INTERRUPTED = 130
 
@@ -34,21 +37,56 @@ def resume(flags: dict[str, Any]) -> int:
 
 def evaluate(flags: dict[str, Any]) -> int:
     from surestep.api import evaluating
-    from surestep.report.progress import figure
 
     as_json = flags.pop("json", False)
     with chatter_to_stderr():
         result = evaluating.evaluate(flags.pop("run"), **flags)
-    if as_json:
-        print(json.dumps(asdict(result)))
-    else:
-        at_level = "" if result.level is None else f", at level {result.level}"
-        print(
-            f"Mean return {figure(result.mean)}, std {figure(result.std)}, over "
-            f"{len(result.returns)} episodes of mean length "
-            f"{figure(sum(result.lengths) / len(result.lengths))}{at_level}."
-        )
+    print(json.dumps(asdict(result)) if as_json else _sentence(result))
     return 0
+
+
+def serve(flags: dict[str, Any]) -> int:
+    from surestep.api.serving import act_for_clients, for_learning
+
+    if "policy" not in flags:
+        return train(for_learning(flags))
+    quiet, as_json = flags.pop("quiet", False), flags.pop("json", False)
+    if as_json and "episodes" not in flags:
+        raise InputError("--json prints an evaluation, so it needs --episodes.")
+    with chatter_to_stderr():
+        result = act_for_clients(flags, quiet)
+    if result and as_json:
+        print(json.dumps(asdict(result)))
+    elif result:
+        print(_sentence(result))
+        for name, each in result.policies.items():
+            print(f"Policy {name}: {_sentence(each)}")
+    return 0
+
+
+def client(flags: dict[str, Any]) -> int:
+    from surestep.bridge.handout import CLIENTS, write_client
+
+    folder = as_path(flags.get("out", "."), "--out")
+    for path, is_ours in write_client(flags["language"], folder):
+        print(f"Wrote {path}" if is_ours else f"Kept {path}, which differs. Remove it to get ours.")
+    build = CLIENTS[flags["language"]][1]
+    steps = [f"cd {shlex.quote(str(folder))}" * ("out" in flags), build]
+    launch = "./cartpole" if build else "'python3 cartpole.py'"
+    print("To try it:", *filter(None, steps), sep="\n  ")
+    print(f"  surestep serve --launch {launch} --copies 2 --steps 100k")
+    return 0
+
+
+def _sentence(result: "Evaluation") -> str:
+    from surestep.report.progress import figure
+
+    at_level = "" if result.level is None else f", at level {result.level}"
+    reports = getattr(result, "reports", {})
+    return (
+        f"Mean return {figure(result.mean)}, std {figure(result.std)}, over "
+        f"{len(result.returns)} episodes of mean length {figure(fmean(result.lengths))}{at_level}."
+    ) + "".join(f" Mean {name} {figure(fmean(values))}." for name, values in reports.items())
 
 
 def _tell(outcome: "Outcome") -> int:
@@ -67,11 +105,12 @@ def _tell(outcome: "Outcome") -> int:
         )
     else:
         print(f"Trained {state.steps:,} steps in {clock(state.seconds)}; {outcome.recent_return}.")
-    print(f"Agent: {path / 'agent.zip'}")
+    for policy in sorted(outcome.agents):
+        print(f"Agent: {path / outcome.folder.agent_of(policy).relative_to(path.absolute())}")
     if state.best_return is not None:
         print(f"Best:  {path / 'best.zip'}")
     print(f"Curve: {path / 'curve.png'}")
     return 0
 
 
-COMMANDS = {"train": train, "resume": resume, "eval": evaluate}
+COMMANDS = {"train": train, "resume": resume, "eval": evaluate, "serve": serve, "client": client}

@@ -18,6 +18,7 @@ from surestep.settings.catalogue import ALGORITHMS, algorithm_class
 from surestep.settings.plan import RUN_GROUPS, setting_names
 from surestep.settings.presets import PRESETS
 from surestep.settings.run import ATARI_STANDARD, EnvSettings, EvalSettings, Experiment, Operation
+from surestep.settings.serving import UNUSED, Acting, Serving
 
 # Repeatable flags are named for one item, and their settings for all of them.
 _REPEATABLE = {
@@ -29,6 +30,7 @@ _REPEATABLE = {
 _ELSEWHERE = {
     "--level": " Write --env-arg level=N.",
     "--monitor": " To record episodes: surestep eval RUN --video FILE",
+    "--token": " Others could read it there. Set SURESTEP_TOKEN, or pass --token-file.",
     "--n-steps": " Write --steps.",
 }
 
@@ -47,8 +49,8 @@ class _Parser(argparse.ArgumentParser):
 
 def parse(arguments: Sequence[str]) -> dict[str, Any]:
     top, commands = build()
-    if arguments and arguments[0] == "train":
-        _add_own_algorithm(commands["train"], _tidied(arguments))
+    if arguments and arguments[0] in ("train", "serve"):
+        _add_own_algorithm(commands[arguments[0]], _tidied(arguments))
     if not arguments:
         top.print_help()
         top.exit(2)
@@ -72,7 +74,7 @@ def parse(arguments: Sequence[str]) -> dict[str, Any]:
     flags = vars(namespace)
     if "ENV" in flags:
         flags["env"] = flags.pop("ENV")
-    if "env_args" in flags:
+    if isinstance(flags.get("env_args"), list):
         flags["env_args"] = dict(flags["env_args"])
     return flags
 
@@ -86,9 +88,14 @@ def build() -> tuple[_Parser, dict[str, _Parser]]:
         ("train", "ENV", "Train an agent.", _add_train),
         ("resume", "DIR", "Continue a run to its total, or to a new one.", _add_resume),
         ("eval", "RUN", "Play episodes with a saved agent.", _add_eval),
+        ("serve", "", "Learn from, or act for, simulators that own their loop.", _add_serve),
+        ("client", "LANGUAGE", "Write out a client for serve, and an example.", _add_client),
     ):
         commands[name] = command = subparsers.add_parser(
-            name, help=summary, description=summary, usage=f"surestep {name} {usage} [flags]"
+            name,
+            help=summary,
+            description=summary,
+            usage=" ".join(f"surestep {name} {usage} [flags]".split()),
         )
         add_flags(command)
         _add_switch(command, "--debug", "Show the traceback of any error.")
@@ -99,6 +106,31 @@ def build() -> tuple[_Parser, dict[str, _Parser]]:
 def _add_train(parser: _Parser) -> None:
     env_help = EnvSettings.model_fields["env"].description
     parser.add_argument("ENV", nargs="?", help=env_help)
+    _add_starting(parser)
+    _add_settings(parser, "the run", Experiment)
+    _add_settings(parser, "the environment", EnvSettings)
+    _add_settings(parser, "where and how it runs", Operation)
+    _add_algorithms(parser)
+
+
+def _add_serve(parser: _Parser) -> None:
+    _add_starting(parser)
+    _add_settings(parser, "the simulators", Serving)
+    _add_settings(parser, "acting without learning", Acting)
+    _add_switch(parser, "--json", "With --episodes: print the returns and reports as JSON.")
+    _add_settings(parser, "the run", Experiment, UNUSED)
+    _add_settings(parser, "where and how it runs", Operation, UNUSED)
+    _add_algorithms(parser)
+    for name in set(UNUSED) - Acting.model_fields.keys():  # so that they get a reason
+        parser.add_argument(flag_for(name), dest=name, nargs="?", const=1, help=argparse.SUPPRESS)
+
+
+def _add_client(parser: _Parser) -> None:
+    parser.add_argument("language", type=str.lower, choices=["python", "c", "fortran"])
+    parser.add_argument("--out", metavar="DIR", help="The folder. Default: the present one.")
+
+
+def _add_starting(parser: _Parser) -> None:
     parser.add_argument("--algo", help=f"{', '.join(ALGORITHMS)}, or file.py:Class. Default: trpo.")
     parser.add_argument("--out", metavar="DIR", help="The run folder. Default: a new one in runs/.")
     parser.add_argument("--config", metavar="FILE", help="Settings in TOML or JSON. Flags win.")
@@ -107,9 +139,9 @@ def _add_train(parser: _Parser) -> None:
     _add_switch(parser, "--resume", "Start the run, or continue it if --out holds it.")
     _add_switch(parser, "--dry-run", "Print the resolved settings as TOML, and write nothing.")
     _add_switch(parser, "--quiet", "Show no progress.")
-    _add_settings(parser, "the run", Experiment)
-    _add_settings(parser, "the environment", EnvSettings)
-    _add_settings(parser, "where and how it runs", Operation)
+
+
+def _add_algorithms(parser: _Parser) -> None:
     for title, fields in algorithm_groups().items():
         _add_fields(parser, title, fields)
     group = parser.add_argument_group("the names of pytorch-trpo, parallel-trpo and smarties")
@@ -165,6 +197,7 @@ def _add_resume(parser: _Parser) -> None:
     _add_settings(
         parser, "where and how it runs (default: as before, without --max-time)", Operation
     )
+    _add_settings(parser, "the simulators of a served run", Serving)
     fixed = ["max_episode_steps", *ATARI_STANDARD]
     _add_settings(parser, "the environment, if it has moved", EnvSettings, fixed)
     own_code = {name: EvalSettings.model_fields[name] for name in ("network", "algo")}

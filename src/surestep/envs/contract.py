@@ -36,9 +36,9 @@ def spaces_of(env: Any, label: str) -> Spaces:
 
 
 def has_time_limit(env: Any) -> bool:
-    return isinstance(env, gym.wrappers.TimeLimit) or (
-        isinstance(env, gym.Wrapper) and has_time_limit(env.env)
-    )
+    if isinstance(env, gym.Wrapper):
+        return isinstance(env, gym.wrappers.TimeLimit) or has_time_limit(env.env)
+    return getattr(env, "is_limited_team", False)
 
 
 def level_of(env: gym.Env) -> int | None:

@@ -15,6 +15,7 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from surestep.envs import atari
 from surestep.envs.contract import is_vector
 from surestep.envs.registry import find_spec
+from surestep.envs.teams import Team, is_parallel, registered
 from surestep.errors import (
     USER_ERRORS,
     EnvError,
@@ -30,7 +31,6 @@ from surestep.settings.objects import refuse_if_lost
 from surestep.settings.run import EnvSettings
 from surestep.user_code import anchored, load_callable, load_module
 
-_ENVS = gym.Env, gym.vector.VectorEnv
 _reserved: set[int] = set()  # the ids of users' instances that are in the middle of a run
 
 
@@ -67,7 +67,7 @@ class EnvRecipe:
     @property
     def is_instance(self) -> bool:
         """Whether the user made the environment, and keeps it."""
-        return isinstance(self.settings.env, _ENVS)
+        return _is_env(self.settings.env)
 
     @property
     def label(self) -> str:
@@ -98,7 +98,9 @@ class EnvRecipe:
             for wrapper in self.settings.wrappers:
                 wrap = load_callable(wrapper) if isinstance(wrapper, str) else wrapper
                 env = _require_env(wrap(env), f"The result of the wrapper {brief(wrapper)}")
-            return env
+            return (
+                Team(env, self.label, self.settings.max_episode_steps) if is_parallel(env) else env
+            )
         except SurestepError:
             raise
         except gym.error.DependencyNotInstalled as error:
@@ -125,6 +127,8 @@ class EnvRecipe:
             return self.spec or env
         source, _, name = env.rpartition(":")
         is_attribute = not source or hasattr(load_module(source), name.partition(".")[0])
+        if not is_attribute and (make := registered(name)):
+            return make
         could_be_id = name in gym.registry or not name.replace(".", "").isidentifier()
         return find_spec(name) if could_be_id and not is_attribute else load_callable(env)
 
@@ -145,7 +149,7 @@ class EnvRecipe:
             raise InputError(
                 "max_episode_steps cannot reach a VectorEnv's copies. Limit them there."
             )
-        return gym.wrappers.TimeLimit(env, limit) if limit else env
+        return gym.wrappers.TimeLimit(env, limit) if limit and not is_parallel(env) else env
 
     def _unknown_argument(self, name: str) -> InputError:
         source = self._source()
@@ -157,8 +161,9 @@ def label_of(env: Any) -> str:
     """A short name for messages and pictures."""
     if isinstance(env, str):
         return Path(env).name if ".py:" in env else env
-    if isinstance(env, _ENVS):
-        return str(getattr(env.unwrapped.spec, "id", type(env.unwrapped).__name__))
+    if _is_env(env):
+        spec = getattr(env.unwrapped, "spec", None)
+        return str(getattr(spec, "id", type(env.unwrapped).__name__))
     return getattr(env, "__name__", type(env).__name__)
 
 
@@ -167,9 +172,16 @@ def _creator(spec: EnvSpec) -> Any:
     return load_env_creator(entry) if isinstance(entry, str) else entry
 
 
+def _is_env(env: object) -> bool:
+    return isinstance(env, gym.Env | gym.vector.VectorEnv) or is_parallel(env)
+
+
 def _require_env(env: object, what: str) -> Any:
-    if not isinstance(env, _ENVS):
-        raise InputError(f"{what} must be a gymnasium.Env or VectorEnv; it is {brief(env)}.")
+    if not _is_env(env):
+        raise InputError(
+            f"{what} must be a gymnasium.Env or VectorEnv, or a PettingZoo ParallelEnv; "
+            f"it is {brief(env)}."
+        )
     return env
 
 

@@ -30,11 +30,13 @@ class Layout(NamedTuple):
         arrays = self.arrays().values()
         return sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in arrays)
 
-    def refuse_if_too_large(self) -> None:
-        room, row_bytes = USABLE_SHARE * usable_memory(), self.bytes // self.rows
+    def refuse_if_too_large(self, taken: int = 0) -> None:
+        """`taken` is the bytes of other policies' memories."""
+        room, row_bytes = USABLE_SHARE * usable_memory() - taken, self.bytes // self.rows
         if self.bytes > room:
+            others = f", of which other policies take {taken / 1e9:,.1f} GB" if taken else ""
             raise InputError(
                 f"A replay memory of {self.rows:,} steps needs {self.bytes / 1e9:,.1f} GB, at "
                 f"{row_bytes:,} bytes a step, and this machine has {usable_memory() / 1e9:,.1f} GB "
-                f"of memory. Lower replay_size to at most {int(room // row_bytes):,}."
+                f"of memory{others}. Lower replay_size to at most {int(room // row_bytes):,}."
             )

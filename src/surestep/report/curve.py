@@ -7,36 +7,41 @@ from typing import Any
 
 import numpy as np
 
-from surestep.agent import Agent
 from surestep.envs.recipe import label_of
+from surestep.settings.plan import Plan
+from surestep.settings.replay import Replay
 from surestep.storage.atomic import write_atomically
 from surestep.storage.metrics import read_rows
-from surestep.storage.run_folder import RunFolder
+from surestep.storage.run_folder import SHARED, RunFolder
 from surestep.training.loop import Observer
 
 _RETURNS = ("episode_return", "reward_per_step", "eval_return")
 REFER_TITLES = {"beta": "beta", "far_fraction": "far fraction", "c_max": "c_max", "kl": "KL"}
+MOST_IN_LEGEND = 8
 Points = dict[str, list[tuple[int, float]]]
 
 
 class Curve(Observer):
-    def __init__(self, folder: RunFolder, agent: Agent) -> None:
-        self._folder = folder
-        name = label_of(agent.env_settings.env)
-        self._title = f"{name}, {agent.algorithm.name.upper()}, seed {agent.seed}"
-        self._tolerance = agent.replaying.settings.far_tolerance if agent.replaying else None
+    def __init__(self, folder: RunFolder, plan: Plan) -> None:
+        self._folder, self._is_served, algorithm = folder, bool(plan.serving), plan.algorithm
+        name = plan.serving.label if plan.serving else label_of(plan.env.env)
+        self._title = f"{name}, {algorithm.name.upper()}, seed {plan.experiment.seed}"
+        self._tolerance = None
+        if isinstance(algorithm, Replay) and algorithm.learner is None:
+            self._tolerance = algorithm.far_tolerance
 
     def on_save(self) -> None:
-        points: Points = defaultdict(list)
+        policies: dict[str, Points] = defaultdict(lambda: defaultdict(list))
         for row in read_rows(self._folder.metrics):
+            points = policies[row.get("policy", SHARED) if self._is_served else SHARED]
             for key in (*_RETURNS, *REFER_TITLES):
                 if row.get(key) is not None:
                     points[key].append((row["steps"], row[key]))
-        if points["reward_per_step"]:
-            write_atomically(self._folder.curve, _draw(points, self._title, self._tolerance))
+        if policies:
+            write_atomically(self._folder.curve, _draw(policies, self._title, self._tolerance))
 
 
-def _draw(points: Points, title: str, far_tolerance: float | None) -> bytes:
+def _draw(policies: dict[str, Points], title: str, far_tolerance: float | None) -> bytes:
     from matplotlib.figure import Figure  # not pyplot, whose state belongs to the user
     from matplotlib.ticker import EngFormatter
 
@@ -52,14 +57,17 @@ def _draw(points: Points, title: str, far_tolerance: float | None) -> bytes:
         panels = figure.subplot_mosaic(mosaic, height_ratios=[2, 1, 1], sharex=True)
         main = panels["return"]
         main.tick_params(labelbottom=True)
-        _draw_refer(panels, points, far_tolerance)
-    _draw_returns(main, points)
+        _draw_refer(panels, list(policies.values()), far_tolerance)
+    _draw_returns(main, policies)
     main.set_title(title, parse_math=False, usetex=False)
     for axes in figure.axes:
         axes.set_xlim(left=0)
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.grid(alpha=0.3)
-    figure.legend(loc="lower center", ncols=4, frameon=False)
+    lines = [line for axes in figure.axes for line in axes.lines if line.get_gid()]
+    if len(lines) <= MOST_IN_LEGEND:
+        names = [str(line.get_gid()) for line in lines]
+        figure.legend(lines, names, loc="lower center", ncols=4, frameon=False)
     picture = io.BytesIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # a title in a script that the font lacks
@@ -67,25 +75,32 @@ def _draw(points: Points, title: str, far_tolerance: float | None) -> bytes:
     return picture.getvalue()
 
 
-def _draw_returns(axes: Any, points: Points) -> None:
-    episodes_end = bool(points["episode_return"])
-    steps, values = np.array(points["episode_return" if episodes_end else "reward_per_step"]).T
-    axes.plot(steps, values, ".", color="C0", alpha=0.35, markersize=4, label="training, per row")
-    axes.plot(steps, _moving_average(values), color="C0", label="training, smoothed")
-    if episodes_end and points["eval_return"]:
-        axes.plot(*np.array(points["eval_return"]).T, "o-", color="C1", ms=4, label="evaluation")
+def _draw_returns(axes: Any, policies: dict[str, Points]) -> None:
+    """A line's gid is its name in the legend, where a label could not start with "_"."""
+    episodes_end = any(points["episode_return"] for points in policies.values())
+    key, is_alone = "episode_return" if episodes_end else "reward_per_step", [*policies] == [SHARED]
+    for number, (policy, points) in enumerate(policies.items()):
+        steps, values = np.array(points[key]).reshape(-1, 2).T
+        names = (
+            ("training, per row", "training, smoothed") if is_alone else ("", policy or "shared")
+        )
+        axes.plot(steps, values, ".", color=f"C{number}", alpha=0.35, ms=4, gid=names[0])
+        axes.plot(steps, _moving_average(values), color=f"C{number}", gid=names[1])
+        if episodes_end and points["eval_return"]:
+            axes.plot(*np.array(points["eval_return"]).T, "o-", color="C1", ms=4, gid="evaluation")
     axes.set_ylabel("episode return" if episodes_end else "reward per step")
     axes.ticklabel_format(axis="y", scilimits=(-3, 5))  # keeps the labels within the margin
 
 
-def _draw_refer(panels: dict[str, Any], points: Points, far_tolerance: float) -> None:
+def _draw_refer(panels: dict[str, Any], policies: list[Points], far_tolerance: float) -> None:
     for key, name in REFER_TITLES.items():
-        marker = "." if len(points[key]) < 30 else ""
-        panels[key].plot(*np.array(points[key]).reshape(-1, 2).T, color="C2", marker=marker)
+        for number, points in enumerate(policies, 0 if len(policies) > 1 else 2):
+            style = {"color": f"C{number}", "marker": "." if len(points[key]) < 30 else ""}
+            panels[key].plot(*np.array(points[key]).reshape(-1, 2).T, **style)
         panels[key].set(ylabel=name, xlabel="steps" if key in ("c_max", "kl") else "")
         panels[key].ticklabel_format(axis="y", useOffset=False)
-    if points["c_max"]:
-        panels["far_fraction"].axhline(far_tolerance, color="grey", ls="--", label="far_tolerance")
+    if policies[0]["c_max"]:
+        panels["far_fraction"].axhline(far_tolerance, color="grey", ls="--", gid="far_tolerance")
     else:
         middle = {"ha": "center", "transform": panels["c_max"].transAxes}
         panels["c_max"].text(0.5, 0.5, "ReF-ER is off", **middle)

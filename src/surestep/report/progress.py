@@ -3,45 +3,56 @@
 import sys
 import threading
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
+from surestep.agent import Agent
 from surestep.storage.metrics import Row
-from surestep.training.loop import Observer
+from surestep.training.checkpoint import Agents
+from surestep.training.loop import Observer, agent_of
 
 BAR_SECONDS = 0.25
 # Lines start often, to show that the run lives, and thin out so that a log stays short.
 FIRST_LINE_SECONDS, LONGEST_LINE_SECONDS = 2.0, 60.0
-RECENT_EPISODES = 20
+RECENT_EPISODES, POLICIES_SHOWN = 20, 3
 _GAUGES = {"beta": "beta", "far_fraction": "far", "c_max": "c_max", "kl": "KL"}
 
 
 class RecentReturn(Observer):
-    """The mean return of the last rows that together hold enough episodes."""
+    """Each policy's mean return, in the last rows that together hold enough episodes."""
 
-    def __init__(self, episodes_before: int) -> None:
-        self._episodes = episodes_before
-        self._recent: deque[tuple[int, float]] = deque()
+    def __init__(self, agents: Agents) -> None:
+        self._agents = agents
+        self._episodes = {agent: agent.episodes for agent in agents.values()}
+        self._recent: dict[Agent, deque[tuple[int, float]]] = defaultdict(deque)
+        self._texts: dict[str, str] = {}
         self.text, self.gauges = "return -", ""
 
     def on_row(self, row: Row) -> None:
         if "far_fraction" in row:
             shown = [(title, row[key]) for key, title in _GAUGES.items() if row[key] is not None]
             self.gauges = "".join(f"  {title} {value:.2f}" for title, value in shown)
+        agent = agent_of(row, self._agents)
+        recent, name = (
+            self._recent[agent],
+            next(k for k in self._agents if self._agents[k] is agent),
+        )
         if row.get("episode_return") is not None:
             # At least 1, since a resumed run may begin with a row that it has already counted.
-            ended = max(1, row["episodes"] - self._episodes)
-            self._recent.append((ended, row["episode_return"]))
-            self._episodes = row["episodes"]
-            while sum(count for count, _ in self._recent) - self._recent[0][0] >= RECENT_EPISODES:
-                self._recent.popleft()
-            total = sum(count * mean for count, mean in self._recent)
-            self.text = f"return {figure(total / sum(count for count, _ in self._recent))}"
+            ended = max(1, agent.episodes - self._episodes.get(agent, 0))
+            recent.append((ended, row["episode_return"]))
+            self._episodes[agent] = agent.episodes
+            while sum(count for count, _ in recent) - recent[0][0] >= RECENT_EPISODES:
+                recent.popleft()
+            total = sum(count * mean for count, mean in recent)
+            self._texts[name] = f"return {figure(total / sum(count for count, _ in recent))}"
             if "level" in row:
-                self.text += f" at level {row['level']}"
-        elif not self._recent:
-            self.text = f"reward/step {figure(row['reward_per_step'])}"
+                self._texts[name] += f" at level {row['level']}"
+        elif not recent:
+            self._texts[name] = f"reward/step {figure(row['reward_per_step'])}"
+        texts = [f"{key} {self._texts[key]}".strip() for key in sorted(self._texts)]
+        self.text = ", ".join(texts[:POLICIES_SHOWN] + ["..."] * (len(texts) > POLICIES_SHOWN))
 
 
 class Progress:

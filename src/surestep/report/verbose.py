@@ -1,12 +1,12 @@
 """A line on stderr for each update."""
 
 import sys
-from collections.abc import Callable
 from contextlib import suppress
 
 from surestep.report.progress import figure
 from surestep.storage.metrics import Row
-from surestep.training.loop import Observer
+from surestep.training.checkpoint import Agents
+from surestep.training.loop import Observer, agent_of
 
 _SHOWN = {
     "episode_return": "return",
@@ -29,6 +29,8 @@ _SHOWN = {
 
 def update_line(number: int, row: Row) -> str:
     cells = [f"update {number}", f"steps {row['steps']:,}"]
+    if "policy" in row:
+        cells.insert(0, f"policy {row['policy']}")
     for key, title in _SHOWN.items():
         if key in row:
             cells.append(
@@ -40,10 +42,11 @@ def update_line(number: int, row: Row) -> str:
 
 
 class UpdateLines(Observer):
-    def __init__(self, updates: Callable[[], int], interval: int) -> None:
-        self._updates, self._interval = updates, interval
+    def __init__(self, agents: Agents, interval: int) -> None:
+        self._agents, self._interval = agents, interval
 
     def on_row(self, row: Row) -> None:
-        if self._updates() % self._interval == 0:
+        number = agent_of(row, self._agents).learner.updates
+        if number % self._interval == 0:
             with suppress(OSError):  # a closed pipe must not end the run
-                print(update_line(self._updates(), row), file=sys.stderr, flush=True)
+                print(update_line(number, row), file=sys.stderr, flush=True)

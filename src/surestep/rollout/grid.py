@@ -6,13 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from surestep.rollout.actor import Actor
+from surestep.rollout.actor import Actor, Present
+from surestep.rollout.batch import Ending
 from surestep.spaces import Spaces
 
-# Beside the values of Ending: an episode that goes on, and one that its environment broke.
-RUNNING = 0
-FAILED = -1
+# Beside the values of Ending: an episode that goes on, one that its environment broke, and a step
+# that an agent of a team was not there for.
+RUNNING, FAILED, ABSENT = 0, -1, -2
 _CACHE_LINE = 64
+_AT_ENDS = "last_observations", "last_states"
 
 
 @dataclass(frozen=True)
@@ -30,8 +32,28 @@ class Grid:
     # Per environment, how many columns are done. Each count has a cache line to itself.
     filled: np.ndarray
 
-    def lines(self, indices: range) -> "Grid":
-        return Grid(*(array[indices.start : indices.stop] for array in vars(self).values()))
+    def lines(self, indices: range, width: int = 1) -> "Grid":
+        """Of those copies, each with `width` lines."""
+        own = slice(indices.start * width, indices.stop * width)
+        return Grid(*(array[own] for array in vars(self).values()))
+
+    def end(self, lines: Any, column: int, ending: Ending, present: Present) -> None:
+        self.last_observations[lines, column] = present.observations[lines]
+        self.last_states[lines, column] = present.states[lines]
+        self.endings[lines, column] = ending
+
+    def cut(self, present: Present) -> None:
+        """End the segments that reach the last column."""
+        self.end(self.endings[:, -1] == RUNNING, -1, Ending.CUT, present)
+
+    def packed(self) -> list[np.ndarray]:
+        """For another machine: of the arrays for segments' ends, only what was written."""
+        ends = self.endings > RUNNING
+        return [each[ends] if name in _AT_ENDS else each for name, each in vars(self).items()]
+
+    def unpack(self, packed: list[np.ndarray]) -> None:
+        for (name, array), values in zip(vars(self).items(), packed, strict=True):
+            array[self.endings > RUNNING if name in _AT_ENDS else ...] = values
 
     def clear(self) -> None:
         self.endings[:] = RUNNING
@@ -62,6 +84,9 @@ class GridLayout:
     @property
     def size(self) -> int:
         return sum(_padded_bytes(*array) for array in self.arrays)
+
+    def zeros(self) -> Grid:
+        return self.over(np.zeros(self.size, np.uint8))
 
     def over(self, memory: Any) -> Grid:
         views, offset = [], 0

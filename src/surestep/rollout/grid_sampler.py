@@ -1,7 +1,10 @@
 """Samplers whose copies step in lockstep, and their bookkeeping, wherever those run."""
 
+import itertools
+import math
 from abc import abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,37 +12,65 @@ from surestep.envs.contract import highest
 from surestep.errors import log
 from surestep.rollout.actor import Actor
 from surestep.rollout.batch import Batch, Ending
-from surestep.rollout.grid import FAILED, Grid, GridLayout
-from surestep.rollout.group import EnvGroup, Report
+from surestep.rollout.copies import Report, unequal_copies
+from surestep.rollout.grid import ABSENT, RUNNING, Grid, GridLayout
+from surestep.rollout.group import EnvGroup, open_group
 from surestep.rollout.player import Episode, Match
 from surestep.rollout.position import MAX_ACTION_LOG_BYTES, Bookmark, Position
-from surestep.rollout.sampler import Meanwhile, Order, Rollout, Sampler, World
+from surestep.rollout.sampler import (
+    Meanwhile,
+    Order,
+    Rollout,
+    Sampler,
+    World,
+    warn_of_fresh_episodes,
+)
+from surestep.spaces import Spaces
 from surestep.spaces.actions import ActionCodec
+
+Opening = tuple[Spaces, int | None]  # and the team's size
+
+
+def fitting_workers(envs: int, cores: int) -> int:
+    """The fewest workers that finish a batch as early as one on every core would."""
+    return math.ceil(envs / math.ceil(envs / cores))
 
 
 class GridSampler(Sampler):
+    team_size: int | None = None  # the agents of a copy, if it is a multi-agent environment
+
     def __init__(self, world: World) -> None:
         self.world = world
-        self._positions: tuple[Position | None, ...] = (None,) * world.envs
+        self._positions: list[Position | None] = []
         self._layout: GridLayout | None = None
         self._grid: Grid | None = None
 
+    @property
+    def width(self) -> int:
+        """The lines of a copy."""
+        return self.team_size or 1
+
     def collect(self, order: Order, steps: int, meanwhile: Meanwhile = None) -> Rollout:
-        layout = GridLayout.of(self.spaces, order.actor, self.world.envs, steps // self.world.envs)
-        if self._grid is None or layout != self._layout:
-            self._grid, self._layout = self._allocate(layout), layout
-        reports = self._fill(self._grid, order, meanwhile)
-        rollout = _harvest(self._grid, reports, self._positions)
-        self._grid.clear()
-        self._positions = rollout.positions
-        return rollout
+        rollout = self._collect_once(order, steps, meanwhile)
+        if not self.team_size:
+            return rollout
+        while rollout.steps < steps:  # some agents were absent
+            done, left = order.steps_before + rollout.steps, order.restarts_left
+            rest = replace(order, steps_before=done, restarts_left=left - len(rollout.failures))
+            rollout = rollout.then(self._collect_once(rest, steps - rollout.steps, None))
+        if rollout.steps > order.steps_left:
+            last = int(order.steps_left)
+            rollout = replace(rollout, batch=rollout.batch[:last], steps=last)
+        return replace(rollout, positions=(None,) * self.world.envs)
 
     def restore(self, positions: Sequence[Position | None], actor: Actor) -> None:
+        if self.team_size:
+            return warn_of_fresh_episodes("A multi-agent environment")
         reasons = self._restore(list(positions), actor.codec)
-        self._positions = tuple(
+        self._positions = [
             None if reason else position
             for position, reason in zip(positions, reasons, strict=True)
-        )
+        ]
         if failed := [reason for reason in reasons if reason]:
             log.warning(
                 f"{len(failed)} of {len(reasons)} environments could not be restored: {failed[0]}. "
@@ -47,13 +78,37 @@ class GridSampler(Sampler):
                 "an uninterrupted one. get_state() and set_state() methods would make it exact."
             )
 
+    def _collect_once(self, order: Order, steps: int, meanwhile: Meanwhile) -> Rollout:
+        lines = self.world.envs * self.width
+        layout = GridLayout.of(self.spaces, order.actor, lines, -(-steps // lines))
+        if self._grid is None or layout != self._layout:
+            self._grid, self._layout = self._allocate(layout), layout
+        self._positions = self._positions or [None] * lines
+        reports = self._fill(self._grid, order, meanwhile)
+        rollout = _harvest(self._grid, reports, self._positions)
+        self._grid.clear()
+        self._positions = list(rollout.positions)
+        return rollout
+
+    def _shares(self, workers: int) -> list[range]:
+        edges = [self.world.envs * share // workers for share in range(workers + 1)]
+        return list(itertools.starmap(range, itertools.pairwise(edges)))
+
+    def _adopt(self, openings: list[Opening]) -> None:
+        """What the workers found when they made their copies."""
+        (self.spaces, self.team_size), *others = openings
+        for spaces, team_size in others:
+            if mismatch := self.spaces.mismatch(spaces):
+                raise unequal_copies(self.world, mismatch)
+            if team_size != self.team_size:
+                raise unequal_copies(self.world, f"agents are {team_size}, not {self.team_size}")
+
     def steps_in_flight(self) -> int:
         grid = self._grid
         return 0 if grid is None else int(grid.filled[:, 0].sum())
 
-    @abstractmethod
     def _allocate(self, layout: GridLayout) -> Grid:
-        """A grid of zeros."""
+        return layout.zeros()
 
     @abstractmethod
     def _fill(self, grid: Grid, order: Order, meanwhile: Meanwhile) -> list[Report]: ...
@@ -69,26 +124,24 @@ class LocalSampler(GridSampler):
 
     def __init__(self, world: World) -> None:
         super().__init__(world)
-        self._group = EnvGroup(world, range(world.envs))
-        self.spaces = self._group.spaces
+        self._group = open_group(world, range(world.envs))
+        self._adopt([(self._group.copies.spaces, self._group.copies.team_size)])
 
     def play(self, match: Match) -> list[Episode]:
-        return self._group.play(match)
+        return self._group.copies.play(match)
 
     def close(self) -> None:
-        self._group.close()
-
-    def _allocate(self, layout: GridLayout) -> Grid:
-        return layout.over(np.zeros(layout.size, np.uint8))
+        self._group.copies.close()
 
     def _fill(self, grid: Grid, order: Order, meanwhile: Meanwhile) -> list[Report]:
         return [self._group.fill(grid, order)]
 
     def _restore(self, positions: list[Position | None], codec: ActionCodec) -> list[str | None]:
+        assert isinstance(self._group, EnvGroup)
         return self._group.restore(positions, codec)
 
 
-def _harvest(grid: Grid, reports: list[Report], before: tuple[Position | None, ...]) -> Rollout:
+def _harvest(grid: Grid, reports: list[Report], before: list[Position | None]) -> Rollout:
     """Copy a full grid out as a batch, and carry each environment's episode across its edges."""
     columns = grid.rewards.shape[1]
     streams, last_columns = np.nonzero(grid.endings)
@@ -114,7 +167,7 @@ def _harvest(grid: Grid, reports: list[Report], before: tuple[Position | None, .
         else:
             positions.append(_position(bookmarks[line], None, grid.actions[line, :0], 0, 0.0))
 
-    kept = endings != FAILED
+    kept = endings > RUNNING
     whole = kept & (endings != Ending.CUT)
     times = np.arange(grid.rewards.size) - np.repeat(last_rows + 1 - episode_lengths, lengths)
     kept_steps = np.repeat(kept, lengths).reshape(grid.rewards.shape)
@@ -139,13 +192,16 @@ def _harvest(grid: Grid, reports: list[Report], before: tuple[Position | None, .
         infos.setdefault(key, []).append(value)
     failures = [failure for report in reports for failure in report.failures]
     level = highest(report.level for report in reports)
-    return Rollout(
-        batch, grid.rewards.size, episode_lengths[whole], infos, failures, tuple(positions), level
-    )
+    steps = grid.rewards.size - int(np.count_nonzero(endings == ABSENT))
+    return Rollout(batch, steps, episode_lengths[whole], infos, failures, tuple(positions), level)
 
 
 def _position(
-    bookmark: Bookmark, before: Position | None, actions: np.ndarray, length: int, reward: float
+    bookmark: Bookmark | None,
+    before: Position | None,
+    actions: np.ndarray,
+    length: int,
+    reward: float,
 ) -> Position:
     """`actions` are this batch's share of an episode of `length` steps so far."""
     earlier = before.actions if before is not None and length > len(actions) else actions[:0]

@@ -1,7 +1,6 @@
-"""The environments of one process, and the loop that steps them."""
+"""The loop that steps the environments of one process."""
 
 import time
-from dataclasses import dataclass, field
 from math import isfinite
 from typing import Any
 
@@ -10,11 +9,11 @@ import numpy as np
 
 from surestep.envs import contract
 from surestep.envs.contract import LARGEST_REWARD, LIFE_LOST
-from surestep.errors import USER_ERRORS, EnvError, InputError, summary
+from surestep.errors import USER_ERRORS, summary
 from surestep.rollout.actor import Present
 from surestep.rollout.batch import Ending
+from surestep.rollout.copies import Copies, Report
 from surestep.rollout.grid import FAILED, RUNNING, Grid
-from surestep.rollout.player import Episode, Match, play
 from surestep.rollout.position import (
     MAX_REPLAY_SECONDS,
     Bookmark,
@@ -23,33 +22,17 @@ from surestep.rollout.position import (
     Snapshot,
     StateAccess,
 )
-from surestep.rollout.pulse import Heartbeat, Pulse
+from surestep.rollout.pulse import Listener
 from surestep.rollout.sampler import Order, World
-from surestep.seeds import Purpose, draw_reset_seed, random_stream
+from surestep.rollout.team_group import TeamGroup
+from surestep.seeds import draw_reset_seed
 from surestep.spaces.actions import ActionCodec
 from surestep.spaces.tree import BadValue
-
-MAX_FAILURES_IN_A_ROW = 5
-
-
-class IsVector(InputError):
-    """The recipe makes a vector environment, which needs a sampler of its own."""
-
-
-@dataclass
-class Report:
-    """What a group has to tell besides its grid."""
-
-    bookmarks: list[Bookmark] = field(default_factory=list)
-    infos: list[tuple[int, str, float]] = field(default_factory=list)
-    failures: list[str] = field(default_factory=list)
-    level: int | None = None
 
 
 class _Copy:
     def __init__(self, env: gym.Env, index: int, line: int, row: np.ndarray) -> None:
         self.index, self.line, self.row = index, line, row
-        self.failures_in_a_row = 0
         self.adopt(env)
 
     def adopt(self, env: gym.Env) -> None:
@@ -61,20 +44,9 @@ class _Copy:
 
 
 class EnvGroup:
-    def __init__(self, world: World, indices: range, pulse: Pulse | None = None) -> None:
-        self.world, self.indices, self._pulse = world, indices, pulse
-        self._open: list[gym.Env] = []
-        self._evaluation_env: gym.Env | None = None
-        try:
-            envs = [self._make() for _ in indices]
-            first = envs[0] if envs else self._env_for_evaluation()
-            self.spaces = contract.spaces_of(first, world.recipe.label)
-            for env in envs[1:]:
-                if mismatch := self.spaces.mismatch(contract.spaces_of(env, world.recipe.label)):
-                    raise unequal_copies(world, mismatch)
-        except BaseException:
-            self.close()
-            raise
+    def __init__(self, copies: Copies) -> None:
+        self.copies, self.world, self.spaces = copies, copies.world, copies.spaces
+        envs, indices = copies.first_made, copies.indices
         rows = np.zeros((len(envs), self.spaces.observations.size), np.float32)
         self._present = Present(rows, first=indices.start)
         self._copies = list(map(_Copy, envs, indices, range(len(envs)), rows))
@@ -87,7 +59,7 @@ class EnvGroup:
         has_choices = self.spaces.actions.options
         self._make_room_for_states(remembers)
         copies, write = list(enumerate(self._copies)), self.spaces.observations.write
-        noise = self._noise(order, columns := grid.rewards.shape[1])
+        noise = self.copies.noise(order, columns := grid.rewards.shape[1])
         # Setting one item is several times faster through a memoryview than through NumPy.
         rewards: Any = grid.rewards.data
         filled: Any = grid.filled.data
@@ -121,13 +93,10 @@ class EnvGroup:
             if not isfinite(np.vdot(numbers, numbers)):  # one cheap look at all the rows
                 self._recover_from_bad_rows(grid, order, column, report)
 
-        running = grid.endings[:, -1] == RUNNING
-        grid.last_observations[running, -1] = current[running]
-        grid.last_states[running, -1] = present.states[running]
-        grid.endings[running, -1] = Ending.CUT
+        grid.cut(present)
         for line, copy in copies:
             if FAILED not in grid.endings[line]:
-                copy.failures_in_a_row = 0
+                self.copies.failures_in_a_row[copy.index] = 0
             report.bookmarks.append(self._bookmark(copy))
         with contract.blamed(self.world.recipe.label, f"when asked for its {contract.LEVEL}"):
             report.level = contract.highest(contract.level_of(copy.env) for copy in self._copies)
@@ -138,7 +107,7 @@ class EnvGroup:
         deadline = time.monotonic() + MAX_REPLAY_SECONDS
         reasons: list[str | None] = [None] * len(positions)
         for line, (copy, position) in enumerate(zip(self._copies, positions, strict=True)):
-            if position is None:
+            if position is None or position.bookmark is None:
                 continue
             try:
                 copy.state.restore(position, self.spaces.observations, codec, deadline)
@@ -149,50 +118,6 @@ class EnvGroup:
             else:
                 self._go_to(position.bookmark, copy)
         return reasons
-
-    def play(self, match: Match) -> list[Episode]:
-        """Play on a copy apart from those that train."""
-        env = self._env_for_evaluation()
-        try:
-            return play(env, match, self.world.recipe.label)
-        except EnvError:
-            self._release(env)
-            self._evaluation_env = None
-            raise
-
-    def close(self) -> None:
-        for env in list(self._open):
-            self._release(env)
-
-    def _make(self) -> gym.Env:
-        env = self.world.recipe.make()
-        if contract.is_vector(env):
-            self.world.recipe.release(env)
-            raise IsVector(f"{self.world.recipe.label} makes a vector environment.")
-        if any(env.unwrapped is other.unwrapped for other in self._open):
-            raise InputError(
-                f"{self.world.recipe.label} returns the same environment every time. "
-                "It must make a new one, so that the copies are independent."
-            )
-        self._open.append(env if self._pulse is None else Heartbeat(env, self._pulse))
-        return self._open[-1]
-
-    def _release(self, env: gym.Env) -> None:
-        if env in self._open:
-            self._open.remove(env)
-            self.world.recipe.release(env)
-
-    def _env_for_evaluation(self) -> gym.Env:
-        if self._evaluation_env is None:
-            self._evaluation_env = self._make()
-        return self._evaluation_env
-
-    def _noise(self, order: Order, columns: int) -> np.ndarray:
-        streams = (
-            random_stream(self.world.seed, Purpose.ACTIONS, index, order.steps_before)
-            for index in self.indices
-        )
-        return np.stack([order.actor.codec.family.noise(each, columns) for each in streams], 1)
 
     def _reset(self, copy: _Copy, seed: int | None) -> None:
         observation, info = contract.reset(copy.env, seed)
@@ -217,25 +142,22 @@ class EnvGroup:
         self.spaces.observations.check_finite(copy.row)
         for key, value in contract.info_numbers(info, self.world.info_keys):
             report.infos.append((copy.index, key, value))
-        grid.last_observations[copy.line, column] = copy.row
-        grid.last_states[copy.line, column] = self._present.states[copy.line]
-        grid.endings[copy.line, column] = Ending.TERMINATED if terminated else Ending.TRUNCATED
-        copy.failures_in_a_row = 0
+        ending = Ending.TERMINATED if terminated else Ending.TRUNCATED
+        grid.end(copy.line, column, ending, self._present)
+        self.copies.failures_in_a_row[copy.index] = 0
         copy.before_reset = copy.state.before_reset()
         self._reset(copy, None)
 
     def _start(self, copy: _Copy, order: Order, column: int, report: Report) -> None:
         """Give a new copy its first episode, on further new copies if that fails."""
-        stream = random_stream(
-            self.world.seed, Purpose.ENVIRONMENT, copy.index, order.steps_before, column
-        )
+        stream = self.copies.starts(copy.index, order, column)
         while copy.seed is None:
             copy.seed = draw_reset_seed(stream)
             try:
                 self._reset(copy, copy.seed)
             except USER_ERRORS as error:
-                when = f"in its reset before step {self._step_number(copy, order, column):,}"
-                self._replace(error, when, copy, order, report)
+                step = self.copies.step_number(copy.index, order, column)
+                self._replace(error, f"in its reset before step {step:,}", copy, order, report)
 
     def _recover(
         self,
@@ -249,7 +171,7 @@ class EnvGroup:
         line, when = copy.line, "in its reset after"
         if grid.endings[line, column] == RUNNING:
             grid.endings[line, column], when = FAILED, "at"
-        when += f" step {self._step_number(copy, order, column):,}"
+        when += f" step {self.copies.step_number(copy.index, order, column):,}"
         self._replace(error, when, copy, order, report)
         self._start(copy, order, column + 1, report)
 
@@ -263,23 +185,8 @@ class EnvGroup:
     def _replace(
         self, error: BaseException, when: str, copy: _Copy, order: Order, report: Report
     ) -> None:
-        """Swap a failed copy for a new one, or raise if that is not allowed any more."""
-        who = f"Environment {copy.index} of {self.world.recipe.label}"
-        failure = contract.failure(error, who, when)
-        while True:
-            copy.failures_in_a_row += 1
-            spent = len(report.failures) >= order.restarts_left
-            if spent or copy.failures_in_a_row > MAX_FAILURES_IN_A_ROW:
-                raise failure from failure.__cause__
-            report.failures.append(str(failure))
-            self._release(copy.env)
-            try:
-                return copy.adopt(self._make())
-            except EnvError as next_failure:
-                failure = next_failure
-
-    def _step_number(self, copy: _Copy, order: Order, column: int) -> int:
-        return order.steps_before + column * self.world.envs + copy.index + 1
+        failure = self.copies.blame(error, copy.index, when)
+        copy.adopt(self.copies.successor(copy.env, copy.index, failure, order, report))
 
     def _bookmark(self, copy: _Copy) -> Bookmark:
         assert copy.seed is not None
@@ -289,8 +196,7 @@ class EnvGroup:
         try:
             return Bookmark(copy.seed, copy.before_reset, copy.state.now(), *seen)
         except USER_ERRORS as error:
-            who = f"Environment {copy.index} of {self.world.recipe.label}"
-            raise contract.failure(error, who, "while its get_state() was saved") from error
+            raise self.copies.blame(error, copy.index, "while its get_state() was saved") from error
 
     def _go_to(self, bookmark: Bookmark, copy: _Copy) -> None:
         copy.seed, copy.before_reset = bookmark.seed, bookmark.before_reset
@@ -301,5 +207,9 @@ class EnvGroup:
         self._present.block(copy.line, bookmark.blocked)
 
 
-def unequal_copies(world: World, mismatch: str) -> InputError:
-    return InputError(f"The copies of {world.recipe.label} differ: one's {mismatch}.")
+def open_group(world: World, indices: range, pulse: Listener | None = None) -> "Group":
+    copies = Copies(world, indices, pulse)
+    return TeamGroup(copies) if copies.team_size else EnvGroup(copies)
+
+
+Group = EnvGroup | TeamGroup

@@ -1,15 +1,17 @@
 """Playing whole episodes, for evaluation."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Iterable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
 from surestep.envs import contract
+from surestep.envs.teams import Outcome, team_size
 from surestep.rollout.actor import Actor, Present
 from surestep.seeds import Purpose, draw_reset_seed, random_stream
+from surestep.spaces import Spaces
 
 # Where an episode stops if its environment declares no time limit.
 EPISODE_CAP = 10_000
@@ -25,6 +27,10 @@ class Match:
     stochastic: bool = False
     level: int | None = None  # of a curriculum
 
+    def shares(self, count: int) -> list["Match"]:
+        """Fixed ones: first come, first served would favour short episodes."""
+        return [replace(self, episodes=self.episodes[slot::count]) for slot in range(count)]
+
 
 @dataclass(frozen=True)
 class Episode:
@@ -35,36 +41,65 @@ class Episode:
     level: int | None
 
 
+def in_order(shares: Iterable[list[Episode]]) -> list[Episode]:
+    return sorted((each for share in shares for each in share), key=lambda each: each.number)
+
+
+def see(present: Present, line: int, outcome: Outcome, has_acted: bool, spaces: Spaces) -> bool:
+    """Take in what a team's member sees. Returns whether it is to act."""
+    goes_on = not (outcome.terminated or outcome.truncated)
+    present.observations[line] = spaces.observations.encode(outcome.observation)
+    if not has_acted:
+        present.states[line] = 0
+    if spaces.actions.options:
+        present.set_mask(line, outcome.mask if goes_on else None, spaces.actions)
+    return goes_on
+
+
 def play(
     env: gym.Env, match: Match, label: str, show: Callable[[int], None] = lambda _: None
 ) -> list[Episode]:
-    """`show` is told the episode's steps so far, after its reset and after each step."""
-    spaces, actor, episodes = contract.spaces_of(env, label), match.actor, []
-    cap = None if contract.has_time_limit(env) else EPISODE_CAP
-    mask_method = contract.mask_method(env)
+    """`show` is told the episode's steps so far, after its reset and after each step.
 
-    def see(present: Present, observation: Any, info: Any, ended: bool) -> None:
-        present.observations[0] = spaces.observations.encode(observation)
-        if spaces.actions.options and not ended:
-            present.set_mask(0, contract.mask_of(info, mask_method), spaces.actions)
+    A team's return is the mean of its agents', as in training.
+    """
+    spaces, episodes = contract.spaces_of(env, label), []
+    cap = None if contract.has_time_limit(env) else EPISODE_CAP
+    size, mask_method = team_size(env), contract.mask_method(env)
+
+    def outcomes_of(observation: Any, info: Any, reward: Any = 0.0, *ends: Any) -> Any:
+        """A lone agent is a team of one."""
+        if size:
+            return observation
+        has_mask = spaces.actions.options and not any(ends)
+        mask = contract.mask_of(info, mask_method) if has_mask else None
+        return {0: Outcome(observation, mask, info, contract.as_reward(reward), *ends)}
+
+    def take_in(outcomes: dict[int, Outcome], present: Present, acted: Container[int]) -> list[int]:
+        return [key for key in outcomes if see(present, key, outcomes[key], key in acted, spaces)]
 
     for number in match.episodes:
-        stream = random_stream(match.seed, Purpose.EVALUATION, number)
-        present = Present(np.zeros((1, spaces.observations.size), np.float32), actor.state_size)
-        total, length, ended = 0.0, 0, False
+        actor, stream = match.actor, random_stream(match.seed, Purpose.EVALUATION, number)
+        rows = np.zeros((size or 1, spaces.observations.size), np.float32)
+        present, length = Present(rows, actor.state_size), 0
         with contract.blamed(label, f"in its reset for evaluation episode {number}"):
             contract.set_level(env, match.level)
-            see(present, *contract.reset(env, draw_reset_seed(stream)), ended)
+            active = take_in(
+                outcomes_of(*contract.reset(env, draw_reset_seed(stream))), present, ()
+            )
             level = contract.level_of(env)
+        total, lives = 0.0, len(active)
         show(length)
-        while not (ended or length == cap):
-            actions, _, _ = actor.act(present, actor.noise(stream if match.stochastic else None))
-            length += 1
+        while active and length != cap:
+            noise = actor.noise(stream if match.stochastic else None, len(rows))
+            actions, length = actor.act(present, noise)[0], length + 1
             with contract.blamed(label, f"at step {length:,} of evaluation episode {number}"):
-                observation, reward, terminated, truncated, info = env.step(actions[0])
-                ended = bool(terminated or truncated)
-                see(present, observation, info, ended)
-                total += contract.as_reward(reward)
+                action = {member: actions[member] for member in active} if size else actions[0]
+                observation, reward, terminated, truncated, info = env.step(action)
+                outcomes = outcomes_of(observation, info, reward, terminated, truncated)
+                lives += len(outcomes) - len(active)
+                total += sum(outcome.reward for outcome in outcomes.values())
+                active = take_in(outcomes, present, set(active))
             show(length)
-        episodes.append(Episode(number, total, length, not ended, level))
+        episodes.append(Episode(number, total / lives, length, bool(active), level))
     return episodes

@@ -57,7 +57,7 @@ class Bookmark:
 
 @dataclass(frozen=True)
 class Position:
-    bookmark: Bookmark
+    bookmark: Bookmark | None  # None for an agent of a team, which cannot be restored
     # The episode so far. Its actions are None once there are too many to keep.
     actions: np.ndarray | None
     length: int
@@ -94,6 +94,7 @@ class StateAccess:
         deadline: float,
     ) -> None:
         bookmark = position.bookmark
+        assert bookmark is not None
         observation, _ = contract.reset(self._env, bookmark.seed)
         if bookmark.now is not None:
             self._apply(bookmark.now)

@@ -9,17 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from surestep.errors import EnvError, summary
+from surestep.errors import EnvError
 from surestep.rollout import worker as worker_module
 from surestep.rollout.actor import Actor
+from surestep.rollout.copies import MAX_FAILURES_IN_A_ROW, Report
 from surestep.rollout.grid import FAILED, Grid, GridLayout
 from surestep.rollout.grid_sampler import GridSampler
-from surestep.rollout.group import MAX_FAILURES_IN_A_ROW, Report, unequal_copies
-from surestep.rollout.player import Episode, Match
+from surestep.rollout.player import Episode, Match, in_order
 from surestep.rollout.position import Position
 from surestep.rollout.sampler import Meanwhile, Order, Result, World
 from surestep.rollout.shared_memory import Region, SharedBlock
-from surestep.rollout.worker import Question, Unsendable, ask_the_parent
+from surestep.rollout.worker import Question, Unsendable, ask_the_parent, sendable
 from surestep.rollout.worker_handle import WorkerHandle, WorkerLost
 from surestep.spaces.actions import ActionCodec
 from surestep.user_code import pickled
@@ -34,23 +34,17 @@ class ProcessSampler(GridSampler):
         super().__init__(world)
         if worker_module.is_worker:
             raise Unsendable("its module starts a run as it is imported")
-        try:
-            self._pickled_world = pickled(world)
-        except Exception as error:
-            raise Unsendable(summary(error)) from None
+        self._pickled_world = sendable(world)
         self._step_timeout = step_timeout
         self._block = SharedBlock()
         self._region: Region
         self._actor: Actor  # of the batch or match under way
         self._can_send_actors: bool | None = None
         self._workers: list[WorkerHandle] = []
-        edges = [world.envs * share // workers for share in range(workers + 1)]
         try:
-            for first, stop in itertools.pairwise(edges):
-                self._workers.append(self._launch(range(first, stop)))
-            self.spaces, *others = self._gather("while starting")
-            for mismatch in filter(None, map(self.spaces.mismatch, others)):
-                raise unequal_copies(world, mismatch)
+            for indices in self._shares(workers):
+                self._workers.append(self._launch(indices))
+            self._adopt(self._gather("while starting"))
         except BaseException:
             self.close()
             raise
@@ -70,11 +64,9 @@ class ProcessSampler(GridSampler):
 
     def play(self, match: Match) -> list[Episode]:
         match = replace(match, actor=self._for_workers(match.actor))
-        for slot, worker in enumerate(self._workers):
-            # A fixed share each: first come, first served would favour short episodes.
-            worker.call("play", replace(match, episodes=match.episodes[slot :: len(self._workers)]))
-        shares = self._gather("during evaluation")
-        return sorted(itertools.chain(*shares), key=lambda episode: episode.number)
+        for worker, share in zip(self._workers, match.shares(len(self._workers)), strict=True):
+            worker.call("play", share)
+        return in_order(self._gather("during evaluation"))
 
     def close(self) -> None:
         for worker in self._workers:
@@ -105,10 +97,10 @@ class ProcessSampler(GridSampler):
             if isinstance(reply, Report):
                 reports[worker.indices] = reply
                 continue
-            lines = grid.lines(worker.indices)
+            lines = grid.lines(worker.indices, self.width)
             column = min(int(lines.filled[:, 0].min()), grid.rewards.shape[1] - 1)
-            index = worker.indices[int(lines.filled[:, 0].argmin())]
-            step = order.steps_before + column * self.world.envs + index + 1
+            index = worker.indices[int(lines.filled[:, 0].argmin()) // self.width]
+            step = order.steps_before + (column * self.world.envs + index) * self.width + 1
             loss = f"The worker of environment {index} of {self.world.recipe.label} {reply}"
             losses.append(f"{loss} at step {step:,}.")
             stalls[worker.indices].append(column)

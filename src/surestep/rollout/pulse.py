@@ -1,12 +1,29 @@
 """How a worker shows that its simulators are still moving, for `step_timeout`."""
 
+import signal
 import time
-from typing import Any
+from typing import Any, Protocol
 
 import gymnasium as gym
 
 # Starting Python and making environments is slower than any step.
 MIN_START_SECONDS = 60.0
+
+
+class Listener(Protocol):
+    def beat(self, inside: bool) -> None:
+        """Told before and after each step or reset."""
+
+
+class Alarm:
+    """For a process that no parent watches. The kernel ends it, whatever its code is doing."""
+
+    def __init__(self, timeout: float) -> None:
+        self._timeout = min(timeout, 1e8)
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+
+    def beat(self, inside: bool) -> None:
+        signal.setitimer(signal.ITIMER_REAL, self._timeout if inside else 0)
 
 
 class Pulse:
@@ -34,7 +51,7 @@ class Pulse:
 
 
 class Heartbeat(gym.Wrapper):
-    def __init__(self, env: gym.Env, pulse: Pulse) -> None:
+    def __init__(self, env: gym.Env, pulse: Listener) -> None:
         super().__init__(env)
         self._pulse = pulse
 

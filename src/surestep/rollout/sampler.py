@@ -2,12 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self, TypeVar
 
 import numpy as np
 
 from surestep.envs.recipe import EnvRecipe
+from surestep.errors import log
 from surestep.rollout.actor import Actor
 from surestep.rollout.batch import Batch
 from surestep.rollout.player import Episode, Match
@@ -48,6 +49,18 @@ class Rollout:
     failures: list[str] = field(default_factory=list)
     positions: tuple[Position | None, ...] = ()
     level: int | None = None  # the highest of the copies' curricula
+
+    def then(self, later: "Rollout") -> "Rollout":
+        arrays = zip(vars(self.batch).values(), vars(later.batch).values(), strict=True)
+        keys = {**self.infos, **later.infos}
+        return replace(
+            later,
+            batch=Batch(*map(np.concatenate, arrays)),
+            steps=self.steps + later.steps,
+            episode_lengths=np.concatenate([self.episode_lengths, later.episode_lengths]),
+            infos={key: self.infos.get(key, []) + later.infos.get(key, []) for key in keys},
+            failures=self.failures + later.failures,
+        )
 
     @property
     def episode_returns(self) -> np.ndarray:
@@ -91,3 +104,10 @@ class Sampler(ABC):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def warn_of_fresh_episodes(what: str) -> None:
+    log.warning(
+        f"{what} cannot be restored. Its episodes count as truncated and fresh ones start, so "
+        "this run differs from an uninterrupted one."
+    )

@@ -15,7 +15,14 @@ from surestep.rollout.actor import Actor, Present
 from surestep.rollout.journal import Journal, Move
 from surestep.rollout.player import EPISODE_CAP, Episode, Match
 from surestep.rollout.position import Position
-from surestep.rollout.sampler import Meanwhile, Order, Rollout, Sampler, World
+from surestep.rollout.sampler import (
+    Meanwhile,
+    Order,
+    Rollout,
+    Sampler,
+    World,
+    warn_of_fresh_episodes,
+)
 from surestep.seeds import Purpose, draw_reset_seed, random_stream
 
 
@@ -124,10 +131,7 @@ class VectorSampler(Sampler):
         return replace(journal.drain(), infos=infos, positions=positions, level=copies.driver.level)
 
     def restore(self, positions: Sequence[Position | None], actor: Actor) -> None:
-        log.warning(
-            "A vector environment cannot be restored. Its episodes count as truncated and fresh "
-            "ones start, so this run differs from an uninterrupted one."
-        )
+        warn_of_fresh_episodes("A vector environment")
 
     def steps_in_flight(self) -> int:
         return self._journal.steps

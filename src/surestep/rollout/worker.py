@@ -16,15 +16,17 @@ import numpy as np
 
 from surestep.errors import InputError, SurestepError, summary
 from surestep.machine import keep_freed_memory
+from surestep.rollout.copies import Report
 from surestep.rollout.grid import Grid, GridLayout
-from surestep.rollout.group import EnvGroup, Report
+from surestep.rollout.grid_sampler import Opening
+from surestep.rollout.group import EnvGroup, Group, open_group
 from surestep.rollout.player import Episode, Match
 from surestep.rollout.position import Position
-from surestep.rollout.pulse import Pulse
-from surestep.rollout.sampler import Order, World
+from surestep.rollout.pulse import Listener, Pulse
+from surestep.rollout.sampler import Order
 from surestep.rollout.shared_memory import Region
-from surestep.spaces import Spaces
 from surestep.spaces.actions import ActionCodec
+from surestep.user_code import pickled
 
 is_worker = False
 _channel: Any = None
@@ -45,6 +47,20 @@ class Unsendable(InputError):
     """The environment cannot be made in another process."""
 
 
+def sendable(value: Any) -> bytes:
+    try:
+        return pickled(value)
+    except Exception as error:
+        raise Unsendable(summary(error)) from None
+
+
+def received(content: bytes) -> Any:
+    try:
+        return pickle.loads(content)
+    except Exception as error:
+        raise Unsendable(summary(error)) from None
+
+
 class _Dismissed(BaseException):
     """The parent ends a worker that is busy."""
 
@@ -57,32 +73,37 @@ class Host:
     """The calls that a worker answers."""
 
     def __init__(self) -> None:
-        self.group: EnvGroup
+        self.group: Group
         self._mapped: tuple[Region, GridLayout] | None = None
         self._grid: Grid
 
-    def open(self, pickled_world: bytes, indices: range, pulse: Region | None) -> Spaces:
-        try:
-            world: World = pickle.loads(pickled_world)
-        except Exception as error:
-            raise Unsendable(summary(error)) from None
-        self.group = EnvGroup(world, indices, Pulse(pulse.map()) if pulse else None)
-        return self.group.spaces
+    def open(self, pickled_world: bytes, indices: range, pulse: Region | None) -> Opening:
+        return self.open_with(pickled_world, indices, Pulse(pulse.map()) if pulse else None)
+
+    def open_with(self, pickled_world: bytes, indices: range, pulse: Listener | None) -> Opening:
+        self.group = open_group(received(pickled_world), indices, pulse)
+        return self.group.copies.spaces, self.group.copies.team_size
 
     def fill(self, region: Region, layout: GridLayout, order: Order) -> Report:
         if self._mapped != (region, layout):
             self._mapped = region, layout
-            self._grid = layout.over(region.map()).lines(self.group.indices)
+            copies = self.group.copies
+            self._grid = layout.over(region.map()).lines(copies.indices, copies.team_size or 1)
         return self.group.fill(self._grid, order)
 
     def restore(self, positions: list[Position | None], codec: ActionCodec) -> list[str | None]:
+        assert isinstance(self.group, EnvGroup)
         return self.group.restore(positions, codec)
 
     def play(self, match: Match) -> list[Episode]:
-        return self.group.play(match)
+        return self.group.copies.play(match)
 
     def run(self, job: Callable[[], Any]) -> Any:
         return job()
+
+    def close(self) -> None:
+        if hasattr(self, "group"):
+            self.group.copies.close()
 
 
 def main(handle: int) -> None:
@@ -108,14 +129,21 @@ def main(handle: int) -> None:
         pass  # the parent has hung up
     finally:
         channel.close()  # tells the parent that this worker is closing, and not stuck
-        if hasattr(host, "group"):
-            host.group.close()
+        host.close()
 
 
 def _answer(host: Host, request: bytes) -> tuple[Any, Exception | None]:
-    try:
+    def call() -> Any:
         method, arguments = pickle.loads(request)
-        return getattr(host, method)(*arguments), None
+        return getattr(host, method)(*arguments)
+
+    return attempt(call)
+
+
+def attempt(call: Callable[[], Any]) -> tuple[Any, Exception | None]:
+    """Its result, or an error that can be sent."""
+    try:
+        return call(), None
     except SurestepError as error:
         return None, error
     except Exception:

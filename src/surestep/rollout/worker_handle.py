@@ -9,7 +9,7 @@ from contextlib import suppress
 from multiprocessing import Pipe
 from typing import Any
 
-from surestep.machine import one_thread_environment
+from surestep.machine import cause_of_exit, one_thread_environment
 from surestep.rollout.pulse import Pulse
 from surestep.rollout.shared_memory import Region, SharedBlock
 from surestep.user_code import pickled
@@ -114,11 +114,7 @@ class WorkerHandle:
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(SECONDS_TO_REACT)
         self.kill()
-        status = self._process.returncode
-        if status >= 0:
-            return f"exited with status {status}"
-        names = {int(number): number.name for number in signal.Signals}
-        return f"was killed by {names.get(-status, f'signal {-status}')}"
+        return cause_of_exit(self._process.returncode)
 
 
 def _launch(channel: int, shared: list[int]) -> "subprocess.Popen[bytes]":

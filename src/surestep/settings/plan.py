@@ -14,6 +14,7 @@ from surestep.settings.files import read_settings_file
 from surestep.settings.idle import warn_of_idle_settings
 from surestep.settings.presets import preset_key, preset_named
 from surestep.settings.run import EnvSettings, Experiment, Operation
+from surestep.settings.serving import Serving, for_serving, without_the_unused
 from surestep.settings.values import letters
 from surestep.user_code import anchored
 
@@ -29,16 +30,23 @@ class Plan:
     operation: Operation
     algorithm: Algorithm
     algo: Any  # what names it: a built-in name, file.py:Class, or the user's class itself
+    serving: Serving | None = None  # if simulators call us
 
     @classmethod
     def from_values(cls, values: dict[str, Any]) -> "Plan":
         algo = values.get("algo", "trpo")
         algorithm = algorithm_class(algo)
+        serving = pick(Serving, values) if values.get("serve") else None
         run_names = ["algo", *setting_names(*RUN_GROUPS)]
+        if serving:
+            run_names += ["serve", *Serving.model_fields]
+            values = {"on_env_error": "restart", **values}
         for name in algorithm.model_fields.keys() & run_names:
             raise InputError(f"{algorithm.__name__}'s setting {name} has the name of a run's.")
         known = [*run_names, *algorithm.model_fields]
         for name in values.keys() - known:
+            if name in Serving.model_fields:
+                raise InputError(f"{name} is a setting of `surestep serve`.")
             if owners := [key for key, other in ALGORITHMS.items() if name in other.model_fields]:
                 listed = " and ".join(filter(None, (", ".join(owners[:-1]), owners[-1])))
                 owned = f"{name} is a setting of {listed}"
@@ -50,11 +58,14 @@ class Plan:
             pick(Operation, values),
             pick(algorithm, values),
             algorithm.name if is_built_in(algorithm) else anchored(algo),
+            serving,
         )
 
     def values(self) -> dict[str, Any]:
         """Every setting under its own name, as `from_values` takes them."""
         run = {**dict(self.env), **dict(self.experiment), **dict(self.operation)}
+        if self.serving:
+            run = {"serve": True, **dict(self.serving), **for_serving(run)}
         return {**run, "algo": self.algo, **dict(self.algorithm)}
 
 
@@ -81,6 +92,7 @@ def merge(*layers: dict[str, Any]) -> dict[str, Any]:
 def gather(given: dict[str, Any]) -> dict[str, Any]:
     """Put the named `config` file, then the named `preset`, beneath the given values."""
     given = merge(given)
+    is_served = given.get("serve")
     algorithm = given.get("algo")
     if isinstance(algorithm, Algorithm):
         chosen = {name: getattr(algorithm, name) for name in algorithm.model_fields_set}
@@ -97,6 +109,10 @@ def gather(given: dict[str, Any]) -> dict[str, Any]:
     if "preset" in given:
         given = merge(_preset_for(given.pop("preset"), given.get("algo", "trpo")), given)
     warn_of_idle_settings(typed, given)
+    if is_served:
+        return without_the_unused(typed, given)
+    if given.get("serve"):
+        raise InputError("These are the settings of a served run. Pass them to `surestep serve`.")
     return given
 
 
@@ -127,7 +143,8 @@ def read_config(path: str | os.PathLike[str], algo: Any = None) -> dict[str, Any
             beneath = smarties.translated(theirs, algorithm if algo else None)
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
-    known = ["algo", "preset", "out", *setting_names(*RUN_GROUPS, *ALGORITHMS.values(), algorithm)]
+    names = setting_names(*RUN_GROUPS, Serving, *ALGORITHMS.values(), algorithm)
+    known = ["algo", "preset", "out", "serve", *names]
     tables = {"env_args", *algorithm.model_fields}
     proper_names = {**_SINGULARS, **{letters(name): name for name in [*ALIASES, *known]}}
     values: dict[str, Any] = {}
@@ -137,6 +154,8 @@ def read_config(path: str | os.PathLike[str], algo: Any = None) -> dict[str, Any
         name = proper_names.get(letters(key))
         if isinstance(value, dict) and name not in tables:
             raise InputError(f"{path} has a table {brief(key)}. Put its settings at the top level.")
+        if letters(key) == "token" and name is None:
+            raise InputError(f"{path} holds a token. Put it in SURESTEP_TOKEN, or use token_file.")
         if name is None:
             raise InputError(
                 f"{path}: {unknown_setting(key, [*(smarties.DEFAULTS if beneath else ()), *known])}"

@@ -11,9 +11,11 @@ from surestep.settings.values import (
     AnyCase,
     Count,
     Duration,
+    Number,
     OneOrMany,
     PositiveCount,
     Seed,
+    Text,
     within,
 )
 from surestep.user_code import anchored
@@ -115,6 +117,12 @@ class Operation(Settings):
         "Processes that step environments; 1 is the calling process. Default: fits the cores.",
         "W",
     )
+    ray: Text | None = setting(
+        None, "Put the workers on a Ray cluster: HOST:PORT, auto, local, or off.", "ADDRESS"
+    )
+    ray_cpus: Annotated[Number, within(0)] | None = setting(
+        None, "CPUs that Ray reserves for each worker. Default: 0.01, so that any fit.", "X"
+    )
     device: Device = setting(
         "cpu", "Where the learner runs: cpu, cuda, cuda:N, mps, or auto for a GPU if any.", "D"
     )
@@ -125,7 +133,7 @@ class Operation(Settings):
     max_time: Duration | None = setting(None, "Save and stop within this time, such as 23h.", "T")
     on_env_error: Annotated[Literal["stop", "restart"], AnyCase] = setting(
         "stop",
-        "When an environment fails: save and stop, or drop its episode and go on.",
+        "When an environment fails: save and stop, or drop its episode and go on (as serve does).",
         "stop|restart",
     )
     max_env_restarts: Annotated[Count, within(0)] = setting(
@@ -141,6 +149,10 @@ class Operation(Settings):
     log_interval: PositiveCount | None = setting(
         None, "Print, and render, only every N updates. It implies verbose.", "N"
     )
+
+    @property
+    def cluster(self) -> str | None:
+        return None if self.ray is None or self.ray.lower() == "off" else self.ray
 
 
 class EvalSettings(Settings):

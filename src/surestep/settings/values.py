@@ -1,5 +1,6 @@
 """Types of settings that accept what people type: 1M, 1e6, "0.99", 23h, 64x64."""
 
+import os
 import re
 from decimal import Decimal, InvalidOperation
 from typing import Annotated, Any
@@ -72,6 +73,13 @@ def _as_text(value: Any) -> str:
     return ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
 
 
+def _text(value: Any) -> str:
+    is_text = isinstance(value, str | int | os.PathLike) and not isinstance(value, bool)
+    if not (is_text and str(value).strip()) or "\0" in str(value):
+        raise ValueError("some text")
+    return str(value).strip()
+
+
 def _listed(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
@@ -106,5 +114,6 @@ Fraction = Annotated[Number, within(0, 1)]
 PositiveFraction = Annotated[Number, within(0, 1, exclusive="low")]
 Duration = Annotated[float, BeforeValidator(parse_duration), within(0, exclusive="low")]
 Widths = Annotated[tuple[int, ...], BeforeValidator(parse_widths)]
+Text = Annotated[str, BeforeValidator(_text)]
 OneOrMany = BeforeValidator(_listed)
 AnyCase = BeforeValidator(_choice)

@@ -18,6 +18,7 @@ from surestep.storage.atomic import replacing
 FORMAT = "surestep"
 FORMAT_VERSION = 1
 FACTS, ARRAYS = "agent.json", "arrays.safetensors"
+NESTED = "policies"
 MAX_FACTS_BYTES = 16 * 2**20
 # surestep does not compress, but a user may have zipped a file anew.
 MAX_GROWTH, ALWAYS_ALLOWED_BYTES = 20, 32 * 2**20
@@ -31,6 +32,7 @@ class Archive:
     # Arrays too large to copy. Each is a member of raw bytes, written and read in pieces.
     bulk: dict[str, np.ndarray] = field(default_factory=dict)
     path: Path | None = None  # where it was read from
+    prefix: str = ""  # of its bulk members there
 
     def add(self, prefix: str, arrays: dict[str, np.ndarray]) -> None:
         self.arrays.update({f"{prefix}/{name}": array for name, array in arrays.items()})
@@ -40,6 +42,17 @@ class Archive:
             name.removeprefix(f"{prefix}/"): array
             for name, array in self.arrays.items()
             if name.startswith(f"{prefix}/")
+        }
+
+    def nest(self, name: str, other: "Archive") -> None:
+        self.facts.setdefault(NESTED, {})[name] = other.facts
+        self.add(f"{NESTED}/{name}", other.arrays)
+        self.bulk.update({f"{NESTED}/{name}/{key}": array for key, array in other.bulk.items()})
+
+    def nested(self) -> dict[str, "Archive"]:
+        return {
+            name: Archive(facts, self.under(f"{NESTED}/{name}"), {}, self.path, f"{NESTED}/{name}/")
+            for name, facts in self.facts.get(NESTED, {}).items()
         }
 
     def write(self, path: Path) -> None:
@@ -60,9 +73,9 @@ class Archive:
         assert self.path is not None
         with zipfile.ZipFile(self.path) as file:
             for name, array in arrays.items():
-                if file.getinfo(f"bulk/{name}").file_size != array.nbytes:
+                if file.getinfo(f"bulk/{self.prefix}{name}").file_size != array.nbytes:
                     raise ValueError(f"{name} has the wrong size")
-                with _opened(file, f"bulk/{name}") as member:
+                with _opened(file, f"bulk/{self.prefix}{name}") as member:
                     for piece in _pieces(array):
                         piece[:] = member.read(len(piece))
 

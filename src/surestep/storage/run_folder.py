@@ -7,8 +7,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from surestep.errors import InputError, as_path
+from surestep.errors import InputError, as_path, brief
 from surestep.storage.atomic import PARTIAL_FILES
+
+SHARED = ""  # the name of a run's one policy, beside any that clients name
+POLICY_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}")
 
 
 class RunFolder:
@@ -22,6 +25,18 @@ class RunFolder:
         self.best = root / "best.zip"
         self.checkpoint = root / "checkpoint.zip"
         self.curve = root / "curve.png"
+        self.policies = root / "policies"
+        self.simulators = root / "simulators"
+        self.address = root / "address.txt"
+
+    def agent_of(self, policy: str) -> Path:
+        if policy and not POLICY_NAME.fullmatch(policy):
+            raise InputError(f"{self.path} names a policy {brief(policy)}, which is no file name.")
+        return self.policies / f"{policy}.zip" if policy else self.agent
+
+    def saved_policies(self) -> list[str]:
+        named = sorted(path.stem for path in self.policies.glob("*.zip"))
+        return [SHARED] * self.agent.exists() + list(filter(POLICY_NAME.fullmatch, named))
 
     @classmethod
     def unused(cls, label: str) -> "RunFolder":
@@ -70,7 +85,7 @@ class RunFolder:
             except filelock.Timeout:
                 raise InputError(f"Another process is already training in {self.path}.") from None
         try:
-            for leftover in self._root.glob(PARTIAL_FILES):
+            for leftover in (*self._root.glob(PARTIAL_FILES), *self.policies.glob(PARTIAL_FILES)):
                 leftover.unlink(missing_ok=True)
             yield
         finally:

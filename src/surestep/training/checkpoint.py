@@ -1,4 +1,4 @@
-"""checkpoint.zip: the agent, and everything else that a run needs to go on bit for bit."""
+"""checkpoint.zip: the agents, and everything else that a run needs to go on bit for bit."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,7 +10,9 @@ from surestep.agent import Agent
 from surestep.rollout.position import Bookmark, Position, Snapshot
 from surestep.rollout.tally import Tally
 from surestep.storage.archive import Archive, damaged_if_unusable
+from surestep.storage.run_folder import SHARED
 
+Agents = dict[str, Agent]  # by the name of their policy
 _SNAPSHOTS = ("before_reset", "now")
 
 
@@ -27,20 +29,24 @@ class RunState:
     best_return: float | None = None
     # The last update's row, if a stop came before its evaluation was done.
     unfinished_row: dict[str, Any] | None = None
-    tally: Tally = field(default_factory=Tally)
+    tallies: dict[str, Tally] = field(default_factory=dict)  # by policy
 
 
-def write_checkpoint(path: Path, agent: Agent, state: RunState) -> None:
-    archive = agent.to_archive(replay=True)
+def write_checkpoint(path: Path, agents: Agents, state: RunState) -> None:
+    named = {name: agent.to_archive(replay=True) for name, agent in agents.items()}
+    archive = named.pop(SHARED, Archive({}, {}))
+    for name, each in named.items():
+        archive.nest(name, each)
     positions = [
         position and _store_position(position, archive, f"run/{index}")
         for index, position in enumerate(state.positions)
     ]
-    archive.facts["run"] = {**vars(state), "positions": positions, "tally": vars(state.tally)}
+    tallies = {name: vars(tally) for name, tally in state.tallies.items()}
+    archive.facts["run"] = {**vars(state), "positions": positions, "tallies": tallies}
     archive.write(path)
 
 
-def read_checkpoint(path: Path, network: Any, algo: Any, device: str) -> tuple[Agent, RunState]:
+def read_checkpoint(path: Path, network: Any, algo: Any, device: str) -> tuple[Agents, RunState]:
     archive = Archive.read(path)
     with damaged_if_unusable(path):
         run = archive.facts["run"]
@@ -48,13 +54,20 @@ def read_checkpoint(path: Path, network: Any, algo: Any, device: str) -> tuple[A
             facts and _load_position(facts, archive.under(f"run/{index}"))
             for index, facts in enumerate(run["positions"])
         )
-        agent = Agent.from_archive(archive, network, algo, device)
-        tally = Tally(**run.get("tally", {}))
-        return agent, RunState(**{**run, "positions": positions, "tally": tally})
+        parts = archive.nested()
+        if "algo" in archive.facts or not parts:
+            parts = {SHARED: archive, **parts}
+        agents = {key: Agent.from_archive(parts[key], network, algo, device) for key in parts}
+        for agent in agents.values() if len(agents) == 1 else ():
+            agent.episodes = run["episodes"]  # format 1 lets an agent leave it out
+        stored = run.pop("tallies") if "tallies" in run else {SHARED: run.pop("tally", {})}
+        tallies = {name: Tally(**tally) for name, tally in stored.items()}
+        return agents, RunState(**{**run, "positions": positions, "tallies": tallies})
 
 
 def _store_position(position: Position, archive: Archive, prefix: str) -> dict[str, Any]:
     bookmark = position.bookmark
+    assert bookmark is not None
     facts: dict[str, Any] = {
         "seed": bookmark.seed,
         "length": position.length,

@@ -1,20 +1,21 @@
 """Collect, learn, log; until the steps are spent or something says stop."""
 
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from surestep.agent import Agent
+from surestep.algorithms.learner import Submit, run_when_awaited
 from surestep.errors import EnvError, log
-from surestep.evaluation import CAP_NOTICE, Evaluation
-from surestep.rollout.player import Match
-from surestep.rollout.sampler import Order, Sampler
+from surestep.rollout.sampler import Rollout
 from surestep.rollout.tally import Tally
 from surestep.settings.plan import Plan
 from surestep.storage.metrics import Row
-from surestep.training.checkpoint import RunState
+from surestep.storage.run_folder import SHARED
+from surestep.training.checkpoint import Agents, RunState
 from surestep.training.recorder import Recorder
 from surestep.training.stopping import Reason, Stop, Stopper
 
@@ -32,30 +33,38 @@ class Observer:
 
 
 @dataclass
-class Trainer:
+class Run:
+    """What a loop works on, and whom it tells."""
+
     plan: Plan
-    agent: Agent
-    sampler: Sampler
+    agents: Agents
     state: RunState
     stopper: Stopper
     recorder: Recorder | None = None
     callback: Callback | None = None
     observers: Sequence[Observer] = ()
 
-    def __post_init__(self) -> None:
-        self.restarts = 0
+
+class Loop(ABC):
+    """Subclasses say where the steps come from."""
+
+    def __init__(self, run: Run, total: int) -> None:
+        self._run, self.total = run, total
+        self.plan, self.state, self.stopper = run.plan, run.state, run.stopper
         self._started = time.monotonic() - self.state.seconds
         self._at_boundary = True
         self._notices: set[str] = set()
 
-    @property
-    def total(self) -> int:
-        steps = self.plan.experiment.steps
-        return steps - steps % self.sampler.world.envs
-
+    @abstractmethod
     def steps_so_far(self) -> int:
         """With those of the batch under way. Any thread may ask."""
-        return self.state.steps + self.sampler.steps_in_flight()
+
+    @abstractmethod
+    def _update(self) -> None:
+        """Collect a batch, and `_learn` from it."""
+
+    def _complete(self, row: Row) -> None:  # noqa: B027
+        """Add to a row what takes long to find out."""
 
     def run(self) -> Reason:
         """Train. However this ends, the last update's boundary is saved."""
@@ -69,7 +78,7 @@ class Trainer:
                     return Reason.CALLBACK
                 if self._checkpoint_is_due():
                     self._save()
-            if not self.agent.steps:
+            if not any(agent.steps for agent in self._run.agents.values()):
                 raise EnvError("Every episode failed, so nothing was learned.")
             return Reason.FINISHED
         except Stop as stop:
@@ -78,106 +87,65 @@ class Trainer:
             if self._at_boundary:
                 self._save()
 
-    def _update(self) -> None:
-        state, learner, envs = self.state, self.agent.learner, self.sampler.world.envs
-        steps = min(max(1, learner.steps_wanted() // envs) * envs, self.total - state.steps)
-        with self.stopper.interruptible():
-            rollout = self.sampler.collect(self._order(), steps, self._work_ahead)
-        for failure in rollout.failures:
-            self._go_on_after(EnvError(failure), "Its episode is dropped, and it starts anew.")
-
+    def _learn(
+        self, policy: str, rollout: Rollout, is_last: bool, submit: Submit = run_when_awaited
+    ) -> None:
+        state, agent, ended = self.state, self._run.agents[policy], len(rollout.episode_returns)
         self._at_boundary = False
         progress = state.steps / self.total
-        state.steps += rollout.steps
-        self.agent.episodes = state.episodes = state.episodes + len(rollout.episode_returns)
-        state.positions, self.agent.curriculum_level = rollout.positions, rollout.level
+        state.steps, state.episodes = state.steps + rollout.steps, state.episodes + ended
+        agent.episodes += ended
+        state.positions, agent.curriculum_level = rollout.positions, rollout.level
         if len(rollout.batch):  # empty if every episode in it failed
-            state.tally.add(rollout)
-            is_last = state.steps >= self.total
-            metrics = self.agent.learn(rollout.batch, self.sampler.submit, progress, is_last)
+            state.tallies.setdefault(policy, Tally()).add(rollout)
+            metrics = agent.learn(rollout.batch, submit, progress, is_last)
             if metrics is not None:
-                state.unfinished_row, state.tally = self._row(state.tally, metrics), Tally()
+                state.unfinished_row = self._row(policy, state.tallies.pop(policy), metrics)
         self._at_boundary = True
 
-    def _work_ahead(self) -> None:
-        with self.stopper.shielded():
-            self._at_boundary = False
-            self.agent.work_ahead()
-            self._at_boundary = True
-
-    def _finish_row(self, row: Row) -> bool:
-        """Evaluate, call back and log. Returns False if the callback asks to stop."""
-        self._evaluate_if_due(row)
-        extended = dict(row)
-        try:
-            answer = self.callback(extended, self.agent) if self.callback else None
-        finally:
-            if self.recorder:
-                self.recorder.log({**extended, **row})
-            self.state.unfinished_row = None
-        for observer in self.observers:
-            observer.on_row(row)
-        return answer is not False and answer is not np.False_
-
-    def _go_on_after(self, failure: EnvError, consequence: str) -> None:
-        if self._order().restarts_left <= 0:
-            raise failure
-        self.restarts += 1
-        log.warning(f"{failure} {consequence}")
-
-    def _order(self) -> Order:
-        operation = self.plan.operation
-        allowed = operation.max_env_restarts if operation.on_env_error == "restart" else 0
-        done = self.state.steps
-        return Order(
-            self.agent.collecting_actor(), done, allowed - self.restarts, self.total - done
-        )
-
-    def _row(self, tally: Tally, metrics: Row) -> Row:
+    def _row(self, policy: str, tally: Tally, metrics: Row) -> Row:
         keys = self.plan.experiment.log_info
         for key in keys:
             if tally.episodes and not tally.infos.get(key):
                 self._notice_once(f"Episodes ended without {key!r} in their info.")
-        seconds = time.monotonic() - self._started
-        return tally.row(self.state.steps, seconds, self.state.episodes, metrics, keys)
+        totals = self.state.steps, time.monotonic() - self._started, self.state.episodes
+        row = tally.row(*totals, metrics, [*keys, *tally.infos])
+        if self.plan.serving:
+            row.pop("policy", None)  # a user's learner cannot change whose row it is
+        return {"policy": policy} | row if policy else row
 
-    def _evaluate_if_due(self, row: Row) -> None:
-        experiment, state = self.plan.experiment, self.state
-        every = experiment.eval_every
-        if not every:
-            return
-        if state.steps // every == state.evaluated_at // every and state.steps < self.total:
-            return
-        episodes, level = range(experiment.eval_episodes), self.agent.curriculum_level
-        match = Match(self.agent.actor(), episodes, experiment.seed, level=level)
+    def _finish_row(self, row: Row) -> bool:
+        """Complete, call back and log. Returns False if the callback asks to stop."""
+        self._complete(row)
+        run, extended = self._run, dict(row)
         try:
-            with self.stopper.interruptible():
-                result = Evaluation.of(self.sampler.play(match))
-        except EnvError as error:
-            self._go_on_after(error, "This evaluation is skipped.")
-            return
-        if result.capped:
-            self._notice_once(CAP_NOTICE)
-        row["eval_return"], state.evaluated_at = result.mean, state.steps
-        if state.best_return is None or result.mean > state.best_return:
-            if self.recorder:
-                self.recorder.save_best(self.agent, result.mean)
-            state.best_return = result.mean
+            answer = run.callback(extended, agent_of(row, run.agents)) if run.callback else None
+        finally:
+            if run.recorder:
+                run.recorder.log({**extended, **row})
+            self.state.unfinished_row = None
+        for observer in run.observers:
+            observer.on_row(row)
+        return answer is not False and answer is not np.False_
 
     def _checkpoint_is_due(self) -> bool:
-        every = self.plan.operation.checkpoint_steps
+        every, recorder = self.plan.operation.checkpoint_steps, self._run.recorder
         is_due = bool(every and self.state.steps - self._saved_steps >= every)
-        return bool(self.recorder and (is_due or self.recorder.checkpoint_is_due))
+        return bool(recorder and (is_due or recorder.checkpoint_is_due))
 
     def _save(self) -> None:
         self._saved_steps = self.state.steps
         self.state.seconds = time.monotonic() - self._started
-        if self.recorder:
-            self.recorder.save(self.agent, self.state)
-            for observer in self.observers if self.state.steps else ():
+        if self._run.recorder:
+            self._run.recorder.save(self._run.agents, self.state)
+            for observer in self._run.observers if self.state.steps else ():
                 observer.on_save()
 
     def _notice_once(self, text: str) -> None:
         if text not in self._notices:
             self._notices.add(text)
             log.warning(text)
+
+
+def agent_of(row: Row, agents: Agents) -> Agent:
+    return agents[row.get("policy", SHARED) if len(agents) > 1 else next(iter(agents))]

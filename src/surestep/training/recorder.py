@@ -8,7 +8,12 @@ from surestep.errors import InputError
 from surestep.storage.archive import Archive
 from surestep.storage.metrics import MetricsLog, Row
 from surestep.storage.run_folder import RunFolder
-from surestep.training.checkpoint import RunState, write_checkpoint
+from surestep.training.checkpoint import Agents, RunState, write_checkpoint
+
+
+def save_agents(folder: RunFolder, agents: Agents) -> None:
+    for name, agent in agents.items():
+        agent.save(folder.agent_of(name))
 
 
 class Recorder:
@@ -33,12 +38,13 @@ class Recorder:
         archive.facts["eval_return"] = eval_return
         archive.write(self.folder.best)
 
-    def save(self, agent: Agent, state: RunState) -> None:
+    def save(self, agents: Agents, state: RunState) -> None:
         """Rows first, then the checkpoint that counts them. `resume` reads no other file."""
         self._metrics.sync()
         state.metrics_bytes = self._metrics.size
-        write_checkpoint(self.folder.checkpoint, agent, state)
-        agent.save(self.folder.agent)
+        if agents:  # there is none until a client has declared its spaces
+            write_checkpoint(self.folder.checkpoint, agents, state)
+        save_agents(self.folder, agents)
         self._saved_at = time.monotonic()
 
     def close(self) -> None:

@@ -60,6 +60,15 @@ class Stopper:
         for number, handler in self._previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
+    def signal_or(self, reason: Reason) -> Reason:
+        """A signal that came during the last update is not swallowed."""
+        return self.reason if self.reason in SIGNALS else reason
+
+    def check(self) -> None:
+        """For work that is dropped only where it says so."""
+        if self.reason is not None:
+            raise Stop(self.reason)
+
     @contextmanager
     def interruptible(self, *, by_time_limit: bool = True) -> Iterator[None]:
         """Work that may be dropped at any point, by raising Stop."""

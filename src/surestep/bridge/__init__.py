@@ -1,0 +1,1 @@
+"""Simulators that own their loop, and call us over a socket."""

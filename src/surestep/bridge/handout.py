@@ -1,0 +1,28 @@
+"""Writing a client's files out for a user."""
+
+from collections.abc import Iterator
+from importlib import resources
+from pathlib import Path
+
+from surestep.storage.atomic import write_atomically, writing
+
+# Each language's files, and the command that makes a program of its example.
+CLIENTS = {
+    "python": (("surestep_client.py", "cartpole.py"), ""),
+    "c": (("surestep.h", "cartpole.c"), "cc -O2 cartpole.c -o cartpole -lm"),
+    "fortran": (
+        ("surestep.h", "surestep.c", "surestep.f90", "cartpole.f90"),
+        "gfortran -O2 surestep.c surestep.f90 cartpole.f90 -o cartpole",
+    ),
+}
+
+
+def write_client(language: str, folder: Path) -> Iterator[tuple[Path, bool]]:
+    """Each file, and whether it now is ours. One that differs is the user's, and is kept."""
+    for name in CLIENTS[language][0]:
+        content = (resources.files(__package__) / "clients" / name).read_bytes()
+        path = folder / name
+        with writing(path):
+            if not path.exists():
+                write_atomically(path, content)
+            yield path, path.read_bytes() == content

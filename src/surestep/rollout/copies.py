@@ -1,0 +1,128 @@
+"""The copies of an environment in one process: making, replacing and closing them."""
+
+from dataclasses import dataclass, field
+
+import gymnasium as gym
+import numpy as np
+
+from surestep.envs import contract
+from surestep.envs.teams import core_of, team_size
+from surestep.errors import EnvError, InputError
+from surestep.rollout.player import Episode, Match, play
+from surestep.rollout.position import Bookmark
+from surestep.rollout.pulse import Heartbeat, Listener
+from surestep.rollout.sampler import Order, World
+from surestep.seeds import Purpose, random_stream
+
+MAX_FAILURES_IN_A_ROW = 5
+
+
+class IsVector(InputError):
+    """The recipe makes a vector environment, which needs a sampler of its own."""
+
+
+@dataclass
+class Report:
+    """What a group has to tell besides its grid."""
+
+    bookmarks: list[Bookmark | None] = field(default_factory=list)  # one for each line
+    infos: list[tuple[int, str, float]] = field(default_factory=list)
+    failures: list[str] = field(default_factory=list)
+    level: int | None = None
+
+
+class Copies:
+    def __init__(self, world: World, indices: range, pulse: Listener | None = None) -> None:
+        self.world, self.indices, self._pulse = world, indices, pulse
+        self._open: list[gym.Env] = []
+        self._evaluation_env: gym.Env | None = None
+        self.salt: tuple[int, ...] = ()  # for other random numbers than a predecessor's
+        self.failures_in_a_row = dict.fromkeys(indices, 0)
+        try:
+            self.first_made = [self._make() for _ in indices]
+            first = self.first_made[0] if indices else self._env_for_evaluation()
+            self.spaces = contract.spaces_of(first, world.recipe.label)
+            self.team_size = team_size(first)
+            for env in self.first_made[1:]:
+                if mismatch := self.spaces.mismatch(contract.spaces_of(env, world.recipe.label)):
+                    raise unequal_copies(world, mismatch)
+        except BaseException:
+            self.close()
+            raise
+
+    def noise(self, order: Order, columns: int) -> np.ndarray:
+        """[columns, lines, size]. Each line has a stream of its own."""
+        width = self.team_size or 1
+        streams = (
+            random_stream(self.world.seed, Purpose.ACTIONS, line, order.steps_before, *self.salt)
+            for line in range(self.indices.start * width, self.indices.stop * width)
+        )
+        return np.stack([order.actor.codec.family.noise(each, columns) for each in streams], 1)
+
+    def starts(self, index: int, order: Order, column: int) -> np.random.Generator:
+        """For the seed of a new copy's first reset."""
+        place = index, order.steps_before, column, *self.salt
+        return random_stream(self.world.seed, Purpose.ENVIRONMENT, *place)
+
+    def step_number(self, index: int, order: Order, column: int) -> int:
+        return order.steps_before + (column * self.world.envs + index) * (self.team_size or 1) + 1
+
+    def blame(self, error: BaseException, index: int, when: str) -> EnvError:
+        return contract.failure(error, f"Environment {index} of {self.world.recipe.label}", when)
+
+    def successor(
+        self, env: gym.Env, index: int, failure: EnvError, order: Order, report: Report
+    ) -> gym.Env:
+        """A new copy for one that failed. Raises the failure if that is not allowed any more."""
+        while True:
+            self.failures_in_a_row[index] += 1
+            spent = len(report.failures) >= order.restarts_left
+            if spent or self.failures_in_a_row[index] > MAX_FAILURES_IN_A_ROW:
+                raise failure from failure.__cause__
+            report.failures.append(str(failure))
+            self._release(env)
+            try:
+                return self._make()
+            except EnvError as next_failure:
+                failure = next_failure
+
+    def play(self, match: Match) -> list[Episode]:
+        """Play on a copy apart from those that train."""
+        env = self._env_for_evaluation()
+        try:
+            return play(env, match, self.world.recipe.label)
+        except EnvError:
+            self._release(env)
+            self._evaluation_env = None
+            raise
+
+    def close(self) -> None:
+        for env in list(self._open):
+            self._release(env)
+
+    def _make(self) -> gym.Env:
+        env = self.world.recipe.make()
+        if contract.is_vector(env):
+            self.world.recipe.release(env)
+            raise IsVector(f"{self.world.recipe.label} makes a vector environment.")
+        if any(core_of(env) is core_of(other) for other in self._open):
+            raise InputError(
+                f"{self.world.recipe.label} returns the same environment every time. "
+                "It must make a new one, so that the copies are independent."
+            )
+        self._open.append(env if self._pulse is None else Heartbeat(env, self._pulse))
+        return self._open[-1]
+
+    def _release(self, env: gym.Env) -> None:
+        if env in self._open:
+            self._open.remove(env)
+            self.world.recipe.release(env)
+
+    def _env_for_evaluation(self) -> gym.Env:
+        if self._evaluation_env is None:
+            self._evaluation_env = self._make()
+        return self._evaluation_env
+
+
+def unequal_copies(world: World, mismatch: str) -> InputError:
+    return InputError(f"The copies of {world.recipe.label} differ: one's {mismatch}.")

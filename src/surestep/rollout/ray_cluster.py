@@ -1,0 +1,77 @@
+"""Joining a Ray cluster, and leaving it as it was found."""
+
+import os
+import re
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from surestep.errors import InputError, brief, summary
+
+SECONDS_TO_CONNECT = 10.0
+_HOST_AND_PORT = re.compile(r"(?:ray://)?\[?([^/\s]+?)\]?:([0-9]{1,5})")
+# For a cluster that surestep starts. Without the second, Ray listens on every interface, and asks
+# the system for the route to a public address.
+_LOCAL = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+
+
+@contextmanager
+def joined(address: str) -> Iterator[Any]:
+    """Gives the module `ray`. A connection that the caller has made is used, and left open."""
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        yield sys.modules["ray"]
+        return
+    if address not in ("auto", "local"):
+        _check_reachable(address)
+    with _variables(_LOCAL if address == "local" else {}):
+        import ray
+
+        try:
+            _connect(ray, address)
+            yield ray
+        finally:
+            ray.shutdown()
+
+
+def _connect(ray: Any, address: str) -> None:
+    ours = signal.getsignal(signal.SIGTERM)
+    options = {"include_dashboard": False} if address == "local" else {}
+    try:
+        ray.init(address, logging_level="ERROR", **options)
+    except Exception as error:
+        raise InputError(
+            f"Cannot join the Ray cluster {address} ({summary(error)[:500]})\n"
+            "Start one by `ray start --head`, or pass --ray local."
+        ) from None
+    finally:
+        if ours is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, ours)  # Ray's own would exit without saving
+
+
+def _check_reachable(address: str) -> None:
+    """Ray itself would go on trying for many minutes."""
+    parts = _HOST_AND_PORT.fullmatch(address)
+    if not parts or int(parts[2]) > 65_535:
+        raise InputError(f"ray must be HOST:PORT, auto, local or off; got {brief(address)}.")
+    try:
+        socket.create_connection((parts[1], int(parts[2])), SECONDS_TO_CONNECT).close()
+    except (OSError, UnicodeError) as error:
+        raise InputError(
+            f"No Ray cluster answers at {address} ({error}). Pass its present address as --ray, "
+            "or --ray off for this machine's own workers."
+        ) from None
+
+
+@contextmanager
+def _variables(defaults: dict[str, str]) -> Iterator[None]:
+    added = defaults.keys() - os.environ.keys()
+    os.environ.update({name: defaults[name] for name in added})
+    try:
+        yield
+    finally:
+        for name in added:
+            os.environ.pop(name, None)

@@ -1,0 +1,94 @@
+"""PettingZoo's parallel environments, with a shared policy."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+from mpe2 import simple_spread_v4
+
+import surestep as ss
+from surestep.rollout.batch import Ending
+from surestep.rollout.sampler import Order
+from tests.helpers import TINY, agent_for, sampler_for, train, train_with_rows, weights
+from tests.teams import Relay
+
+SPREAD = "mpe2:mpe/simple_spread-v4"
+
+
+def test_each_agent_has_episodes_of_its_own_and_absent_ones_take_no_steps():
+    with sampler_for(Relay, envs=1) as sampler:
+        rollout = sampler.collect(Order(agent_for(sampler).actor(), 0), 8)
+    batch, episodes = rollout.batch, {}
+    for stream, first, length, last in zip(
+        batch.streams, batch.first_rows, batch.lengths, batch.last_observations, strict=True
+    ):
+        assert (batch.observations[first : first + length, 0] == stream).all()
+        times = batch.observations[first : first + length, 1].tolist()
+        episodes[stream] = episodes.get(stream, [None])[:-1] + times + [last[1]]
+    assert episodes == {0: [0, 1, 2], 1: [0, 1, 2, 3, 4], 2: [3, 4, 5]}
+    ends = dict(zip(batch.streams, batch.endings, strict=True))
+    assert ends == {0: Ending.TERMINATED, 1: Ending.TRUNCATED, 2: Ending.TERMINATED}
+    assert (rollout.steps, sorted(rollout.episode_returns)) == (8, [2, 6, 8])
+
+
+@pytest.mark.parametrize("settings", [{"batch_size": 64}, {"algo": "racer", **TINY}])
+def test_a_run_meets_its_total_for_any_workers_and_resumes(settings, caplog):
+    settings = {"envs": 3, "steps": 303, "log_info": "fuel", "eval_every": 200, **settings}
+    alone, rows = train_with_rows(Relay, **settings)
+    assert (alone.steps, rows[-1]["steps"], rows[0]["info/fuel"]) == (303, 303, 2)
+    assert rows[-1]["eval_return"] == pytest.approx((2 + 8 + 6) / 3)
+    assert weights(train(Relay, workers=2, out="run", **settings)) == weights(alone)
+    assert ss.resume("run", Relay, steps=333, workers=1, quiet=True).steps == 333
+    assert "multi-agent environment cannot be restored" in caplog.text
+
+
+def test_an_instance_a_time_limit_and_a_wrapper():
+    agent = train(Relay(), steps=20)
+    assert ss.evaluate(agent, Relay(), episodes=1).lengths == [5]
+    wrapped = []
+    settings = {"max_episode_steps": 3, "wrappers": [lambda env: wrapped.append(env) or env]}
+    result = ss.evaluate(agent, Relay, episodes=1, **settings)
+    assert (result.returns, result.capped, type(wrapped[0])) == ([(2 + 6) / 2], 0, Relay)
+
+
+@pytest.mark.parametrize(("fault", "workers"), [("nan", 1), ("dies", 2)])
+def test_a_failed_copy_is_replaced_and_no_broken_episode_is_reported(fault, workers, caplog):
+    settings = {"envs": 2, "steps": 30, "workers": workers, "on_env_error": "restart"}
+    _, rows = train_with_rows(partial(Relay, fault), **settings)
+    assert rows[0]["episode_return"] == pytest.approx((2 + 8 + 6) / 3, abs=1)
+    assert "Its episode is dropped" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("env", "cause"),
+    [
+        (partial(Relay, "unlike"), "need the same spaces, but c's observation space"),
+        (partial(Relay, "nan"), "returned a reward of nan"),
+        (partial(Relay, "forgets"), "returned no reward for the agent 'a'"),
+        ("mpe2.simple_spread_v4:env", "agents take turns"),
+    ],
+)
+def test_what_cannot_be_learned_from_is_named(env, cause):
+    with pytest.raises(ss.SurestepError, match=cause):
+        train(env, envs=1, steps=100)
+
+
+def random_returns(episodes, **arguments):
+    env, random, returns = simple_spread_v4.parallel_env(**arguments), np.random.default_rng(0), []
+    for seed in range(episodes):
+        env.reset(seed)
+        returns.append(0)
+        while env.agents:
+            rewards = env.step({name: random.integers(5) for name in env.agents})[1]
+            returns[-1] += np.mean(list(rewards.values()))
+    return np.array(returns)
+
+
+@pytest.mark.slow
+def test_simple_spread_is_learned_clearly_above_random_play():
+    arguments = {"N": 2}
+    agent = train(SPREAD, env_args=arguments, gamma=0.9, steps=60_000)
+    learned = np.array(ss.evaluate(agent, episodes=100).returns)
+    chance = random_returns(100, **arguments)
+    error = np.sqrt((learned.var() + chance.var()) / 100)
+    assert learned.mean() > chance.mean() + 5 * error, (learned.mean(), chance.mean(), error)
