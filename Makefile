@@ -1,9 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PEERS := .venv-peers
+MARO := integrations/maro
+MARO_FILES := $(MARO)/pyproject.toml $(wildcard $(MARO)/src/*/*.py)
 DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
 .PHONY: demo test test-slow lint format benchmark benchmark-replay benchmark-scaling
+.PHONY: maro-demo maro-test
 
 demo: .venv/installed
 	$(BIN)/surestep train HalfCheetah-v5 --steps 1M --out $(DEMO)
@@ -36,6 +39,14 @@ benchmark-replay: .venv/installed $(PEERS)/installed
 benchmark-scaling: .venv/installed
 	$(BIN)/python -m benchmarks.scaling $(ARGS)
 
+maro-demo: .venv-maro/installed .venv/installed
+	$(BIN)/surestep serve --launch ".venv-maro/bin/surestep-maro client" --copies 2 \
+		--config $(MARO)/examples/cim.toml --out $(DEMO)-maro
+	.venv-maro/bin/surestep-maro evaluate $(DEMO)-maro --surestep $(BIN)/surestep
+
+maro-test: .venv-maro-test/installed .venv/installed
+	.venv-maro-test/bin/python -m pytest -q $(MARO)
+
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[dev]"
@@ -45,4 +56,15 @@ benchmark-scaling: .venv/installed
 $(PEERS)/installed: benchmarks/peers/requirements.txt constraints.txt
 	$(PYTHON) -m venv $(PEERS)
 	$(PEERS)/bin/python -m pip install --quiet -c constraints.txt -r $<
+	touch $@
+
+# MARO needs Python 3.9. Only its trainers need torch, so the demo's environment has none.
+.venv-maro/installed: $(MARO_FILES)
+	test -x $(@D)/bin/pip || $(MARO)/make_environment.sh $(@D)
+	$(@D)/bin/python -m pip install --quiet ./$(MARO)
+	touch $@
+
+.venv-maro-test/installed: $(MARO_FILES)
+	test -x $(@D)/bin/pip || $(MARO)/make_environment.sh $(@D) with-torch
+	$(@D)/bin/python -m pip install --quiet "./$(MARO)[dev]"
 	touch $@

@@ -1,0 +1,5 @@
+import sys
+
+from surestep_maro.cli import main
+
+sys.exit(main())

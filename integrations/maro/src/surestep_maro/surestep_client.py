@@ -1,0 +1,1 @@
+../../../../src/surestep/bridge/clients/surestep_client.py

@@ -1,0 +1,1 @@
+../../../../src/surestep/maths/trust_region.py
