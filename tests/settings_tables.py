@@ -1,7 +1,7 @@
 """The tables of docs/settings.md, made from the settings classes. `make format` rewrites them."""
 
 from surestep.cli.parser import algorithm_groups, described, flag_for, is_switch
-from surestep.settings.run import EnvSettings, EvalSettings, Experiment, Operation
+from surestep.settings.run import CheckSettings, EnvSettings, EvalSettings, Experiment, Operation
 from surestep.settings.serving import Acting, Serving
 from tests.helpers import ROOT
 
@@ -13,6 +13,7 @@ GROUPS = {
     "Where and how it runs": Operation.model_fields,
     **{f"For {title}": fields for title, fields in algorithm_groups().items()},
     "`eval`": EvalSettings.model_fields,
+    "`check`": CheckSettings.model_fields,
     "`serve`": Serving.model_fields | Acting.model_fields,
 }
 

@@ -32,6 +32,8 @@ def test_every_command_in_the_docs_parses():
         "eval",
         "serve",
         "client",
+        "check",
+        "export",
     }
 
 

@@ -11,8 +11,10 @@ register_with_gymnasium()
 if TYPE_CHECKING:
     from surestep.agent import Agent
     from surestep.algorithms.own_learner import Learner
+    from surestep.api.checks import check
     from surestep.api.environments import make_env
     from surestep.api.evaluating import evaluate
+    from surestep.api.exporting import export
     from surestep.api.serving import serve
     from surestep.api.training import resume, train
     from surestep.errors import EnvError, InputError, Interrupted, StorageError, SurestepError
@@ -39,7 +41,9 @@ __all__ = [
     "Learner",
     "StorageError",
     "SurestepError",
+    "check",
     "evaluate",
+    "export",
     "make_env",
     "resume",
     "serve",
@@ -65,6 +69,8 @@ _HOMES = {
     "Learner": "algorithms.own_learner",
     "StorageError": "errors",
     "SurestepError": "errors",
+    "check": "api.checks",
+    "export": "api.exporting",
     "evaluate": "api.evaluating",
     "make_env": "api.environments",
     "resume": "api.training",

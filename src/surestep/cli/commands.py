@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import sys
 from dataclasses import asdict
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
@@ -64,6 +65,38 @@ def serve(flags: dict[str, Any]) -> int:
     return 0
 
 
+def check(flags: dict[str, Any]) -> int:
+    from surestep.api import checks
+
+    as_json = flags.pop("json", False)
+    with chatter_to_stderr():
+        checkup = checks.check(flags.pop("env"), **flags)
+    if checkup.user_traceback:
+        print(checkup.user_traceback, file=sys.stderr)
+    lines = [
+        f"{'Fault' if x.is_fault else 'Warning'}, {x.name}: {x.text}" for x in checkup.findings
+    ]
+    if checkup.step_seconds is not None:
+        lines.append(
+            f"{checkup.steps:,} random steps ended {checkup.episodes:,} episodes, at "
+            f"{checkup.step_seconds * 1e3:.3g} ms a step. For TRPO on this machine: "
+            f"--envs {checkup.envs} --workers {checkup.workers}"
+        )
+    lines.append("Passed." if checkup.passed else "Failed.")
+    print(
+        json.dumps({"passed": checkup.passed, **asdict(checkup)}) if as_json else "\n".join(lines)
+    )
+    return 0 if checkup.passed else 1
+
+
+def export(flags: dict[str, Any]) -> int:
+    from surestep.api import exporting
+
+    exporting.export(flags.pop("run"), **flags)
+    print(f"Wrote {flags['out']}")
+    return 0
+
+
 def client(flags: dict[str, Any]) -> int:
     from surestep.bridge.handout import CLIENTS, write_client
 
@@ -113,4 +146,12 @@ def _tell(outcome: "Outcome") -> int:
     return 0
 
 
-COMMANDS = {"train": train, "resume": resume, "eval": evaluate, "serve": serve, "client": client}
+COMMANDS = {
+    "train": train,
+    "resume": resume,
+    "eval": evaluate,
+    "check": check,
+    "export": export,
+    "serve": serve,
+    "client": client,
+}

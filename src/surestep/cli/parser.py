@@ -17,7 +17,14 @@ from surestep.settings.base import Settings
 from surestep.settings.catalogue import ALGORITHMS, algorithm_class
 from surestep.settings.plan import RUN_GROUPS, setting_names
 from surestep.settings.presets import PRESETS
-from surestep.settings.run import ATARI_STANDARD, EnvSettings, EvalSettings, Experiment, Operation
+from surestep.settings.run import (
+    ATARI_STANDARD,
+    CheckSettings,
+    EnvSettings,
+    EvalSettings,
+    Experiment,
+    Operation,
+)
 from surestep.settings.serving import UNUSED, Acting, Serving
 
 # Repeatable flags are named for one item, and their settings for all of them.
@@ -88,6 +95,8 @@ def build() -> tuple[_Parser, dict[str, _Parser]]:
         ("train", "ENV", "Train an agent.", _add_train),
         ("resume", "DIR", "Continue a run to its total, or to a new one.", _add_resume),
         ("eval", "RUN", "Play episodes with a saved agent.", _add_eval),
+        ("check", "ENV", "Try an environment, and say what would break or slow it.", _add_check),
+        ("export", "RUN", "Write the policy alone, as ONNX, NumPy or C.", _add_export),
         ("serve", "", "Learn from, or act for, simulators that own their loop.", _add_serve),
         ("client", "LANGUAGE", "Write out a client for serve, and an example.", _add_client),
     ):
@@ -123,6 +132,27 @@ def _add_serve(parser: _Parser) -> None:
     _add_algorithms(parser)
     for name in set(UNUSED) - Acting.model_fields.keys():  # so that they get a reason
         parser.add_argument(flag_for(name), dest=name, nargs="?", const=1, help=argparse.SUPPRESS)
+
+
+def _add_check(parser: _Parser) -> None:
+    parser.add_argument("ENV", help=EnvSettings.model_fields["env"].description)
+    _add_switch(parser, "--json", "Print the findings as JSON.")
+    _add_settings(parser, "the trial", CheckSettings)
+    _add_settings(parser, "the environment", EnvSettings, ["env"])
+
+
+def _add_export(parser: _Parser) -> None:
+    parser.add_argument("run", metavar="RUN", help="A run folder, or an agent file.")
+    parser.add_argument("--out", metavar="FILE", required=True, help="It is replaced.")
+    parser.add_argument("--format", help="onnx, numpy or c. Default: by the file's suffix.")
+    _add_switch(parser, "--mask", "Give the ONNX model an input for an action mask.")
+    _add_own_code(parser, "your own code, if the agent has any")
+
+
+def _add_own_code(parser: _Parser, title: str) -> None:
+    _add_fields(
+        parser, title, {name: EvalSettings.model_fields[name] for name in ("network", "algo")}
+    )
 
 
 def _add_client(parser: _Parser) -> None:
@@ -200,8 +230,7 @@ def _add_resume(parser: _Parser) -> None:
     _add_settings(parser, "the simulators of a served run", Serving)
     fixed = ["max_episode_steps", *ATARI_STANDARD]
     _add_settings(parser, "the environment, if it has moved", EnvSettings, fixed)
-    own_code = {name: EvalSettings.model_fields[name] for name in ("network", "algo")}
-    _add_fields(parser, "your own code, if it has moved", own_code)
+    _add_own_code(parser, "your own code, if it has moved")
 
 
 def _add_eval(parser: _Parser) -> None:

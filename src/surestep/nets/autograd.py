@@ -111,11 +111,15 @@ class AutogradNetwork:
     def adam(self) -> "TorchAdam":
         return TorchAdam(self)
 
+    def frozen_module(self, device: torch.device | str) -> nn.Module:
+        module = copy.deepcopy(self._blank).to(device)
+        module.load_state_dict(self.module.state_dict())
+        return module
+
     def snapshot(self, read: Read) -> Think:
         if self._twin and not self.acts_on_device:
             return FusedMLP(self._twin, to_numpy(self.parameters())).snapshot(read)
-        module = copy.deepcopy(self._blank).to(self.device if self.acts_on_device else "cpu")
-        module.load_state_dict(self.module.state_dict())
+        module = self.frozen_module(self.device if self.acts_on_device else "cpu")
         if self.acts_on_device:
             return DeviceRows(module, read, self)
         return TorchRows(module, read, self._tile)

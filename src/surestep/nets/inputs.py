@@ -26,6 +26,11 @@ class Inputs:
         # A row that follows the row before gets its state from there. The others start from theirs.
         self.states, self.follows = states, follows
 
+    @property
+    def rows(self) -> int:
+        """Unlike `len`, it leaves the number free in an exported graph."""
+        return self.vectors.shape[0]
+
     def __len__(self) -> int:
         return len(self.vectors)
 

@@ -32,7 +32,7 @@ class FreeOutputs(nn.Module):
         if not len(self.free):
             return outputs
         free = self.free.detach() if self.free_is_fixed else self.free
-        return torch.cat([outputs, free.expand(len(outputs), -1)], 1)
+        return torch.cat([outputs, free.expand(outputs.shape[0], -1)], 1)
 
 
 class Net(FreeOutputs):
@@ -46,7 +46,7 @@ class Net(FreeOutputs):
     def forward(self, inputs: Inputs) -> tuple[Tensor, Tensor | None]:
         features, states = inputs.vectors, None
         if self.torso is not None:
-            features = self.torso(inputs).reshape(len(inputs), -1)
+            features = self.torso(inputs).reshape(inputs.rows, -1)
             if self.extra_inputs:
                 features = torch.cat([features, inputs.vectors[:, -self.extra_inputs :]], 1)
         *hidden, last = self.layers

@@ -26,14 +26,14 @@ class Reader:
         clip: float,
         pixels: PixelScale | None,
     ) -> None:
-        self._view, self._pixel_scale = view, pixels
+        self._view, self.pixel_scale = view, pixels
         self._numbers = view.codec.numbers if view.codec.numbers < view.codec.size else None
         # The floor follows the feature's own size, since its unit may be a micrometre.
         std = np.sqrt(moments.variance + (1e-6 * moments.mean) ** 2 + 1e-24)
         limit = np.where(scaled, min(clip, 1e38), 1e38)
         constants = np.where(scaled, moments.mean, 0), np.where(scaled, 1 / std, 1), -limit, limit
-        tiles = Tiles(*(constant.astype(np.float32) for constant in constants))
-        self._tiles = tiles if scaled.any() else None
+        self.constants = [constant.astype(np.float32) for constant in constants]
+        self._tiles = Tiles(*self.constants) if scaled.any() else None
 
     def __call__(
         self, rows: np.ndarray, standardize: Standardize = None
@@ -42,12 +42,12 @@ class Reader:
         rows, pixels = self._view.narrow(rows), None
         if self._numbers is not None:
             rows, pixels = rows[:, : self._numbers], rows[:, self._numbers :].view(np.uint8)
-            if self._pixel_scale:
-                pixels = self._pixel_scale(pixels)
+            if self.pixel_scale:
+                pixels = self.pixel_scale(pixels)
         if self._tiles is None:
             return rows, pixels
         if standardize:
-            return standardize(rows, *self._tiles.constants), pixels
+            return standardize(rows, *self.constants), pixels
         mean, inverse_std, low, high = self._tiles[len(rows)]
         return np.minimum(np.maximum((rows - mean) * inverse_std, low), high), pixels
 

@@ -37,7 +37,7 @@ class OwnPolicy(FreeOutputs):
             self.register_buffer(name, torch.tensor(values, dtype=torch.float32), persistent=False)
 
     def forward(self, inputs: Inputs) -> tuple[Tensor, None]:
-        output, actions, rows = self.torso(inputs), self.actions, len(inputs)
+        output, actions, rows = self.torso(inputs), self.actions, inputs.rows
         parts = {path: part_of(output, path, "an output") for path in actions.leaves}
         columns = [_logits(parts[path], leaf, rows) for path, leaf in actions.choice_leaves.items()]
         if isinstance(actions.continuous, TorchFamily):

@@ -15,12 +15,12 @@ _ROWS_AT_ONCE = 16  # their floats stay in the cache
 class PixelScale:
     def __init__(self, moments: Moments) -> None:
         std = np.hypot(np.sqrt(moments.variance), LEAST_STD if moments.count else 255.0)
-        self._mean, self._scale = moments.mean.astype(np.float32), np.float32(STEPS_PER_STD / std)
+        self.mean, self.scale = moments.mean.astype(np.float32), np.float32(STEPS_PER_STD / std)
 
     def __call__(self, pixels: np.ndarray) -> np.ndarray:
         scaled = np.empty(pixels.shape, np.int8)
         for first in range(0, len(pixels), _ROWS_AT_ONCE):
-            values = pixels[first : first + _ROWS_AT_ONCE] - self._mean
-            values *= self._scale
+            values = pixels[first : first + _ROWS_AT_ONCE] - self.mean
+            values *= self.scale
             scaled[first : first + _ROWS_AT_ONCE] = np.rint(values.clip(-127, 127, values), values)
         return scaled

@@ -21,7 +21,7 @@ def leaf_tensor(codec: ObservationCodec, leaf: Leaf, inputs: Inputs) -> Tensor:
     else:
         # A copy, since a user's module may change it in place.
         values = inputs.vectors[:, leaf.columns].clone()
-    return values if isinstance(leaf, OneHot) else values.reshape(len(inputs), *leaf.shape)
+    return values if isinstance(leaf, OneHot) else values.reshape(inputs.rows, *leaf.shape)
 
 
 def shaped_like_the_space(codec: ObservationCodec, inputs: Inputs) -> Any:
@@ -44,7 +44,7 @@ class PictureTorso(nn.Module):
             values = leaf_tensor(self.codec, leaf, inputs)
             if picture := leaf.picture:
                 values = values.movedim(-1, -3) if picture.channels_last else values
-                values = values.reshape(len(inputs), -1, picture.height, picture.width)
+                values = values.reshape(inputs.rows, -1, picture.height, picture.width)
                 values = next(stacks)(values)
-            features.append(values.reshape(len(inputs), -1))
+            features.append(values.reshape(inputs.rows, -1))
         return torch.cat(features, 1)

@@ -164,3 +164,9 @@ class EvalSettings(Settings):
     network: Any = setting(None, "The agent's own network, if it has one.", "FILE.py:NAME")
     algo: Any = setting(None, "The agent's own algorithm, if it has one.", "FILE.py:CLASS")
     render: bool = setting(False, "Show the episodes, in a window or as text.")
+
+
+class CheckSettings(Settings):
+    steps: PositiveCount = setting(3000, "Random steps to take.", "N")
+    max_time: Duration = setting(10.0, "Take fewer, if they last longer than this.", "T")
+    seed: Seed = setting(0, "Decides the episodes and the actions.", "S")

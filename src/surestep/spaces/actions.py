@@ -42,9 +42,9 @@ class BoxActions:
             )
         left = np.where(has_low, low, np.where(has_high, high - 2, -1))
         right = np.where(has_high, high, left + 2)
-        self._rounds = space.dtype.kind != "f"
+        self.rounds = space.dtype.kind != "f"
         # For whole numbers, the half step gives the outermost as wide a share as the others.
-        centre, scale = (left + right) / 2, (right - left + self._rounds) / 2
+        centre, scale = (left + right) / 2, (right - left + self.rounds) / 2
         if style == "beta":
             centre, scale = centre - scale, 2 * scale
         elif style == "raw":
@@ -63,7 +63,7 @@ class BoxActions:
         actions = np.minimum(np.maximum(actions, low), high)
         if self._is_flat:
             return actions
-        actions = (np.rint(actions) if self._rounds else actions).astype(self.space.dtype)
+        actions = (np.rint(actions) if self.rounds else actions).astype(self.space.dtype)
         return [action.reshape(self.space.shape) for action in actions]
 
 

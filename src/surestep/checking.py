@@ -1,0 +1,234 @@
+"""Trying an environment with random actions, to find what would break or slow its training."""
+
+import copy
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from surestep.envs import contract
+from surestep.envs.recipe import EnvRecipe
+from surestep.envs.teams import Outcome, team_size
+from surestep.errors import EnvError, InputError, brief
+from surestep.rollout.actor import Actor, Present
+from surestep.rollout.grid_sampler import fitting_workers
+from surestep.spaces.tree import BadValue, name_of, part_of
+
+LARGE, TINY = 1e6, 1e-6
+WIDE_BOUNDS = 1e4
+REPEATED_STEPS = 100
+SLOW_SECONDS = 0.005
+MOST_WAITING_WORKERS = 64
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    is_fault: bool  # or else a warning: training works, but may suffer
+    text: str
+
+
+@dataclass
+class Checkup:
+    findings: list[Finding] = field(default_factory=list)
+    steps: int = 0
+    episodes: int = 0
+    step_seconds: float | None = None  # with the resets
+    envs: int | None = None
+    workers: int | None = None
+    user_traceback: str | None = None
+
+    @property
+    def passed(self) -> bool:
+        return not any(finding.is_fault for finding in self.findings)
+
+    def note(self, name: str, text: str, *, is_fault: bool = False) -> None:
+        if all(finding.name != name for finding in self.findings):
+            self.findings.append(Finding(name, is_fault, text))
+
+
+class _Walk:
+    """Random play on one copy. Each tick gives its agents' rows and rewards, as bytes."""
+
+    def __init__(self, env: gym.Env, label: str, checkup: Checkup) -> None:
+        self._env, self._label, self._checkup = env, label, checkup
+        self.spaces, self._size = contract.spaces_of(env, label), team_size(env)
+        even = np.float32(self.spaces.actions.first_parameters(1.0))
+        self._actor = Actor(lambda _, x, __: (np.tile(even, (len(x), 1)), x), self.spaces.actions)
+        self._present = Present(np.zeros((self._size or 1, self.spaces.observations.size), "f"))
+        self._kept: list[tuple[Any, Any]] = []  # the last observations, and copies of them
+        self.steps = self.episodes = 0
+        self.wall = self.cpu = self.largest_number = self.largest_reward = 0.0
+
+    def episode(self, seed: int | None, actions_seed: int) -> Iterator[bytes]:
+        stream = np.random.default_rng(actions_seed)
+        with self._timed(f"in its reset before step {self.steps + 1:,}"):
+            result = contract.reset(self._env, seed)
+        outcomes, active = self._outcomes(*result), True
+        while active:
+            yield self._inspect(outcomes)
+            members = [key for key, x in outcomes.items() if not (x.terminated or x.truncated)]
+            if active := bool(members):
+                actions = self._actor.act(
+                    self._present, self._actor.noise(stream, self._size or 1)
+                )[0]
+                self.steps += 1
+                with self._timed(f"at step {self.steps:,}"):
+                    action = {key: actions[key] for key in members} if self._size else actions[0]
+                    observation, reward, terminated, truncated, info = self._env.step(action)
+                outcomes = self._outcomes(observation, info, reward, terminated, truncated)
+        self.episodes += 1
+
+    @contextmanager
+    def _timed(self, when: str) -> Iterator[None]:
+        self._when, wall, cpu = when, time.perf_counter(), time.process_time()
+        with contract.blamed(self._label, when):
+            yield
+        self.wall += time.perf_counter() - wall
+        self.cpu += time.process_time() - cpu
+
+    def _outcomes(self, observation: Any, info: Any, reward: Any = 0.0, *ends: Any) -> Any:
+        if self._size:
+            return observation
+        with contract.blamed(self._label, self._when):
+            if not isinstance(info, dict):
+                raise BadValue(f"an info of {brief(info)}, which is no dict,")
+            for flag in ends:
+                if np.size(flag) != 1 or np.ravel(flag)[0] not in (0, 1):
+                    raise BadValue(f"an end flag of {brief(flag)}, which is no bool,")
+            has_mask = self.spaces.actions.options and not any(ends)
+            mask = contract.mask_of(info, contract.mask_method(self._env)) if has_mask else None
+            return {0: Outcome(observation, mask, info, contract.as_reward(reward), *ends)}
+
+    def _inspect(self, outcomes: dict[int, Outcome]) -> bytes:
+        codec, kept, record = self.spaces.observations, [], b""
+        for line, outcome in outcomes.items():
+            with contract.blamed(self._label, self._when):
+                row = self._present.observations[line] = codec.encode(outcome.observation)
+                if self.spaces.actions.options and not (outcome.terminated or outcome.truncated):
+                    self._present.set_mask(line, outcome.mask, self.spaces.actions)
+            self.largest_number = max(self.largest_number, abs(row[: codec.numbers]).max(initial=0))
+            self.largest_reward = max(self.largest_reward, abs(outcome.reward))
+            record += row.tobytes() + np.float64(outcome.reward).tobytes()
+            for leaf in codec.leaves:
+                part = part_of(outcome.observation, leaf.path, "an observation")
+                kept.append((part, copy.deepcopy(part)))
+                self._check_bounds(
+                    leaf.space, np.asarray(part), name_of(("observation", *leaf.path))
+                )
+        if not all(np.array_equal(part, was) for part, was in self._kept):
+            self._checkup.note(
+                "reused buffer",
+                f"An earlier observation was changed in place {self._when}. surestep copies each "
+                "at once, but wrappers and vector environments may not. Return a copy.",
+            )
+        self._kept = kept
+        return record
+
+    def _check_bounds(self, space: gym.Space, values: np.ndarray, name: str) -> None:
+        if isinstance(space, gym.spaces.Box):
+            values = values.astype(space.dtype) if space.dtype.kind == "f" else values
+            for index in np.flatnonzero((values < space.low) | (values > space.high))[:1]:
+                value, low, high = (each.flat[index] for each in (values, space.low, space.high))
+                self._checkup.note(
+                    "outside the space",
+                    f"{name}[{index}] was {value:g} {self._when}, and its bounds are {low:g} and "
+                    f"{high:g}. Correct the simulator, or widen the space.",
+                    is_fault=True,
+                )
+
+
+def examine(recipe: EnvRecipe, steps: int, seconds: float, seed: int, cores: int) -> Checkup:
+    checkup = Checkup()
+    try:
+        with _walk(recipe, checkup) as (walk, has_limit):
+            _wander(walk, steps, time.monotonic() + seconds, seed)
+            checkup.steps, checkup.episodes = walk.steps, walk.episodes
+            _judge(walk, has_limit, checkup)
+            _recommend(walk, cores, checkup)
+        affordable = seconds / 4 / max(checkup.step_seconds or 0, 1e-9)
+        _check_seeds(recipe, seed, int(min(max(affordable, 2), REPEATED_STEPS)), checkup)
+    except EnvError as error:
+        is_nan = any(f" {word} " in str(error) for word in ("nan", "inf", "-inf"))
+        checkup.note("not finite" if is_nan else "broken contract", str(error), is_fault=True)
+        checkup.user_traceback = error.user_traceback
+    return checkup
+
+
+@contextmanager
+def _walk(recipe: EnvRecipe, checkup: Checkup) -> Iterator[tuple[_Walk, bool]]:
+    env = recipe.make()
+    try:
+        if contract.is_vector(env):
+            raise InputError(f"{recipe.label} is a VectorEnv. Check one of its copies.")
+        yield _Walk(env, recipe.label, checkup), contract.has_time_limit(env)
+    finally:
+        recipe.release(env)
+
+
+def _wander(walk: _Walk, steps: int, deadline: float, seed: int) -> None:
+    while True:
+        for _ in walk.episode(None if walk.episodes else seed, seed + walk.episodes):
+            if walk.steps >= steps or (walk.steps and time.monotonic() > deadline):
+                return
+
+
+def _judge(walk: _Walk, has_limit: bool, checkup: Checkup) -> None:
+    if not (has_limit or walk.episodes):
+        checkup.note(
+            "no time limit",
+            f"No episode ended in {walk.steps:,} steps, and there is no TimeLimit. If episodes "
+            "should end, pass --max-episode-steps.",
+        )
+    scales = []
+    if walk.largest_number > LARGE or 0 < walk.largest_number < TINY:
+        scales.append(f"the largest observation is {walk.largest_number:.3g}")
+    if walk.largest_reward > LARGE or 0 < walk.largest_reward < TINY:
+        scales.append(f"the largest reward is {walk.largest_reward:.3g}")
+    for box in walk.spaces.actions.box_leaves.values():
+        if box.scale.max() > WIDE_BOUNDS:
+            scales.append(f"actions range over {2 * box.scale.max():.3g}, and exploration will too")
+    if scales:
+        checkup.note(
+            "wild scale",
+            f"In random play, {'; '.join(scales)}. Observations and rewards are standardised, but "
+            "a few huge values drown the rest. Check the units.",
+        )
+
+
+def _recommend(walk: _Walk, cores: int, checkup: Checkup) -> None:
+    checkup.step_seconds = seconds = walk.wall / walk.steps
+    busy = max(walk.cpu / walk.wall, 1e-3)
+    if seconds > 1e-3 and busy < 0.2:  # it mostly waits, so more copies than cores can run
+        checkup.envs = checkup.workers = min(math.floor(cores / busy), MOST_WAITING_WORKERS)
+    else:
+        checkup.envs = cores * math.ceil(16 / cores)
+        checkup.workers = fitting_workers(checkup.envs, cores)
+    if seconds > SLOW_SECONDS:
+        checkup.note(
+            "slow",
+            f"A million steps would take {1e6 * seconds / checkup.workers / 3600:.2g} hours here. "
+            "--algo vracer needs fewer, and --ray spreads them over machines.",
+        )
+
+
+def _check_seeds(recipe: EnvRecipe, seed: int, steps: int, checkup: Checkup) -> None:
+    def played(*seeds: int | None) -> list[list[bytes]]:
+        with _walk(recipe, checkup) as (walk, _):
+            ticks = (zip(range(steps), walk.episode(each, seed), strict=False) for each in seeds)
+            return [[record for _, record in episode] for episode in ticks]
+
+    (first, later), (again,), (other,) = played(seed, None), played(seed), played(seed + 1)
+    if first != again:
+        problem = "Two copies with one seed and the same actions differ, so no run can be repeated"
+    elif first == other != later and all(played(seed + n) == [first] for n in range(2, 8)):
+        problem = "It is random, but every seed gives the same episode, so all copies will be alike"
+    else:
+        return
+    way_out = "Call super().reset(seed=seed), and draw from self.np_random."
+    checkup.note("ignored seed", f"{problem}. {way_out}", is_fault=True)

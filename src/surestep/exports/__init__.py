@@ -1,0 +1,1 @@
+"""A policy alone, for places without surestep."""

@@ -1,0 +1,85 @@
+
+/* Define it to put several policies in one program. */
+#ifndef SURESTEP_POLICY
+#define SURESTEP_POLICY surestep_policy
+#endif
+
+#ifdef __cplusplus
+extern "C"
+#endif
+/* Fills `action` with the most likely one, for a raw observation. It keeps no state.
+ * `mask` is NULL, or has SURESTEP_MASK_SIZE entries: not 0 for each option that is allowed.
+ * Returns 0; or 1 if the observation is not finite or not of its space, or the mask allows nothing. */
+int SURESTEP_POLICY(const double *observation, const unsigned char *mask, double *action);
+
+static double policy_clip(double x, double low, double high) {
+    return x < low ? low : x > high ? high : x;
+}
+
+/* Lambert's continued fraction for x / 4, and twice the doubling formula. */
+static float policy_tanh(float x) {
+    double t = policy_clip(x, -10, 10) / 4, s = t * t;
+    t *= (135135 + s * (17325 + s * (378 + s))) / (135135 + s * (62370 + s * (3150 + s * 28)));
+    t = 2 * t / (1 + t * t);
+    return (float)(2 * t / (1 + t * t));
+}
+
+static float policy_activate(float x) {
+#if defined(POLICY_RELU)
+    return x > 0 ? x : 0;
+#elif defined(POLICY_SOFTSIGN)
+    return x / (1 + (x < 0 ? -x : x));
+#else
+    return policy_tanh(x);
+#endif
+}
+
+static int policy_read(const double *observation, float *inputs) {
+    int i, width = 0;
+    for (i = 0; i < SURESTEP_OBSERVATION_SIZE; i++) {
+        const long long start = policy_observed[2 * i], count = policy_observed[2 * i + 1];
+        long long option, hits = 0;
+        if (!(observation[i] > -3.4e38 && observation[i] < 3.4e38)) return 1;
+        if (!count) inputs[width++] = (float)observation[i];
+        for (option = start; option < start + count; option++) {
+            hits += observation[i] == (double)option;
+            inputs[width++] = observation[i] == (double)option ? 1.0f : 0.0f;
+        }
+        if (count && !hits) return 1;
+    }
+    for (i = 0; i < width; i++) {
+        const float *own = policy_statistics + 4 * i; /* mean, inverse std, low, high */
+        inputs[i] = (float)policy_clip((inputs[i] - own[0]) * own[1], own[2], own[3]);
+    }
+    return 0;
+}
+
+int SURESTEP_POLICY(const double *observation, const unsigned char *mask, double *action) {
+    float values[2][POLICY_WIDEST] = {{0}};
+    const float *weight = policy_weights, *outputs = values[POLICY_LAYERS % 2];
+    int layer, i, j, option = 0;
+    if (policy_read(observation, values[0])) return 1;
+    for (layer = 0; layer < POLICY_LAYERS; layer++) {
+        for (i = 0; i < policy_widths[layer + 1]; i++) {
+            double sum = *weight++; /* a unit's bias comes before its weights */
+            for (j = 0; j < policy_widths[layer]; j++) sum += (double)*weight++ * values[layer % 2][j];
+            values[1 - layer % 2][i] = layer + 1 < POLICY_LAYERS ? policy_activate((float)sum) : (float)sum;
+        }
+    }
+    for (i = 0; i < POLICY_CHOICES; i++) {
+        int best = -1;
+        for (j = 0; j < policy_choices[2 * i + 1]; j++)
+            if ((!mask || mask[option + j]) && (best < 0 || outputs[option + j] > outputs[option + best]))
+                best = j;
+        if (best < 0) return 1;
+        action[policy_places[i]] = (double)(policy_choices[2 * i] + best);
+        option += j;
+    }
+    for (i = 0; i < SURESTEP_ACTION_SIZE - POLICY_CHOICES; i++) {
+        const double *own = policy_boxes + 5 * i; /* centre, scale, low, high, whether it is whole */
+        double x = POLICY_SQUASHES ? policy_tanh(outputs[option + i]) : outputs[option + i];
+        x = policy_clip(own[0] + own[1] * x, own[2], own[3]);
+        action[policy_places[POLICY_CHOICES + i]] = own[4] > 0 ? (double)(long long)(x + (x < 0 ? -0.5 : 0.5)) : x;
+    }
+    return 0;
+}
