@@ -6,7 +6,7 @@ MARO_FILES := $(MARO)/pyproject.toml $(wildcard $(MARO)/src/*/*.py)
 DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
 .PHONY: demo test test-slow lint format benchmark benchmark-replay benchmark-scaling
-.PHONY: maro-demo maro-test
+.PHONY: soak maro-demo maro-test
 
 demo: .venv/installed
 	$(BIN)/surestep train HalfCheetah-v5 --steps 1M --out $(DEMO)
@@ -38,6 +38,9 @@ benchmark-replay: .venv/installed $(PEERS)/installed
 
 benchmark-scaling: .venv/installed
 	$(BIN)/python -m benchmarks.scaling $(ARGS)
+
+soak: .venv/installed
+	$(BIN)/python -m benchmarks.soak $(ARGS)
 
 maro-demo: .venv-maro/installed .venv/installed
 	$(BIN)/surestep serve --launch ".venv-maro/bin/surestep-maro client" --copies 2 \

@@ -14,7 +14,7 @@ from matplotlib.ticker import EngFormatter
 import surestep as ss
 from benchmarks.measure import ROOT
 from benchmarks.speed import print_table
-from surestep.report.curve import REFER_TITLES
+from surestep.reporting.curve import REFER_TITLES
 from surestep.storage.metrics import read_rows
 
 RUNS = {"on": {}, "off": {"ratio_clip": 0}}

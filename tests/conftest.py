@@ -27,7 +27,7 @@ def in_empty_folder(tmp_path, monkeypatch):
 def without_drawing(request, monkeypatch):
     """A curve takes longer than most tests. Commands in other processes still draw theirs."""
     if not request.node.get_closest_marker("draws"):
-        monkeypatch.setattr("surestep.report.curve._draw", lambda *_: b"")
+        monkeypatch.setattr("surestep.reporting.curve._draw", lambda *_: b"")
 
 
 @pytest.fixture(params=["ray"] if IN_NAMESPACE else [1, 2])

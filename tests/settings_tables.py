@@ -3,6 +3,7 @@
 from surestep.cli.parser import algorithm_groups, described, flag_for, is_switch
 from surestep.settings.run import CheckSettings, EnvSettings, EvalSettings, Experiment, Operation
 from surestep.settings.serving import Acting, Serving
+from surestep.settings.sweeping import SweepSettings
 from tests.helpers import ROOT
 
 PAGE = ROOT / "docs" / "settings.md"
@@ -14,6 +15,7 @@ GROUPS = {
     **{f"For {title}": fields for title, fields in algorithm_groups().items()},
     "`eval`": EvalSettings.model_fields,
     "`check`": CheckSettings.model_fields,
+    "`sweep`": SweepSettings.model_fields,
     "`serve`": Serving.model_fields | Acting.model_fields,
 }
 

@@ -34,6 +34,8 @@ def test_every_command_in_the_docs_parses():
         "client",
         "check",
         "export",
+        "report",
+        "sweep",
     }
 
 

@@ -130,3 +130,19 @@ def test_a_local_cluster_is_started_and_ended(cluster):
     with start("train", "CartPole-v1", "--ray", "local", "--steps", 64) as process:
         assert "Trained 64 steps" in process.communicate()[0]
     wait_until(lambda: set(psutil.pids()) == {1, os.getpid()})
+
+
+def test_a_sweep_runs_on_nodes_that_see_neither_its_code_nor_its_folder(cluster, monkeypatch):
+    monkeypatch.setattr("surestep.sweeping.on_ray.LEG_SECONDS", 1.0)
+    (cluster.hidden / "swept.py").write_text(
+        "import time, gymnasium as gym\n"
+        "def make():\n"
+        "    time.sleep(0.1)\n"
+        "    return gym.make('CartPole-v1')\n"
+    )
+    env, settings = f"{cluster.hidden}/swept.py:make", {"steps": 1024, **SMALL}
+    where = {"ray": cluster.address, "out": cluster.hidden / "sweep", "step_timeout": 60}
+    (standing,) = ss.sweep(env, seeds=2, **where, **settings).ranking
+    assert Path(f"{standing.runs[1]}.log").read_text().count("/1,024") > 1  # in several legs
+    assert weights(ss.Agent.load(standing.runs[1])) == weights(train(env, seed=1, **settings))
+    assert ss.evaluate(standing.runs[1], episodes=1).mean > 0

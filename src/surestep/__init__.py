@@ -15,7 +15,9 @@ if TYPE_CHECKING:
     from surestep.api.environments import make_env
     from surestep.api.evaluating import evaluate
     from surestep.api.exporting import export
+    from surestep.api.reports import diagnose, report
     from surestep.api.serving import serve
+    from surestep.api.sweeps import sweep
     from surestep.api.training import resume, train
     from surestep.errors import EnvError, InputError, Interrupted, StorageError, SurestepError
     from surestep.evaluation import Evaluation
@@ -42,11 +44,14 @@ __all__ = [
     "StorageError",
     "SurestepError",
     "check",
+    "diagnose",
     "evaluate",
     "export",
     "make_env",
+    "report",
     "resume",
     "serve",
+    "sweep",
     "train",
 ]
 
@@ -73,6 +78,9 @@ _HOMES = {
     "export": "api.exporting",
     "evaluate": "api.evaluating",
     "make_env": "api.environments",
+    "diagnose": "api.reports",
+    "report": "api.reports",
+    "sweep": "api.sweeps",
     "resume": "api.training",
     "serve": "api.serving",
     "train": "api.training",

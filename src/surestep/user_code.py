@@ -31,7 +31,7 @@ def anchored(name: Any) -> Any:
     if not isinstance(name, str):
         return name
     source, _, attribute = name.rpartition(":")
-    return f"{_path(source)}:{attribute}" if source.endswith(".py") else name
+    return f"{Path(source).expanduser().resolve()}:{attribute}" if source.endswith(".py") else name
 
 
 def file_of(name: Any) -> Path | None:

@@ -149,7 +149,7 @@ class Agent:
         with one_thread():
             metrics = self.learn(rollout.batch)
         self.episodes += len(rollout.episode_returns)
-        self._tally.add(rollout)
+        self._tally.add(rollout, self.learner.policy.actions)
         if metrics is None:
             return None
         tally, self._tally = self._tally, Tally()

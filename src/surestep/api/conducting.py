@@ -1,6 +1,6 @@
 """What every run does around its loop: the folder, the displays, and the agents' making."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,11 +8,15 @@ from surestep.agent import Agent
 from surestep.agent.arguments import network_maker
 from surestep.agent.sizes import refuse_if_too_large
 from surestep.api.fine_tuning import Origin
+from surestep.diagnostics.history import Histories
+from surestep.diagnostics.rules import Diagnosis
 from surestep.errors import EnvError, InputError, log
 from surestep.nets.devices import present_device
-from surestep.report.curve import Curve
-from surestep.report.progress import Progress, RecentReturn
-from surestep.report.verbose import UpdateLines
+from surestep.reporting.curve import Curve
+from surestep.reporting.progress import Progress, RecentReturn
+from surestep.reporting.tensorboard import Events, require_tensorboard
+from surestep.reporting.verbose import UpdateLines
+from surestep.reporting.watch import Watch
 from surestep.settings.plan import Plan
 from surestep.settings.record import to_toml
 from surestep.spaces import Spaces
@@ -31,6 +35,7 @@ class Outcome:
     state: RunState
     folder: RunFolder | None
     recent_return: str | None = None
+    diagnoses: tuple[Diagnosis, ...] = ()
 
 
 def for_the_caller(agents: Agents) -> Any:
@@ -62,6 +67,10 @@ class BaseJob:
         # Before any worker starts: they are slow to, and need the network's folder on their path.
         present_device(self.plan.operation.device)
         network_maker(self.plan.experiment.network)
+        if self.plan.operation.tensorboard:
+            require_tensorboard()
+            if not (self.folder or self.names_its_folder):
+                raise InputError("tensorboard needs out, the folder to write in.")
 
     def _new_agent(self, spaces: Spaces, policy: str = SHARED) -> Agent:
         experiment = self.plan.experiment
@@ -101,7 +110,9 @@ class BaseJob:
     ) -> Run:
         """Done last, so that a run that cannot start leaves nothing behind."""
         operation, self._recent = self.plan.operation, RecentReturn(agents)
-        observers = [self._recent, *more]
+        histories = Histories(self.plan.values(), state.spent)
+        self._watch = Watch(histories, self.quiet)
+        observers = [self._recent, self._watch, *more]
         is_verbose = operation.log_interval if operation.verbose is None else operation.verbose
         if is_verbose and not self.quiet:
             observers.insert(1, UpdateLines(agents, operation.log_interval or 1))
@@ -116,6 +127,9 @@ class BaseJob:
             stack.callback(recorder.close)
             write_atomically(self.folder.settings, self._settings_toml().encode())
             observers.append(Curve(self.folder, self.plan))
+            histories.add_logged(self.folder)
+            if operation.tensorboard:
+                observers.append(stack.enter_context(closing(Events(self.folder))))
         return Run(self.plan, agents, state, stopper, recorder, self.callback, observers)
 
     def _conduct(self, stack: ExitStack, loop: Loop, agents: Agents) -> Outcome:
@@ -131,7 +145,8 @@ class BaseJob:
             error.args = (f"{error}\n{kept}{self._way_out()}".strip(),)
             error.agent = for_the_caller(agents)
             raise
-        return Outcome(agents, reason, loop.state, self.folder, self._recent.text)
+        found = tuple(self._watch.diagnoses())
+        return Outcome(agents, reason, loop.state, self.folder, self._recent.text, found)
 
     def _way_out(self) -> str:
         """After an environment's failure."""

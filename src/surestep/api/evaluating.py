@@ -12,7 +12,7 @@ from surestep.envs.recipe import EnvRecipe
 from surestep.errors import InputError, brief, log
 from surestep.evaluation import CAP_NOTICE, Evaluation
 from surestep.machine import one_thread
-from surestep.report import viewing
+from surestep.reporting import viewing
 from surestep.rollout.placement import open_sampler
 from surestep.rollout.player import Episode, Match, play
 from surestep.rollout.sampler import World

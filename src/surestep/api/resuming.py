@@ -12,7 +12,7 @@ from surestep.api.served_job import ServedJob
 from surestep.envs.recipe import EnvRecipe
 from surestep.errors import InputError, brief, log
 from surestep.nets.devices import present_device
-from surestep.report.curve import Curve
+from surestep.reporting.curve import Curve
 from surestep.settings.catalogue import ALGORITHMS, algorithm_class, is_built_in
 from surestep.settings.objects import lost_object, refuse_if_lost
 from surestep.settings.plan import Plan, merge, read_config, setting_names

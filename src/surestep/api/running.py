@@ -9,7 +9,7 @@ from surestep.envs.contract import spaces_of, vector_size
 from surestep.envs.recipe import EnvRecipe
 from surestep.errors import InputError, Interrupted
 from surestep.machine import keep_freed_memory, one_thread
-from surestep.report.viewing import Screening
+from surestep.reporting.viewing import Screening
 from surestep.rollout.placement import open_sampler
 from surestep.rollout.sampler import Sampler, World
 from surestep.rollout.vector import VectorSampler

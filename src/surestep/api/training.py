@@ -10,7 +10,7 @@ from surestep.api.fine_tuning import with_inherited_settings
 from surestep.api.resuming import continue_run
 from surestep.api.running import Job
 from surestep.api.served_job import ServedJob
-from surestep.errors import InputError, Interrupted
+from surestep.errors import InputError, Interrupted, log
 from surestep.settings.algorithms import Algorithm
 from surestep.settings.plan import Plan, gather
 from surestep.storage.run_folder import RunFolder
@@ -110,7 +110,7 @@ def resume_run(
 def resolve_settings(given: dict[str, Any]) -> tuple[Any, str]:
     values = gather(given)
     values.pop("out", None)
-    return _job(values).dry_run()
+    return _job(values, None, None, True, True).dry_run()
 
 
 def _job(values: dict[str, Any], *arguments: Any) -> Job | ServedJob:
@@ -121,6 +121,8 @@ def _job(values: dict[str, Any], *arguments: Any) -> Job | ServedJob:
 
 def _result_of(outcome: Outcome) -> Any:
     agent = for_the_caller(outcome.agents)
+    for diagnosis in outcome.diagnoses:
+        log.warning(f"At the end: {diagnosis}")
     if outcome.reason in SIGNALS:
         # Returning would let a script's next run start as if this one had finished.
         message = f"Stopped by {outcome.reason.value} at step {outcome.state.steps:,}."

@@ -7,8 +7,9 @@ from dataclasses import asdict
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
-from surestep.cli.output import chatter_to_stderr
+from surestep.cli.output import chatter_to_stderr, printable
 from surestep.errors import InputError, as_path
+from surestep.figures import clock, figure
 
 if TYPE_CHECKING:
     from surestep.api.conducting import Outcome
@@ -97,6 +98,23 @@ def export(flags: dict[str, Any]) -> int:
     return 0
 
 
+def report(flags: dict[str, Any]) -> int:
+    from surestep.api import reports
+
+    print(f"Wrote {printable(reports.report(**flags))}")
+    return 0
+
+
+def sweep(flags: dict[str, Any]) -> int:
+    from surestep.api import sweeps
+
+    flags.pop("resume", None)  # it always does
+    result = sweeps.sweep(**flags)
+    if result:
+        print(result)
+    return 0
+
+
 def client(flags: dict[str, Any]) -> int:
     from surestep.bridge.handout import CLIENTS, write_client
 
@@ -112,8 +130,6 @@ def client(flags: dict[str, Any]) -> int:
 
 
 def _sentence(result: "Evaluation") -> str:
-    from surestep.report.progress import figure
-
     at_level = "" if result.level is None else f", at level {result.level}"
     reports = getattr(result, "reports", {})
     return (
@@ -123,11 +139,12 @@ def _sentence(result: "Evaluation") -> str:
 
 
 def _tell(outcome: "Outcome") -> int:
-    from surestep.report.progress import clock
     from surestep.training.stopping import Reason
 
     assert outcome.folder is not None
     state, path = outcome.state, outcome.folder.path
+    for diagnosis in outcome.diagnoses:
+        print(f"Diagnosis: {diagnosis}")
     if outcome.reason is not Reason.FINISHED:
         print(f"Stopped by {outcome.reason.value}, and saved at step {state.steps:,}.")
         print(f"To go on: surestep resume {shlex.quote(str(path))}")
@@ -152,6 +169,8 @@ COMMANDS = {
     "eval": evaluate,
     "check": check,
     "export": export,
+    "report": report,
+    "sweep": sweep,
     "serve": serve,
     "client": client,
 }

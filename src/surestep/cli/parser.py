@@ -4,7 +4,6 @@ import argparse
 import copy
 import itertools
 import re
-import tomllib
 from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
@@ -13,6 +12,7 @@ from pydantic.fields import FieldInfo
 from surestep import __version__
 from surestep.errors import InputError, nearest
 from surestep.settings.aliases import ALIASES
+from surestep.settings.arguments import typed_argument
 from surestep.settings.base import Settings
 from surestep.settings.catalogue import ALGORITHMS, algorithm_class
 from surestep.settings.plan import RUN_GROUPS, setting_names
@@ -26,6 +26,7 @@ from surestep.settings.run import (
     Operation,
 )
 from surestep.settings.serving import UNUSED, Acting, Serving
+from surestep.settings.sweeping import SweepSettings
 
 # Repeatable flags are named for one item, and their settings for all of them.
 _REPEATABLE = {
@@ -33,6 +34,7 @@ _REPEATABLE = {
     "wrappers": "--wrapper",
     "log_info": "--log-info",
     "critic_only": "--critic-only",
+    "vary": "--vary",
 }
 _ELSEWHERE = {
     "--level": " Write --env-arg level=N.",
@@ -56,7 +58,7 @@ class _Parser(argparse.ArgumentParser):
 
 def parse(arguments: Sequence[str]) -> dict[str, Any]:
     top, commands = build()
-    if arguments and arguments[0] in ("train", "serve"):
+    if arguments and arguments[0] in ("train", "serve", "sweep"):
         _add_own_algorithm(commands[arguments[0]], _tidied(arguments))
     if not arguments:
         top.print_help()
@@ -95,6 +97,8 @@ def build() -> tuple[_Parser, dict[str, _Parser]]:
         ("train", "ENV", "Train an agent.", _add_train),
         ("resume", "DIR", "Continue a run to its total, or to a new one.", _add_resume),
         ("eval", "RUN", "Play episodes with a saved agent.", _add_eval),
+        ("report", "RUN...", "Write one page of curves and diagnostics.", _add_report),
+        ("sweep", "ENV", "Train several seeds and settings, and rank them.", _add_sweep),
         ("check", "ENV", "Try an environment, and say what would break or slow it.", _add_check),
         ("export", "RUN", "Write the policy alone, as ONNX, NumPy or C.", _add_export),
         ("serve", "", "Learn from, or act for, simulators that own their loop.", _add_serve),
@@ -132,6 +136,19 @@ def _add_serve(parser: _Parser) -> None:
     _add_algorithms(parser)
     for name in set(UNUSED) - Acting.model_fields.keys():  # so that they get a reason
         parser.add_argument(flag_for(name), dest=name, nargs="?", const=1, help=argparse.SUPPRESS)
+
+
+def _add_sweep(parser: _Parser) -> None:
+    _add_settings(parser, "the sweep", SweepSettings)
+    _add_train(parser)
+
+
+def _add_report(parser: _Parser) -> None:
+    parser.add_argument("runs", metavar="RUN", nargs="+", help="A run folder, or a folder of them.")
+    parser.add_argument(
+        "--out", metavar="FILE", help="In .html or .png. Default: report.html, in RUN if it is one."
+    )
+    _add_switch(parser, "--tensorboard", "Also write each run's metrics to its tensorboard/.")
 
 
 def _add_check(parser: _Parser) -> None:
@@ -288,13 +305,7 @@ def _key_and_value(text: str) -> tuple[str, Any]:
     key, equals, value = text.partition("=")
     if not (equals and key.strip()):
         raise argparse.ArgumentTypeError(f"write it as KEY=VALUE; got {text!r}.")
-    # As a string, Python's False would count as true.
-    spelled = value.lower() if value in ("True", "False") else re.sub(r"^(-?)\.", r"\g<1>0.", value)
-    try:
-        (parsed,) = tomllib.loads(f"value = {spelled}").values()
-    except (ValueError, RecursionError):
-        parsed = value
-    return key.strip(), parsed
+    return key.strip(), typed_argument(value)
 
 
 def _tidied(arguments: Sequence[str]) -> list[str]:

@@ -32,4 +32,6 @@ class Moments:
 
     @classmethod
     def from_state(cls, state: dict[str, np.ndarray]) -> "Moments":
+        if state["count"] < 0 or (state["variance"] < 0).any():
+            raise ValueError("a count or a variance is negative")
         return cls(float(state["count"]), state["mean"], state["variance"])

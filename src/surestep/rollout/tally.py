@@ -5,7 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from surestep.rollout.sampler import Rollout
+from surestep.spaces.actions import ActionCodec
+from surestep.spaces.exploration import exploration
 
 
 @dataclass
@@ -19,10 +23,16 @@ class Tally:
     episode_length: int = 0
     infos: dict[str, list[float]] = field(default_factory=dict)
     level: int | None = None
+    exploration: dict[str, float] = field(default_factory=dict)  # means over the steps
 
-    def add(self, rollout: Rollout) -> None:
-        self.steps += len(rollout.batch)
-        self.reward += float(rollout.batch.rewards.sum())
+    def add(self, rollout: Rollout, codec: ActionCodec) -> None:
+        batch = rollout.batch
+        self.steps += len(batch)
+        self.reward += float(batch.rewards.sum())
+        with np.errstate(all="ignore"):
+            for key, mean in exploration(codec, batch.actions, batch.behaviour).items():
+                before = self.exploration.get(key, mean)
+                self.exploration[key] = before + (mean - before) * len(batch) / self.steps
         self.episodes += len(rollout.episode_returns)
         self.episode_return += float(rollout.episode_returns.sum())
         self.episode_length += int(rollout.episode_lengths.sum())
@@ -47,6 +57,7 @@ class Tally:
             "reward_per_step": self.reward / self.steps,
             "episode_return": self.episode_return / ended if ended else None,
             "episode_length": self.episode_length / ended if ended else None,
+            **self.exploration,
         }
         if self.level is not None:
             row["level"] = self.level

@@ -10,6 +10,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing import connection
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,7 +27,7 @@ from surestep.rollout.pulse import Listener, Pulse
 from surestep.rollout.sampler import Order
 from surestep.rollout.shared_memory import Region
 from surestep.spaces.actions import ActionCodec
-from surestep.user_code import pickled
+from surestep.user_code import moved_folders, pickled
 
 is_worker = False
 _channel: Any = None
@@ -106,9 +107,10 @@ class Host:
             self.group.copies.close()
 
 
-def main(handle: int) -> None:
+def main(handle: int, moved: list[list[str]]) -> None:
     global is_worker, _channel
     is_worker = True
+    moved_folders.update({Path(folder): Path(copy) for folder, copy in moved})
     _follow_the_parent()
     keep_freed_memory()
     if sys.platform == "linux":

@@ -12,13 +12,13 @@ from typing import Any
 from surestep.machine import cause_of_exit, one_thread_environment
 from surestep.rollout.pulse import Pulse
 from surestep.rollout.shared_memory import Region, SharedBlock
-from surestep.user_code import pickled
+from surestep.user_code import moved_folders, pickled
 
 # A fresh interpreter: a fork is unsafe once threads run, and multiprocessing's spawn would run
 # the user's script again.
 _BOOT = (
-    "import json, sys; sys.path[:] = json.loads(sys.argv.pop()); "
-    "from surestep.rollout.worker import main; main(int(sys.argv.pop()))"
+    "import json, sys; sys.path[:], moved = json.loads(sys.argv.pop()); "
+    "from surestep.rollout.worker import main; main(int(sys.argv.pop()), moved)"
 )
 SECONDS_TO_CLOSE = 10.0
 SECONDS_TO_REACT = 1.0
@@ -128,9 +128,9 @@ def _launch(channel: int, shared: list[int]) -> "subprocess.Popen[bytes]":
     else:
         # In its own session it gets no Ctrl-C, and can be ended along with its children.
         inheritance = {"pass_fds": [channel, *shared], "start_new_session": True}
-    path = json.dumps([str(entry) for entry in sys.path])
+    places = json.dumps([sys.path, list(moved_folders.items())], default=str)
     return subprocess.Popen(
-        [sys.executable, "-P", "-c", _BOOT, str(channel), path],
+        [sys.executable, "-P", "-c", _BOOT, str(channel), places],
         stdin=subprocess.PIPE,
         env=one_thread_environment(),
         **inheritance,

@@ -2,6 +2,7 @@
 
 import ast
 import datetime
+import re
 import tomllib
 from collections.abc import Callable
 from pathlib import Path
@@ -43,3 +44,14 @@ def _is_plain(value: Any) -> bool:
     if isinstance(value, list):
         return all(map(_is_plain, value))
     return type(value) in (str, int, float, bool)
+
+
+def typed_argument(text: str) -> Any:
+    """A TOML value, else the text itself."""
+    # As a string, Python's False would count as true.
+    spelled = text.lower() if text in ("True", "False") else re.sub(r"^(-?)\.", r"\g<1>0.", text)
+    try:
+        (parsed,) = tomllib.loads(f"value = {spelled}").values()
+    except (ValueError, RecursionError):
+        return text
+    return parsed

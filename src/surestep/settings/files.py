@@ -7,6 +7,7 @@ import tomllib
 from typing import Any
 
 from surestep.errors import InputError, as_path, brief
+from surestep.settings.values import AMBIGUOUS_THOUSANDS
 
 MAX_FILE_BYTES = 256 * 1024
 MAX_NESTING = 16
@@ -28,7 +29,7 @@ def read_settings_file(path: str | os.PathLike[str]) -> dict[str, Any]:
         "/",
     )
     try:
-        table = _parse_json(text) if is_json else tomllib.loads(text)
+        table = _parse_json(text) if is_json else tomllib.loads(text, parse_float=_float)
         if _nests_deeper(table, MAX_NESTING):
             raise RecursionError
     except RecursionError:
@@ -40,7 +41,29 @@ def read_settings_file(path: str | os.PathLike[str]) -> dict[str, Any]:
         ) from None
     if not isinstance(table, dict):
         raise InputError(f"{path} must hold names and their values; it holds {brief(table)}.")
-    return table
+    return {key: getattr(value, "text", None) or _plain(value) for key, value in table.items()}
+
+
+class _Ambiguous(float):
+    """12.000, say. It is passed on as text, so that a setting that counts can refuse it."""
+
+    text: str
+
+
+def _float(text: str) -> float:
+    if not AMBIGUOUS_THOUSANDS.fullmatch(text):
+        return float(text)
+    number = _Ambiguous(text)
+    number.text = text
+    return number
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _plain(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_plain, value))
+    return float(value) if isinstance(value, _Ambiguous) else value
 
 
 def _decode(raw: bytes) -> str:
@@ -53,11 +76,11 @@ def _decode(raw: bytes) -> str:
 
 def _parse_json(text: str) -> Any:
     try:
-        return json.loads(text, object_pairs_hook=_without_repeats)
+        return json.loads(text, parse_float=_float, object_pairs_hook=_without_repeats)
     except json.JSONDecodeError:
         import json5  # reads comments and trailing commas, but slowly
 
-        return json5.loads(text, object_pairs_hook=_without_repeats)
+        return json5.loads(text, parse_float=_float, object_pairs_hook=_without_repeats)
 
 
 def _without_repeats(pairs: Any) -> dict[str, Any]:

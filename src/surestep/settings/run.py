@@ -149,6 +149,7 @@ class Operation(Settings):
     log_interval: PositiveCount | None = setting(
         None, "Print, and render, only every N updates. It implies verbose.", "N"
     )
+    tensorboard: bool = setting(False, "Also log the metrics to the run folder's tensorboard/.")
 
     @property
     def cluster(self) -> str | None:

@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BeforeValidator
 
 MAX_LAYER_WIDTH = 4096
 MAX_LAYERS = 8
+AMBIGUOUS_THOUSANDS = re.compile(r"[1-9]\d{0,2}\.000")  # in much of the world, 12.000 is 12000
 _MULTIPLES = {"k": 10**3, "m": 10**6, "g": 10**9, "b": 10**9}
 _SECONDS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _DURATION_PART = r"(\d+(?:\.\d*)?|\.\d+)\s*(ms|sec|min|s|m|h|d)\s*"
@@ -21,6 +22,8 @@ def letters(name: str) -> str:
 
 def parse_count(value: Any) -> int:
     text = str(value).strip().lower()
+    if AMBIGUOUS_THOUSANDS.fullmatch(text):
+        raise ValueError(f"written as {text[:-4]} or as {text.replace('.', '')}")
     if re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+", text):
         text = text.replace(",", "")
     multiple = _MULTIPLES.get(text[-1:], 1)
@@ -58,8 +61,10 @@ def parse_duration(value: Any) -> float:
 
 
 def parse_widths(value: Any) -> tuple[int, ...]:
+    words = re.findall(r"[^\s,x\[\]()'\"]+", _as_text(value))
     try:
-        widths = tuple(map(parse_count, re.findall(r"[^\s,x\[\]()'\"]+", _as_text(value))))
+        # 1,024 is not two layers.
+        widths = tuple(0 if word.startswith("0") else parse_count(word) for word in words)
     except ValueError:
         widths = (0,)
     if len(widths) > MAX_LAYERS or not all(1 <= width <= MAX_LAYER_WIDTH for width in widths):

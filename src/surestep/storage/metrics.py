@@ -42,12 +42,14 @@ class MetricsLog:
         self._file.close()
 
 
-def read_rows(path: Path) -> Iterator[Row]:
-    """The whole rows, also while a run is writing."""
+def read_rows(path: Path, start: int = 0) -> Iterator[Row]:
+    """The whole rows from that byte on, also while a run is writing."""
     with path.open("rb") as file:
+        file.seek(start)
         for line in file:
-            with suppress(ValueError):
-                yield json.loads(line)
+            with suppress(ValueError, RecursionError):
+                if isinstance(row := json.loads(line), dict):
+                    yield row
 
 
 def _strict(value: Any) -> Any:

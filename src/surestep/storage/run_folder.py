@@ -14,6 +14,10 @@ SHARED = ""  # the name of a run's one policy, beside any that clients name
 POLICY_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}")
 
 
+def file_stem(label: str) -> str:
+    return re.sub(r"[^\w.-]+", "-", label).strip("-.")[:80] or "run"
+
+
 class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = as_path(path, "A run folder")
@@ -25,6 +29,8 @@ class RunFolder:
         self.best = root / "best.zip"
         self.checkpoint = root / "checkpoint.zip"
         self.curve = root / "curve.png"
+        self.timing = root / "timing.json"
+        self.tensorboard = root / "tensorboard"
         self.policies = root / "policies"
         self.simulators = root / "simulators"
         self.address = root / "address.txt"
@@ -41,7 +47,7 @@ class RunFolder:
     @classmethod
     def unused(cls, label: str) -> "RunFolder":
         """runs/LABEL, or runs/LABEL-2 and so on. Made at once, so that no other job picks it."""
-        stem = re.sub(r"[^\w.-]+", "-", label).strip("-.")[:80] or "run"
+        stem = file_stem(label)
         names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
         while True:
             folder = cls(Path("runs", next(names)))

@@ -11,6 +11,7 @@ from surestep.rollout.position import Bookmark, Position, Snapshot
 from surestep.rollout.tally import Tally
 from surestep.storage.archive import Archive, damaged_if_unusable
 from surestep.storage.run_folder import SHARED
+from surestep.storage.timing import Spent
 
 Agents = dict[str, Agent]  # by the name of their policy
 _SNAPSHOTS = ("before_reset", "now")
@@ -30,6 +31,7 @@ class RunState:
     # The last update's row, if a stop came before its evaluation was done.
     unfinished_row: dict[str, Any] | None = None
     tallies: dict[str, Tally] = field(default_factory=dict)  # by policy
+    spent: Spent = field(default_factory=dict)
 
 
 def write_checkpoint(path: Path, agents: Agents, state: RunState) -> None:

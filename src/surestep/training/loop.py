@@ -18,6 +18,7 @@ from surestep.storage.run_folder import SHARED
 from surestep.training.checkpoint import Agents, RunState
 from surestep.training.recorder import Recorder
 from surestep.training.stopping import Reason, Stop, Stopper
+from surestep.training.stopwatch import Stopwatch
 
 Callback = Callable[[Row, Agent], object]
 
@@ -52,6 +53,7 @@ class Loop(ABC):
         self._run, self.total = run, total
         self.plan, self.state, self.stopper = run.plan, run.state, run.stopper
         self._started = time.monotonic() - self.state.seconds
+        self._timing = Stopwatch(self.state.spent).timing
         self._at_boundary = True
         self._notices: set[str] = set()
 
@@ -72,7 +74,8 @@ class Loop(ABC):
         try:
             while self.state.steps < self.total or self.state.unfinished_row:
                 if not self.state.unfinished_row:
-                    self._update()
+                    with self._timing("collecting"):
+                        self._update()
                 row = self.state.unfinished_row
                 if row and not self._finish_row(row) and self.state.steps < self.total:
                     return Reason.CALLBACK
@@ -97,8 +100,9 @@ class Loop(ABC):
         agent.episodes += ended
         state.positions, agent.curriculum_level = rollout.positions, rollout.level
         if len(rollout.batch):  # empty if every episode in it failed
-            state.tallies.setdefault(policy, Tally()).add(rollout)
-            metrics = agent.learn(rollout.batch, submit, progress, is_last)
+            state.tallies.setdefault(policy, Tally()).add(rollout, agent.learner.policy.actions)
+            with self._timing("learning"):
+                metrics = agent.learn(rollout.batch, submit, progress, is_last)
             if metrics is not None:
                 state.unfinished_row = self._row(policy, state.tallies.pop(policy), metrics)
         self._at_boundary = True
@@ -137,9 +141,10 @@ class Loop(ABC):
         self._saved_steps = self.state.steps
         self.state.seconds = time.monotonic() - self._started
         if self._run.recorder:
-            self._run.recorder.save(self._run.agents, self.state)
-            for observer in self._run.observers if self.state.steps else ():
-                observer.on_save()
+            with self._timing("saving"):
+                self._run.recorder.save(self._run.agents, self.state)
+                for observer in self._run.observers if self.state.steps else ():
+                    observer.on_save()
 
     def _notice_once(self, text: str) -> None:
         if text not in self._notices:

@@ -8,6 +8,7 @@ from surestep.errors import InputError
 from surestep.storage.archive import Archive
 from surestep.storage.metrics import MetricsLog, Row
 from surestep.storage.run_folder import RunFolder
+from surestep.storage.timing import write_timing
 from surestep.training.checkpoint import Agents, RunState, write_checkpoint
 
 
@@ -45,6 +46,7 @@ class Recorder:
         if agents:  # there is none until a client has declared its spaces
             write_checkpoint(self.folder.checkpoint, agents, state)
         save_agents(self.folder, agents)
+        write_timing(self.folder.timing, state.spent)
         self._saved_at = time.monotonic()
 
     def close(self) -> None:

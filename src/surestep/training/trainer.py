@@ -28,7 +28,7 @@ class Trainer(Loop):
         self._learn(SHARED, rollout, rollout.steps >= left, self._sampler.submit)
 
     def _work_ahead(self) -> None:
-        with self.stopper.shielded():
+        with self.stopper.shielded(), self._timing("learning"):
             self._at_boundary = False
             self._agent.work_ahead()
             self._at_boundary = True
@@ -58,7 +58,7 @@ class Trainer(Loop):
         episodes, level = range(experiment.eval_episodes), agent.curriculum_level
         match = Match(agent.actor(), episodes, experiment.seed, level=level)
         try:
-            with self.stopper.interruptible():
+            with self._timing("evaluating"), self.stopper.interruptible():
                 result = Evaluation.of(self._sampler.play(match))
         except EnvError as error:
             self._go_on_after(error, "This evaluation is skipped.")

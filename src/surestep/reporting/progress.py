@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from surestep.agent import Agent
+from surestep.figures import clock, figure
 from surestep.storage.metrics import Row
 from surestep.training.checkpoint import Agents
 from surestep.training.loop import Observer, agent_of
@@ -133,13 +134,3 @@ class Progress:
             done.set()
             thread.join()
             show()
-
-
-def figure(value: float) -> str:
-    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
-
-
-def clock(seconds: float) -> str:
-    minutes, second = divmod(round(seconds), 60)
-    hours, minute = divmod(minutes, 60)
-    return f"{hours}:{minute:02}:{second:02}" if hours else f"{minute}:{second:02}"

@@ -3,7 +3,7 @@
 import sys
 from contextlib import suppress
 
-from surestep.report.progress import figure
+from surestep.figures import figure
 from surestep.storage.metrics import Row
 from surestep.training.checkpoint import Agents
 from surestep.training.loop import Observer, agent_of

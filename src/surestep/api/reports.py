@@ -1,0 +1,46 @@
+"""`report` and `diagnose`."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from surestep.diagnostics import rules
+from surestep.diagnostics.history import Histories
+from surestep.errors import InputError, as_path
+from surestep.reporting.comparison import compare, run_folders
+from surestep.reporting.tensorboard import Events, require_tensorboard
+from surestep.storage.atomic import write_atomically
+
+Place = str | os.PathLike[str]
+
+
+def report(
+    runs: Place | Iterable[Place], out: Place | None = None, *, tensorboard: bool = False
+) -> Path:
+    """Write one HTML page about these runs, or a PNG, by `out`'s suffix. Returns its path.
+
+    A folder of runs stands for all of them. With `tensorboard`, each also gets its events.
+    """
+    from surestep.reporting import page  # matplotlib is slow to import
+
+    is_many = isinstance(runs, Iterable) and not isinstance(runs, str)
+    places = [as_path(run, "A run") for run in (runs if is_many else [runs])]  # type: ignore[union-attr]
+    folders = run_folders(places)
+    beside = places[0] if len(places) == 1 else Path()
+    path = beside / "report.html" if out is None else as_path(out, "out")
+    render = {".html": page.as_html, ".htm": page.as_html, ".png": page.as_png}
+    if path.suffix.lower() not in render:
+        raise InputError(f"A report's name must end in .html or .png; got {path}.")
+    if tensorboard:
+        require_tensorboard()
+    write_atomically(path, render[path.suffix.lower()](compare(folders)))
+    for folder in folders if tensorboard else ():
+        if not Histories.settings_of(folder).get("tensorboard"):  # else it writes its own
+            Events(folder).close()
+    return path
+
+
+def diagnose(run: Place) -> list[rules.Diagnosis]:
+    """What the metrics of a run folder, or of the runs in a folder, show to be wrong."""
+    histories = [each for folder in run_folders([run]) for each in Histories.read(folder).values()]
+    return [found for history in histories for found in rules.diagnose(history)]

@@ -1,0 +1,118 @@
+"""One policy's metrics, as columns."""
+
+import math
+from array import array
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from surestep.errors import InputError
+from surestep.settings.files import read_settings_file
+from surestep.storage.metrics import Row, read_rows
+from surestep.storage.run_folder import SHARED, RunFolder
+from surestep.storage.timing import Spent, read_timing
+
+KEYS = (
+    *("steps", "seconds", "episodes", "level"),
+    *("reward_per_step", "episode_return", "episode_length", "eval_return"),
+    *("action_std", "at_bounds", "certainty", "entropy", "explained_variance"),
+    *("kl", "max_kl", "accepted", "backtracks", "beta", "far_fraction", "c_max"),
+)
+LARGEST = 1e150  # so that squares stay finite
+FINAL_SHARE = 0.1
+
+
+class History:
+    """`settings` are as a run's settings.toml has them. A value that a row lacks is NaN."""
+
+    def __init__(self, settings: dict[str, Any], spent: Spent, policy: str = SHARED) -> None:
+        self.settings, self.spent, self.policy = settings, spent, policy
+        self.last_rejection: Any = None
+        self._values = array("d")
+
+    def add(self, row: Row) -> None:
+        if not math.isnan(number(row.get("steps"))):
+            self._values.extend([number(row.get(key)) for key in KEYS])
+            self.last_rejection = row.get("rejection") or self.last_rejection
+
+    def __len__(self) -> int:
+        return len(self._values) // len(KEYS)
+
+    def __getitem__(self, key: str) -> np.ndarray:
+        return np.frombuffer(self._values[KEYS.index(key) :: len(KEYS)])
+
+    def has(self, key: str) -> bool:
+        return not np.isnan(self[key]).all()
+
+    def setting(self, name: str) -> float:
+        return number(self.settings.get(name))
+
+    @property
+    def steps(self) -> int:
+        return int(self._values[-len(KEYS)]) if self._values else 0
+
+    def final(self, key: str) -> float:
+        """The last evaluation; or the mean of the last tenth of the rows that have the key."""
+        values = self[key]
+        has_it = ~np.isnan(values)
+        if not has_it.any():
+            return math.nan
+        count = 1 if key == "eval_return" else math.ceil(has_it.sum() * FINAL_SHARE)
+        weights = np.ones(len(values))
+        if key == "episode_return":  # by episodes, so that a row with one does not count as many
+            weights = np.fmax(np.diff(self["episodes"], prepend=0), 1)
+        return float(np.average(values[has_it][-count:], weights=weights[has_it][-count:]))
+
+
+class Histories(dict[str, History]):
+    """Of a run, by policy."""
+
+    def __init__(self, settings: dict[str, Any], spent: Spent) -> None:
+        self.settings, self._spent = settings, spent
+        self[SHARED] = History(settings, spent)
+
+    @classmethod
+    def read(cls, folder: RunFolder) -> "Histories":
+        """Also while it is being written."""
+        histories = cls(cls.settings_of(folder), read_timing(folder.timing))
+        histories.add_logged(folder)
+        return histories
+
+    @staticmethod
+    def settings_of(folder: RunFolder) -> dict[str, Any]:
+        """As they are written, so that no code that they name is loaded."""
+        return read_settings_file(folder.settings) if folder.settings.exists() else {}
+
+    def add_logged(self, folder: RunFolder) -> None:
+        try:
+            for row in read_rows(folder.metrics):
+                self.add(row)
+        except OSError as error:
+            raise InputError(f"Cannot read {folder.metrics}: {error.strerror}.") from None
+
+    def add(self, row: Row) -> History:
+        policy = str(row.get("policy", SHARED)) if self.settings.get("serve") else SHARED
+        if policy not in self:
+            if SHARED in self and not self[SHARED]:
+                del self[SHARED]
+            self[policy] = History(self.settings, self._spent, policy)
+        self[policy].add(row)
+        return self[policy]
+
+
+def measure_for(histories: Iterable[History]) -> str:
+    """The key by which these runs are compared."""
+    begun = list(filter(None, histories))
+    if begun and all(each.has("eval_return") for each in begun):
+        return "eval_return"
+    return training_measure_for(begun)
+
+
+def training_measure_for(histories: Iterable[History]) -> str:
+    ends = any(each.has("episode_return") for each in histories)
+    return "episode_return" if ends else "reward_per_step"
+
+
+def number(value: Any) -> float:
+    return value if isinstance(value, int | float) and -LARGEST < value < LARGEST else math.nan

@@ -1,0 +1,168 @@
+"""Run folders, gathered into groups of seeds and ranked."""
+
+import json
+import math
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from surestep.diagnostics.history import Histories, History, measure_for
+from surestep.diagnostics.rules import Diagnosis, diagnose
+from surestep.errors import InputError, as_path
+from surestep.reporting.pooling import Estimate, estimate
+from surestep.settings.run import Operation
+from surestep.settings.serving import Serving
+from surestep.storage.run_folder import RunFolder
+
+FOLDER_DEPTH = 3
+# These do not make another experiment.
+_INCIDENTAL = {"seed", "versions", "out", *Operation.model_fields, *Serving.model_fields}
+_INCIDENTAL -= {"launch"}
+_MOST_IN_A_NAME = 3
+
+
+@dataclass(frozen=True)
+class Seed:
+    """One policy of one run."""
+
+    name: str
+    history: History
+
+    @cached_property
+    def settings(self) -> dict[str, str]:
+        """As text, with each argument of the environment on its own."""
+        table = dict(self.history.settings)
+        if isinstance(table.get("env_args"), dict):
+            table |= {f"env_args.{key}": value for key, value in table.pop("env_args").items()}
+        table |= {"policy": self.history.policy} if self.history.policy else {}
+        return {key: as_text(table[key]) for key in table if key not in _INCIDENTAL}
+
+    @cached_property
+    def diagnoses(self) -> list[Diagnosis]:
+        return diagnose(self.history)
+
+    @property
+    def is_finished(self) -> bool:
+        total, envs = self.history.setting("steps"), self.history.setting("envs")
+        return not total - self.history.steps >= (envs if envs > 1 else 1)
+
+
+@dataclass(frozen=True)
+class Group:
+    """The seeds of one setting."""
+
+    name: str
+    seeds: list[Seed]
+    score: Estimate
+
+    @property
+    def settings(self) -> dict[str, str]:
+        return self.seeds[0].settings
+
+    @property
+    def histories(self) -> list[History]:
+        return [seed.history for seed in self.seeds]
+
+
+@dataclass(frozen=True)
+class Contest:
+    """The groups on one environment, best first."""
+
+    env: str
+    groups: list[Group]
+    measure: str
+
+    @property
+    def seeds(self) -> list[Seed]:
+        return [seed for group in self.groups for seed in group.seeds]
+
+    @property
+    def differing(self) -> list[str]:
+        return _differing([group.settings for group in self.groups])
+
+
+def run_folders(paths: Iterable[str | os.PathLike[str]]) -> list[RunFolder]:
+    """A folder that is no run stands for the runs within it."""
+    found: dict[Path, RunFolder] = {}
+    for path in (as_path(each, "A run") for each in paths):
+        if not path.is_dir():
+            what = "is a file, which has no metrics" if path.exists() else "does not exist"
+            raise InputError(f"{path} {what}. Name a run folder, or a folder of runs.")
+        within = list(_runs_within(path, FOLDER_DEPTH))
+        if not within:
+            raise InputError(f"{path} holds no run: there is no metrics.jsonl in it or below it.")
+        found |= {each.path.resolve(): each for each in within}
+    if not found:
+        raise InputError("Name at least one run folder.")
+    return list(found.values())
+
+
+def compare(folders: list[RunFolder]) -> list[Contest]:
+    paths = [Path(os.path.abspath(folder.path)) for folder in folders]
+    root = os.path.commonpath([path.parent for path in paths])
+    by_env: dict[str, dict[str, list[Seed]]] = {}
+    for folder, path in zip(folders, paths, strict=True):
+        for history in Histories.read(folder).values():
+            name = as_text(str(path.relative_to(root)))
+            seed = Seed(f"{name}: {history.policy}" if history.policy else name, history)
+            env = seed.settings.get("env") or seed.settings.get("launch") or "Simulators"
+            key = json.dumps(seed.settings, sort_keys=True) if seed.settings else name
+            by_env.setdefault(env, {}).setdefault(key, []).append(seed)
+    return [_contest(env, list(groups.values())) for env, groups in by_env.items()]
+
+
+def score_of(histories: list[History], measure: str) -> Estimate:
+    return estimate(np.array([history.final(measure) for history in histories]))
+
+
+def best_first(score: Estimate) -> float:
+    """A key for sorting."""
+    return math.inf if math.isnan(score.mean) else -score.mean
+
+
+def as_text(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return ",".join(map(as_text, value))
+    text = str(value).lower() if isinstance(value, bool) else str(value)
+    return text.encode(errors="replace").decode()  # a file's name may be in no encoding
+
+
+def _runs_within(path: Path, depth: int) -> Iterator[RunFolder]:
+    if os.path.isfile(RunFolder(path).metrics):
+        yield RunFolder(path)
+    elif depth:
+        for child in sorted(path.glob("*/")):
+            yield from _runs_within(child, depth - 1)
+
+
+def _contest(env: str, groups: list[list[Seed]]) -> Contest:
+    measure = measure_for(seed.history for seeds in groups for seed in seeds)
+    differing = _differing([seeds[0].settings for seeds in groups])
+    scored = [
+        Group(_name(seeds, differing), seeds, score_of([x.history for x in seeds], measure))
+        for seeds in groups
+    ]
+    scored.sort(key=lambda group: best_first(group.score))
+    return Contest(Path(env).name if ".py:" in env else env, scored, measure)
+
+
+def _differing(tables: list[dict[str, str]]) -> list[str]:
+    names = dict.fromkeys(name for table in tables for name in table)
+    return [name for name in names if len({table.get(name) for table in tables}) > 1]
+
+
+def _name(seeds: list[Seed], differing: list[str]) -> str:
+    """A run's own name; for several, what sets them apart, or else what their names share."""
+    settings = seeds[0].settings
+    if len(seeds) == 1:
+        return seeds[0].name
+    if 0 < len(differing) <= _MOST_IN_A_NAME:
+        return ", ".join(f"{name} = {settings.get(name, 'none')}" for name in differing)
+    shared = os.path.commonprefix([seed.name for seed in seeds])  # noqa: RUF071
+    shared = shared.rstrip("0123456789").rstrip("-_ ").removesuffix("seed").rstrip("-_ /\\")
+    return shared or f"{seeds[0].name} and {len(seeds) - 1} more"

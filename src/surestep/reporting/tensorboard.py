@@ -1,0 +1,48 @@
+"""A run's metrics as TensorBoard's events."""
+
+import importlib.util
+import math
+from collections.abc import Iterable
+
+from surestep.diagnostics.history import number
+from surestep.errors import missing_extra
+from surestep.storage.atomic import writing
+from surestep.storage.metrics import Row, read_rows
+from surestep.storage.run_folder import RunFolder
+from surestep.training.loop import Observer
+
+
+def require_tensorboard() -> None:
+    if not importlib.util.find_spec("tensorboard"):
+        raise missing_extra("--tensorboard", "tensorboard")
+
+
+class Events(Observer):
+    """Follows metrics.jsonl from its start, so rows that a resume dropped are dropped here too."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        from tensorboard.summary import Writer
+
+        self._folder, self._read = folder, 0
+        with writing(folder.tensorboard):
+            for earlier in folder.tensorboard.glob("events.out.tfevents.*"):
+                earlier.unlink()
+            self._writer = Writer(str(folder.tensorboard))
+        self.on_row({})
+
+    def on_row(self, row: Row) -> None:
+        start, self._read = self._read, self._folder.metrics.stat().st_size
+        self._write(read_rows(self._folder.metrics, start))
+
+    def close(self) -> None:
+        with writing(self._folder.tensorboard):
+            self._writer.close()
+
+    def _write(self, rows: Iterable[Row]) -> None:
+        with writing(self._folder.tensorboard):
+            for row in rows:
+                numbers = {key: x for key, x in row.items() if not math.isnan(number(x))}
+                steps, prefix = numbers.pop("steps", 0), f"{row.get('policy', '')}/".lstrip("/")
+                for key, value in numbers.items():
+                    self._writer.add_scalar(prefix + key, float(value), int(steps))
+            self._writer.flush()

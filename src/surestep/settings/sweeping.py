@@ -1,0 +1,118 @@
+"""The settings of a sweep, and what it varies."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from surestep.errors import InputError, brief, nearest
+from surestep.settings.arguments import typed_argument
+from surestep.settings.base import Settings, setting
+from surestep.settings.run import Operation
+from surestep.settings.values import Count, letters, parse_number, within
+
+MAX_RUNS = 10_000
+ENV_ARG = "env_args."
+_ENV_ARG_SPELLINGS = ("envarg", "envargs")
+
+
+class SweepSettings(Settings):
+    seeds: Annotated[Count, within(1, 1000)] = setting(
+        3, "Runs of each setting, with the seeds from --seed on.", "N"
+    )
+    vary: Any = setting(
+        (),
+        "A setting and its values; env-arg.NAME for the environment's. With --tune also "
+        "K=LOW..HIGH. Repeatable.",
+        "K=A,B",
+    )
+    tune: Annotated[Count, within(1, MAX_RUNS)] | None = setting(
+        None, "Let Optuna choose this many settings, and stop poor ones early.", "TRIALS"
+    )
+    jobs: Annotated[Count, within(1, 1024)] | None = setting(
+        None, "Runs at a time. Default: fits the cores, or the cluster.", "J"
+    )
+
+
+@dataclass(frozen=True)
+class Range:
+    """Of whole numbers, if both ends are."""
+
+    low: float
+    high: float
+
+    @property
+    def is_logarithmic(self) -> bool:
+        return self.low > 0 and self.high >= 5 * self.low
+
+
+Space = dict[str, list[Any] | Range]
+
+
+def space_of(vary: Any, known: Iterable[str]) -> Space:
+    """From "K=A,B" texts, or from a dict of lists and "LOW..HIGH" texts."""
+    if isinstance(vary, Mapping):
+        pairs = list(vary.items())
+    else:
+        pairs = list(map(_split, vary if isinstance(vary, list | tuple) else [vary]))
+    space: Space = {}
+    for key, values in pairs:
+        name = _proper_name(str(key), list(known))
+        if name in space:
+            raise InputError(f"{name} is varied twice. Give all its values at once.")
+        space[name] = _values(name, values)
+    return space
+
+
+def layer_of(choice: dict[str, Any]) -> dict[str, Any]:
+    """A point of a space, as settings."""
+    own = {name: value for name, value in choice.items() if not name.startswith(ENV_ARG)}
+    arguments = {key.removeprefix(ENV_ARG): choice[key] for key in choice if key not in own}
+    return own | ({"env_args": arguments} if arguments else {})
+
+
+def _split(text: Any) -> tuple[str, str]:
+    key, equals, values = str(text).partition("=")
+    if not (equals and key.strip()):
+        raise InputError(f"Write vary as KEY=A,B, such as gamma=0.9,0.99; got {brief(text)}.")
+    return key.strip(), values
+
+
+def _proper_name(key: str, known: list[str]) -> str:
+    prefix, _, argument = key.partition(".")
+    if letters(prefix) in _ENV_ARG_SPELLINGS:
+        if not argument:
+            raise InputError("To vary an argument of the environment, write env-arg.NAME=A,B.")
+        return ENV_ARG + argument
+    name = next((name for name in known if letters(name) == letters(key)), None)
+    if name is None:
+        hint = nearest(key, known) or f" For the environment's own, write env-arg.{key}."
+        raise InputError(f"There is no setting {brief(key)} to vary.{hint}")
+    if name == "seed" or name in Operation.model_fields:
+        why = "Use --seeds." if name == "seed" else "It does not change a result."
+        raise InputError(f"{name} cannot be varied. {why}")
+    return name
+
+
+def _values(name: str, given: Any) -> list[Any] | Range:
+    if isinstance(given, str):
+        if ends := re.fullmatch(r"\s*([-+\d.e]*\d)\s*\.\.\s*([-+\d.e]+)\s*", given, re.IGNORECASE):
+            return _range(name, ends[1], ends[2])
+        # A comma within brackets belongs to a list, as in hidden=[64,64],[128,128].
+        given = [each.strip() for each in re.split(r",(?![^\[({]*[\])}])", given)]
+        if not all(given):
+            raise InputError(f"{name} has an empty value. Write {name}=A,B.")
+        given = list(map(typed_argument, given))
+    if not isinstance(given, Iterable) or not (values := list(given)):
+        raise InputError(f"{name} needs a list of values to vary; got {brief(given)}.")
+    return values
+
+
+def _range(name: str, *ends: str) -> Range:
+    try:
+        low, high = (int(x) if x.lstrip("+-").isdigit() else parse_number(x) for x in ends)
+    except ValueError:
+        low = high = 0
+    if not low < high:
+        raise InputError(f"{name} needs a range from low to high; got {'..'.join(ends)}.")
+    return Range(low, high)

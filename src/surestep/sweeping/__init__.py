@@ -1,0 +1,1 @@
+"""Many runs: which to make, where they run, and how they rank."""

@@ -1,0 +1,135 @@
+"""Each rule fires on a real run that was built to have its fault, and none on a healthy one."""
+
+import time
+
+import gymnasium as gym
+import numpy as np
+import pytest
+
+import surestep as ss
+from surestep.diagnostics.rules import RULES
+from tests import worlds
+from tests.helpers import SMALL, TINY, WORLDS, rows_in, train, train_with_rows
+
+
+class Target(gym.Env):
+    """Episodes of five steps. The reward is highest where the action equals `aim`."""
+
+    observation_space = gym.spaces.Box(-1, 1, (1,))
+    action_space = gym.spaces.Box(-1, 1, (1,))
+
+    def __init__(self, aim=0.5, length=5, noise=0.0, weight=1.0, breaks_at=np.inf, sleep=0.0):
+        self.aim, self.length, self.noise, self.weight = aim, length, noise, weight
+        self.breaks_at, self.sleep, self.age = breaks_at, sleep, 0
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        return self.observation_space.sample() * 0, {}
+
+    def step(self, action):
+        self.time, self.age = self.time + 1, self.age + 1
+        if self.sleep:
+            time.sleep(self.sleep)
+        weight = self.weight if self.age < self.breaks_at else 0
+        reward = weight * (1 - abs(action[0] - self.aim)) + self.noise * self.np_random.normal()
+        return np.zeros(1, np.float32), reward, self.time == self.length, False, {}
+
+
+def target(**arguments):
+    return {"env": Target, "env_args": arguments, "steps": 8192, **SMALL}
+
+
+PENDULUM = {"env": "Pendulum-v1", "algo": "vracer", "steps": 7000, **TINY}
+FAULTS = [
+    ("constant_rewards", {"env": "MountainCar-v0", "steps": 4096, **SMALL}, "--wrapper"),
+    ("constant_rewards", target(weight=0), "--initial-std"),
+    ("endless_episodes", target(length=0), "--max-episode-steps"),
+    ("rejected_steps", target() | {"max_kl": 100, "max_backtracks": 0}, "of the last"),
+    ("kl_near_zero", target() | {"damping": 1e6}, "--damping"),
+    ("kl_near_zero", PENDULUM | {"learning_rate": 0}, "--learning-rate"),
+    ("collapsed_exploration", target(noise=1) | {"initial_std": 1e-4}, "--initial-std"),
+    ("clipped_actions", target() | {"initial_std": 50}, "--initial-std"),
+    ("blind_critic", target(weight=0, noise=1, length=1), "--critic-epochs"),
+    ("stuck_return", target(weight=0, noise=1), "try --gamma 0.6"),
+    ("collapsed_return", target(breaks_at=1500) | {"steps": 12_288}, "--eval-every"),
+    ("low_beta", PENDULUM | {"learning_rate": 0.1, "ratio_clip": 0.01}, "--ratio-clip"),
+    ("far_fraction", PENDULUM | {"learning_rate": 0.1, "ratio_clip": 0.01}, "target of 10%"),
+    ("slow_simulator", target(sleep=0.002) | {"steps": 2048}, "--workers"),
+]
+
+
+def test_every_rule_has_a_faulty_run():
+    assert {name for name, *_ in FAULTS} == set(RULES)
+
+
+@pytest.mark.parametrize(("name", "settings", "words"), FAULTS, ids=[each[0] for each in FAULTS])
+def test_a_fault_is_named_with_its_evidence_and_a_flag(name, settings, words, caplog):
+    train(**settings, out="run")
+    found = {each.name: each for each in ss.diagnose("run")}
+    assert words in str(found[name])
+    assert any(map(str.isdigit, found[name].evidence))
+    assert "--" in found[name].advice
+    if name != "slow_simulator":  # its figures move until the last save
+        assert f"At the end: {found[name]}" in caplog.messages
+
+
+def test_a_saturated_softmax_counts_as_collapsed():
+    def overconfident(space):
+        import torch
+
+        layer = torch.nn.Linear(4, 2)
+        layer.bias.data = torch.tensor([20.0, 0.0])
+        return layer
+
+    settings = {"network": overconfident, "network_output": "actions", "max_kl": 1e-6}
+    train("CartPole-v1", steps=4096, out="run", **settings, **SMALL)
+    assert "collapsed_exploration" in [each.name for each in ss.diagnose("run")]
+
+
+def test_it_is_said_once_in_training_then_at_the_end_and_in_the_report(cli, caplog):
+    flags = "--batch-size", 256, "--envs", 4, "--workers", 1, "--out", "run"
+    status, out, _ = cli("train", f"{WORLDS}:Steady", "--steps", 8192, *flags)
+    assert status == 0
+    assert sum("Rewards are constant" in each for each in caplog.messages) == 1
+    assert out.count("Diagnosis: Rewards are constant.") == 1
+    assert "Rewards are constant" in ss.report("run").read_text()
+
+
+def test_a_resumed_run_is_judged_by_all_its_rows(caplog):
+    train(**target(breaks_at=1500) | {"steps": 12_032}, out="run")
+    caplog.clear()
+    ss.resume("run", Target, steps=12_288, quiet=True)
+    assert "At the end: The return has collapsed" in caplog.text
+
+
+def test_the_gauges_of_exploration_have_their_closed_forms():
+    settings = {"steps": 4096, "batch_size": 4096}
+    (row,) = train_with_rows(Target, initial_std=1, **settings)[1]
+    assert row["action_std"] == pytest.approx(1)
+    assert row["at_bounds"] == pytest.approx(0.3173, abs=0.02)  # beyond one standard deviation
+    (row,) = train_with_rows(Target, distribution="beta", initial_std=0.4, **settings)[1]
+    assert row["action_std"] == pytest.approx(0.4, abs=1e-3)
+    space = gym.spaces.MultiDiscrete([2, 5])
+    (row,) = train_with_rows(lambda: worlds.Bandit(space, lambda *_: 0), **settings)[1]
+    assert row["certainty"] == pytest.approx((1 / 2 + 1 / 5) / 2, abs=0.01)
+    assert "action_std" not in row
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("env", "algo", "steps"),
+    [
+        ("CartPole-v1", "trpo", 300_000),
+        ("Pendulum-v1", "trpo", 200_000),
+        ("HalfCheetah-v5", "trpo", 300_000),
+        ("CartPole-v1", "vracer", 30_000),
+        ("Pendulum-v1", "vracer", 30_000),
+        ("HalfCheetah-v5", "vracer", 40_000),
+    ],
+)
+def test_none_fires_at_any_time_in_a_healthy_run(env, algo, steps, caplog, monkeypatch):
+    monkeypatch.setattr("surestep.reporting.watch.GROWTH_BETWEEN_LOOKS", 1)
+    train(env, algo, steps=steps, out="run", quiet=False)
+    assert len(rows_in("run")) > 20
+    assert [each.message for each in caplog.records if each.name == "surestep"] == []

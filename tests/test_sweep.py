@@ -1,0 +1,181 @@
+import json
+import signal
+import tomllib
+from pathlib import Path
+
+import psutil
+import pytest
+
+import surestep as ss
+from surestep.settings.sweeping import Range, space_of
+from surestep.sweeping.legs import Ending
+from tests.helpers import (
+    SMALL,
+    SMALL_FLAGS,
+    rows_in,
+    start,
+    train,
+    wait_for_rows,
+    wait_until,
+    weights,
+)
+
+SIMULATOR = """
+import os, gymnasium as gym
+def make(kind="sound"):
+    if kind == "raises":
+        raise RuntimeError("no licence")
+    if kind == "crashes" and not os.path.exists("mended"):
+        os.kill(os.getpid(), 9)
+    return gym.make("CartPole-v1")
+"""
+
+
+def ledger(folder="sweep"):
+    return {
+        each["name"]: each for each in json.loads(Path(folder, "sweep.json").read_text())["trials"]
+    }
+
+
+def test_a_grid_is_ranked_and_its_best_settings_repeat_the_run(cli):
+    flags = "CartPole-v1", "--steps", 4096, "--seed", 5, "--vary", "maxKL=1e-9,0.05", *SMALL_FLAGS
+    status, out, _ = cli("sweep", *flags, "--seeds", 2)
+    (folder,) = Path("runs").iterdir()
+    assert status == 0
+    assert out.index("max_kl=0.05") < out.index("max_kl=1e-09")
+    assert "max_kl = 0.05" in (folder / "report.html").read_text()
+    again = ss.train(config=folder / "best.toml", seed=6, workers=1, quiet=True)
+    assert weights(again) == weights(ss.Agent.load(folder / "max_kl=0.05/seed-6"))
+    assert "workers" not in tomllib.loads((folder / "best.toml").read_text())
+
+    logs = {path: path.read_text() for path in folder.glob("*/*.log")}
+    assert cli("sweep", *flags, "--seeds", 2)[:2] == (0, out)
+    assert {path: path.read_text() for path in folder.glob("*/*.log")} == logs
+    status, _, errors = cli("sweep", *flags, "--gamma", 0.5, "--out", folder)
+    assert status == 2
+    assert "holds a sweep with gamma" in errors
+
+
+def test_failures_are_recorded_and_tried_again_while_the_rest_go_on():
+    Path("sim.py").write_text(SIMULATOR)
+    settings = {"seeds": 1, "steps": 256, "out": "sweep", "quiet": True, **SMALL}
+    result = ss.sweep(
+        "sim.py:make", vary={"env_args.kind": ["raises", "crashes", "sound"]}, **settings
+    )
+    assert [each.state for each in result.ranking] == ["finished", "failed", "failed"]
+    assert "no licence" in result.ranking[1].failures[0]
+    assert "SIGKILL" in ledger()["env_args.kind=crashes"]["failures"]["0"]
+    assert "Traceback" in Path("sweep/env_args.kind=raises/seed-0.log").read_text()
+    Path("mended").touch()
+    result = ss.sweep("sim.py:make", vary="env-arg.kind=crashes", **settings)
+    assert [each.state for each in result.ranking] == ["finished", "finished", "failed"]
+    with pytest.raises(ss.EnvError, match=r"No run .* finished.*no licence"):
+        ss.sweep("sim.py:make", env_args={"kind": "raises"}, **settings | {"out": "other"})
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+def test_a_stopped_sweep_leaves_no_process_and_continues_exactly(stop, cli):
+    flags = "sweep", "CartPole-v1", "--seeds", 1, "--steps", "30k", "--out", "sweep", *SMALL_FLAGS
+    with start(*flags) as process:
+        wait_for_rows("sweep/as-given/seed-0", 2)
+        (child,) = psutil.Process(process.pid).children()
+        process.send_signal(stop)
+        process.communicate()
+    assert process.returncode == (130 if stop == signal.SIGINT else -9)
+    wait_until(lambda: not child.is_running() or child.status() == psutil.STATUS_ZOMBIE)
+    assert 0 < ss.Agent.load("sweep/as-given/seed-0").steps < 30_000
+    assert cli(*flags)[0] == 0
+    undisturbed = train("CartPole-v1", steps=30_000, **SMALL)
+    assert weights(ss.Agent.load("sweep/as-given/seed-0")) == weights(undisturbed)
+
+
+@pytest.fixture
+def pretend(monkeypatch):
+    """Legs that write a known return in place of training: highest at a gamma of 0.3."""
+    import pickle
+
+    def run_leg(leg, folder, stop):
+        values = pickle.loads(leg.training).args[0]
+        gamma, steps = values.get("gamma", 1), min(leg.until_steps, values["steps"])
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "checkpoint.zip").touch()
+        (folder / "settings.toml").write_text(f"gamma = {gamma}")
+        with (folder / "metrics.jsonl").open("a") as file:
+            print(json.dumps({"steps": steps, "episode_return": -abs(gamma - 0.3)}), file=file)
+        return Ending(steps, steps == values["steps"])
+
+    monkeypatch.setattr("surestep.api.sweeps.run_leg", run_leg)
+    return lambda **more: ss.sweep("CartPole-v1", steps=1000, out="sweep", quiet=True, **more)
+
+
+def test_tuning_finds_the_optimum_prunes_and_continues(pretend):
+    pretend(tune=10, vary="gamma=0.0..1.0", seeds=2, jobs=1)
+    first = ledger()
+    result = pretend(tune=30, vary="gamma=0.0..1.0", seeds=2, jobs=1)
+    assert len(result.ranking) == len({each.choice.get("gamma") for each in result.ranking}) == 30
+    assert first.items() <= ledger().items()
+    assert tomllib.loads(result.best.read_text())["gamma"] == pytest.approx(0.3, abs=0.02)
+    pruned = [each for each in result.ranking if each.state == "pruned"]
+    assert len(pruned) > 5
+    assert all(rows_in(run)[-1]["steps"] <= 500 for each in pruned for run in each.runs)
+
+
+def test_tuning_ends_when_it_has_tried_every_value(pretend, caplog):
+    result = pretend(tune=9, vary={"gamma": [0.1, 0.3], "hidden": [[8], [8, 8]]}, seeds=1)
+    assert len(result.ranking) == 1 + 4
+    assert "no further settings" in caplog.text
+
+
+def test_a_tuned_run_is_the_one_that_train_makes():
+    import gymnasium as gym
+
+    def make():
+        return gym.make("Pendulum-v1")
+
+    settings = {"steps": 2048, "batch_size": 256}
+    result = ss.sweep(make, tune=2, seeds=1, out="sweep", quiet=True, **settings)
+    (tuned,) = (each for each in result.ranking if each.choice)
+    assert {"gamma", "max_kl", "initial_std"} <= tuned.choice.keys()
+    assert "batch_size" not in tuned.choice
+    assert weights(ss.Agent.load(tuned.runs[0])) == weights(train(make, **settings, **tuned.choice))
+
+
+def test_values_are_read_as_they_are_typed():
+    texts = ["hidden=[64,64], 32x32", "Batch-Size=64..4096", "env-arg.g=1.5,False,a", "gamma=.9..1"]
+    assert space_of(texts, ["hidden", "batch_size", "gamma"]) == {
+        "hidden": [[64, 64], "32x32"],
+        "batch_size": Range(64, 4096),
+        "env_args.g": [1.5, False, "a"],
+        "gamma": Range(0.9, 1),
+    }
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--vary", "gama=0.9"], "Did you mean gamma?"),
+        (["--vary", "gamma=0.9,2"], "gamma must be at least 0 and at most 1"),
+        (["--vary", "gamma"], "KEY=A,B"),
+        (["--vary", "gamma=0.9,"], "empty value"),
+        (["--vary", "seed=1,2"], "Use --seeds"),
+        (["--vary", "gamma=0.5..0.9"], "needs --tune"),
+        (["--vary", "gamma=0.9..0.5", "--tune", 2], "from low to high"),
+        (["--vary", "gamma=0.9..1.5", "--tune", 2], "gamma must be"),
+        (["--vary", "gamma=0.9", "--vary", "gamma=1"], "varied twice"),
+        (["--vary", "algo=trpo,ppo", "--max-kl", 0.1], "not of ppo"),
+        (["--seeds", 0], "seeds must be at least 1"),
+    ],
+)
+def test_bad_input_is_refused_before_any_run(cli, flags, words):
+    status, _, errors = cli("sweep", "CartPole-v1", *flags)
+    assert (status, list(Path().iterdir())) == (2, [])
+    assert words in errors
+
+
+def test_a_folder_with_other_work_is_left_alone():
+    train("CartPole-v1", steps=16, out="run")
+    Path("report.html").write_text("mine")
+    for out, words in (("run", "holds a run"), (".", "would overwrite")):
+        with pytest.raises(ss.InputError, match=words):
+            ss.sweep("CartPole-v1", out=out)
+    assert Path("report.html").read_text() == "mine"
