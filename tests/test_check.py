@@ -18,11 +18,15 @@ class Broken(gym.Env):
         self.fault, self.buffer, self.own = fault, np.zeros(2, "f"), np.random.default_rng(0)
         if fault == "huge observations":
             self.observation_space = gym.spaces.Box(-np.inf, np.inf, (2,))
+        if fault == "fractions":
+            self.observation_space = gym.spaces.Box(-1, 1, (2,), np.int32)
         if fault == "wide actions":
             self.action_space = gym.spaces.Box(-1e6, 1e6, (1,))
 
     def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
+        super().reset(seed=42 if self.fault == "fixed seed" else seed)
+        if self.fault == "global":
+            Broken.shared = self.np_random
         self.time = 0
         return self._observe() if self.fault == "old reset" else (self._observe(), {})
 
@@ -36,6 +40,7 @@ class Broken(gym.Env):
         seen = {"nan": [np.nan, 0], "outside": [0, 1.5], "shape": [0]}.get(fault, self._observe())
         reward = {"inf reward": np.inf, "text reward": "1", "huge reward": 1e9}.get(fault, 1.0)
         ends = self.time == 10 and self.fault != "endless"
+        ends = self.np_random.random() < 0.2 if self.fault == "survival" else ends
         result = (
             seen,
             reward,
@@ -47,6 +52,7 @@ class Broken(gym.Env):
 
     def _observe(self):
         random = {"unseeded": np.random.default_rng(), "own seed": self.own}.get(self.fault)
+        random = Broken.shared if self.fault == "global" else random
         self.buffer[:] = (random or self.np_random).uniform(-1, 1, 2)
         scale = 1e9 if self.fault == "huge observations" else 1
         return self.buffer if self.fault == "reused" else self.buffer * scale
@@ -67,6 +73,10 @@ class Broken(gym.Env):
         ("outside", "outside the space", "observation[1] was 1.5 at step 7", False),
         ("unseeded", "ignored seed", "one seed and the same actions differ", False),
         ("own seed", "ignored seed", "every seed gives the same episode", False),
+        ("fixed seed", "ignored seed", "every seed gives the same episode", False),
+        ("fractions", "outside the space", "had fractions", False),
+        ("global", "shared state", "disturb each other", True),
+        ("survival", "no time limit", "a good policy may never end", True),
         ("reused", "reused buffer", "changed in place", True),
         ("endless", "no time limit", "--max-episode-steps", True),
         ("huge reward", "wild scale", "reward is 1e+09", True),
@@ -99,6 +109,12 @@ def test_a_simulator_that_waits_gets_more_workers_than_cores(monkeypatch):
     assert (waiting.steps < 25, waiting.findings[0].name) == (True, "slow")
     busy = ss.check("CartPole-v1", steps=500)
     assert (busy.envs, busy.workers) == (18, 3)
+
+
+def test_a_step_that_does_not_return_is_named(monkeypatch, caplog):
+    monkeypatch.setattr("surestep.checking.PATIENCE_SECONDS", 0.002)
+    ss.check(partial(Broken, "slow"), max_time=0.1)
+    assert "Still waiting for the environment at step" in caplog.text
 
 
 def test_the_command_gives_its_verdict_as_its_status(cli):

@@ -36,6 +36,19 @@ class Target(gym.Env):
         return np.zeros(1, np.float32), reward, self.time == self.length, False, {}
 
 
+class Deaf(Target):
+    """Its episodes last up to 500 steps, whatever is done; and no longer end after `breaks_at`."""
+
+    def reset(self, seed=None, options=None):
+        result = super().reset(seed=seed)
+        self.length = self.np_random.integers(20, 500) if self.age < self.breaks_at else 0
+        return result
+
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, self.weight, *rest
+
+
 def target(**arguments):
     return {"env": Target, "env_args": arguments, "steps": 8192, **SMALL}
 
@@ -45,6 +58,9 @@ FAULTS = [
     ("constant_rewards", {"env": "MountainCar-v0", "steps": 4096, **SMALL}, "--wrapper"),
     ("constant_rewards", target(weight=0), "--initial-std"),
     ("endless_episodes", target(length=0), "--max-episode-steps"),
+    ("endless_episodes", target(breaks_at=600) | {"env": Deaf, "envs": 1}, "last return is from"),
+    ("stuck_return", target() | {"env": Deaf, "envs": 16, "steps": 20_000}, "no gain"),
+    ("stuck_return", target(weight=-1) | {"env": Deaf, "envs": 32, "steps": 20_000}, "no gain"),
     ("rejected_steps", target() | {"max_kl": 100, "max_backtracks": 0}, "of the last"),
     ("kl_near_zero", target() | {"damping": 1e6}, "--damping"),
     ("kl_near_zero", PENDULUM | {"learning_rate": 0}, "--learning-rate"),

@@ -233,3 +233,14 @@ def test_the_command(cli):
     ]:
         status, _, error = cli("export", "a.zip", *flags)
         assert (status, cause in error) == (2, True)
+
+
+def test_a_users_own_code_is_not_overwritten_but_an_earlier_export_is():
+    agent = train("CartPole-v1", steps=16)
+    for name in ("policy.py", "policy.c"):
+        ss.export(agent, name)
+        ss.export(agent, name)
+        Path(name).write_text("mine")
+        with pytest.raises(ss.InputError, match="export did not write"):
+            ss.export(agent, name)
+        assert Path(name).read_text() == "mine"

@@ -61,7 +61,7 @@ def test_the_page_is_quiet_offline_and_readable(window, page, width):
     ranking = window.find_element("class name", "ranking").rect
     assert ranking["x"] + ranking["width"] <= width - 15
     heights = window.execute_script(
-        "return [...document.querySelectorAll('svg text')].map(x => x.getBoundingClientRect().height)"
+        "return [...document.querySelectorAll('text')].map(x => x.getBoundingClientRect().height)"
     )
     assert min(heights) >= 11
     titles = {each.text for each in window.find_elements("tag name", "figcaption")}

@@ -65,6 +65,7 @@ def test_failures_are_recorded_and_tried_again_while_the_rest_go_on():
     assert [each.state for each in result.ranking] == ["finished", "failed", "failed"]
     assert "no licence" in result.ranking[1].failures[0]
     assert "SIGKILL" in ledger()["env_args.kind=crashes"]["failures"]["0"]
+    assert "no licence" in result.report.read_text()
     assert "Traceback" in Path("sweep/env_args.kind=raises/seed-0.log").read_text()
     Path("mended").touch()
     result = ss.sweep("sim.py:make", vary="env-arg.kind=crashes", **settings)
@@ -73,6 +74,7 @@ def test_failures_are_recorded_and_tried_again_while_the_rest_go_on():
         ss.sweep("sim.py:make", env_args={"kind": "raises"}, **settings | {"out": "other"})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
 def test_a_stopped_sweep_leaves_no_process_and_continues_exactly(stop, cli):
     flags = "sweep", "CartPole-v1", "--seeds", 1, "--steps", "30k", "--out", "sweep", *SMALL_FLAGS
@@ -99,9 +101,12 @@ def pretend(monkeypatch):
         gamma, steps = values.get("gamma", 1), min(leg.until_steps, values["steps"])
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "checkpoint.zip").touch()
-        (folder / "settings.toml").write_text(f"gamma = {gamma}")
+        (folder / "settings.toml").write_text(f"gamma = {gamma}\nsteps = 1000")
         with (folder / "metrics.jsonl").open("a") as file:
-            print(json.dumps({"steps": steps, "episode_return": -abs(gamma - 0.3)}), file=file)
+            row = {"steps": steps, "episode_return": -abs(gamma - 0.3)}
+            if steps == values.get("eval_every"):
+                row["eval_return"] = gamma
+            print(json.dumps(row), file=file)
         return Ending(steps, steps == values["steps"])
 
     monkeypatch.setattr("surestep.api.sweeps.run_leg", run_leg)
@@ -109,7 +114,7 @@ def pretend(monkeypatch):
 
 
 def test_tuning_finds_the_optimum_prunes_and_continues(pretend):
-    pretend(tune=10, vary="gamma=0.0..1.0", seeds=2, jobs=1)
+    pretend(tune=10, vary="gamma=0..1", seeds=2, jobs=1)
     first = ledger()
     result = pretend(tune=30, vary="gamma=0.0..1.0", seeds=2, jobs=1)
     assert len(result.ranking) == len({each.choice.get("gamma") for each in result.ranking}) == 30
@@ -120,12 +125,28 @@ def test_tuning_finds_the_optimum_prunes_and_continues(pretend):
     assert all(rows_in(run)[-1]["steps"] <= 500 for each in pruned for run in each.runs)
 
 
+def test_finished_trials_rank_by_their_evaluation_though_pruned_ones_have_none(pretend):
+    result = pretend(tune=12, vary="gamma=0..1", seeds=1, jobs=1, eval_every=1000)
+    assert (result.measure, result.ranking[-1].state) == ("eval_return", "pruned")
+    assert result.ranking[0].score == 1
+    assert "1 pruned" in result.report.read_text()
+
+
+def test_the_default_folder_stays_when_a_value_is_put_first(cli):
+    def folder(vary):
+        return cli("sweep", "Pendulum-v1", "--vary", vary, "--dry-run")[1].splitlines()[-1]
+
+    assert folder("algo=trpo,ppo") == folder("algo=vracer,trpo,ppo") != folder("gamma=0.5")
+    assert folder("env-arg.g=2,3") == folder("env-arg.g=1,2,3")
+
+
 def test_tuning_ends_when_it_has_tried_every_value(pretend, caplog):
     result = pretend(tune=9, vary={"gamma": [0.1, 0.3], "hidden": [[8], [8, 8]]}, seeds=1)
     assert len(result.ranking) == 1 + 4
     assert "no further settings" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_tuned_run_is_the_one_that_train_makes():
     import gymnasium as gym
 
@@ -141,10 +162,10 @@ def test_a_tuned_run_is_the_one_that_train_makes():
 
 
 def test_values_are_read_as_they_are_typed():
-    texts = ["hidden=[64,64], 32x32", "Batch-Size=64..4096", "env-arg.g=1.5,False,a", "gamma=.9..1"]
+    texts = ["hidden=[64,64], 32x32", "Batch-Size=64..4k", "env-arg.g=1.5,False,a", "gamma=.9..1"]
     assert space_of(texts, ["hidden", "batch_size", "gamma"]) == {
         "hidden": [[64, 64], "32x32"],
-        "batch_size": Range(64, 4096),
+        "batch_size": Range(64, 4000),
         "env_args.g": [1.5, False, "a"],
         "gamma": Range(0.9, 1),
     }
@@ -163,6 +184,8 @@ def test_values_are_read_as_they_are_typed():
         (["--vary", "gamma=0.9..1.5", "--tune", 2], "gamma must be"),
         (["--vary", "gamma=0.9", "--vary", "gamma=1"], "varied twice"),
         (["--vary", "algo=trpo,ppo", "--max-kl", 0.1], "not of ppo"),
+        (["--vary", "gamma=0.9,1", "--gamma", 0.5], "both given and varied"),
+        (["--vary", "hidden=8..64", "--tune", 2], "has no range"),
         (["--seeds", 0], "seeds must be at least 1"),
     ],
 )

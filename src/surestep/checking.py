@@ -2,10 +2,13 @@
 
 import copy
 import math
+import re
+import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 import gymnasium as gym
@@ -14,14 +17,15 @@ import numpy as np
 from surestep.envs import contract
 from surestep.envs.recipe import EnvRecipe
 from surestep.envs.teams import Outcome, team_size
-from surestep.errors import EnvError, InputError, brief
+from surestep.errors import EnvError, InputError, brief, log
 from surestep.rollout.actor import Actor, Present
 from surestep.rollout.grid_sampler import fitting_workers
 from surestep.spaces.tree import BadValue, name_of, part_of
 
 LARGE, TINY = 1e6, 1e-6
 WIDE_BOUNDS = 1e4
-REPEATED_STEPS = 100
+REPEATED_STEPS = 1000
+PATIENCE_SECONDS = 5.0
 SLOW_SECONDS = 0.005
 MOST_WAITING_WORKERS = 64
 
@@ -61,12 +65,14 @@ class _Walk:
         even = np.float32(self.spaces.actions.first_parameters(1.0))
         self._actor = Actor(lambda _, x, __: (np.tile(even, (len(x), 1)), x), self.spaces.actions)
         self._present = Present(np.zeros((self._size or 1, self.spaces.observations.size), "f"))
-        self._kept: list[tuple[Any, Any]] = []  # the last observations, and copies of them
-        self.steps = self.episodes = 0
+        self._kept: list[tuple[Any, Any, Any]] = []  # the last observations, paths, and copies
+        self.steps = self.episodes = self.truncations = self.rewarded = 0
+        self.lengths: set[int] = set()
+        self.waiting: tuple[str, float] | None = None  # for which call, and since when
         self.wall = self.cpu = self.largest_number = self.largest_reward = 0.0
 
     def episode(self, seed: int | None, actions_seed: int) -> Iterator[bytes]:
-        stream = np.random.default_rng(actions_seed)
+        stream, first = np.random.default_rng(actions_seed), self.steps
         with self._timed(f"in its reset before step {self.steps + 1:,}"):
             result = contract.reset(self._env, seed)
         outcomes, active = self._outcomes(*result), True
@@ -83,12 +89,23 @@ class _Walk:
                     observation, reward, terminated, truncated, info = self._env.step(action)
                 outcomes = self._outcomes(observation, info, reward, terminated, truncated)
         self.episodes += 1
+        self.truncations += any(each.truncated for each in outcomes.values())
+        self.lengths.add(self.steps - first)
+
+    @property
+    def random_state(self) -> Any:
+        generator = getattr(self._env.unwrapped, "_np_random", None)  # the property would make one
+        if isinstance(generator, np.random.Generator):
+            return repr(generator.bit_generator.state)
+        return None
 
     @contextmanager
     def _timed(self, when: str) -> Iterator[None]:
         self._when, wall, cpu = when, time.perf_counter(), time.process_time()
+        self.waiting = when, wall
         with contract.blamed(self._label, when):
             yield
+        self.waiting = None
         self.wall += time.perf_counter() - wall
         self.cpu += time.process_time() - cpu
 
@@ -108,20 +125,21 @@ class _Walk:
     def _inspect(self, outcomes: dict[int, Outcome]) -> bytes:
         codec, kept, record = self.spaces.observations, [], b""
         for line, outcome in outcomes.items():
-            with contract.blamed(self._label, self._when):
+            with contract.blamed(self._label, self._when), np.errstate(over="ignore"):
                 row = self._present.observations[line] = codec.encode(outcome.observation)
                 if self.spaces.actions.options and not (outcome.terminated or outcome.truncated):
                     self._present.set_mask(line, outcome.mask, self.spaces.actions)
             self.largest_number = max(self.largest_number, abs(row[: codec.numbers]).max(initial=0))
             self.largest_reward = max(self.largest_reward, abs(outcome.reward))
+            self.rewarded += outcome.reward > 0
             record += row.tobytes() + np.float64(outcome.reward).tobytes()
             for leaf in codec.leaves:
                 part = part_of(outcome.observation, leaf.path, "an observation")
-                kept.append((part, copy.deepcopy(part)))
+                kept.append((outcome.observation, leaf.path, copy.deepcopy(part)))
                 self._check_bounds(
                     leaf.space, np.asarray(part), name_of(("observation", *leaf.path))
                 )
-        if not all(np.array_equal(part, was) for part, was in self._kept):
+        if not all(np.array_equal(part_of(x, path, ""), was) for x, path, was in self._kept):
             self._checkup.note(
                 "reused buffer",
                 f"An earlier observation was changed in place {self._when}. surestep copies each "
@@ -133,6 +151,9 @@ class _Walk:
     def _check_bounds(self, space: gym.Space, values: np.ndarray, name: str) -> None:
         if isinstance(space, gym.spaces.Box):
             values = values.astype(space.dtype) if space.dtype.kind == "f" else values
+            if space.dtype.kind in "iu" and (values % 1).any():
+                text = f"{name} had fractions {self._when}, and its space holds {space.dtype}."
+                self._checkup.note("outside the space", text, is_fault=True)
             for index in np.flatnonzero((values < space.low) | (values > space.high))[:1]:
                 value, low, high = (each.flat[index] for each in (values, space.low, space.high))
                 self._checkup.note(
@@ -154,21 +175,34 @@ def examine(recipe: EnvRecipe, steps: int, seconds: float, seed: int, cores: int
         affordable = seconds / 4 / max(checkup.step_seconds or 0, 1e-9)
         _check_seeds(recipe, seed, int(min(max(affordable, 2), REPEATED_STEPS)), checkup)
     except EnvError as error:
-        is_nan = any(f" {word} " in str(error) for word in ("nan", "inf", "-inf"))
-        checkup.note("not finite" if is_nan else "broken contract", str(error), is_fault=True)
+        name, text = "broken contract", str(error)
+        if not error.user_traceback and re.search(r" (nan|-?inf) ", text):
+            name, text = "not finite", text + " Past 3e38 counts as inf." * ("inf " in text)
+        elif not error.user_traceback and "outside" in text:
+            name = "outside the space"
+        checkup.note(name, text, is_fault=True)
         checkup.user_traceback = error.user_traceback
     return checkup
 
 
 @contextmanager
 def _walk(recipe: EnvRecipe, checkup: Checkup) -> Iterator[tuple[_Walk, bool]]:
-    env = recipe.make()
+    env, done = recipe.make(), threading.Event()
     try:
         if contract.is_vector(env):
             raise InputError(f"{recipe.label} is a VectorEnv. Check one of its copies.")
-        yield _Walk(env, recipe.label, checkup), contract.has_time_limit(env)
+        walk = _Walk(env, recipe.label, checkup)
+        threading.Thread(target=_tell_of_a_hang, args=(walk, done), daemon=True).start()
+        yield walk, contract.has_time_limit(env)
     finally:
+        done.set()
         recipe.release(env)
+
+
+def _tell_of_a_hang(walk: _Walk, done: threading.Event) -> None:
+    while not done.wait(PATIENCE_SECONDS / 5):
+        if (waiting := walk.waiting) and time.perf_counter() - waiting[1] > PATIENCE_SECONDS:
+            return log.warning(f"Still waiting for the environment {waiting[0]}. It may be hung.")
 
 
 def _wander(walk: _Walk, steps: int, deadline: float, seed: int) -> None:
@@ -184,6 +218,16 @@ def _judge(walk: _Walk, has_limit: bool, checkup: Checkup) -> None:
             "no time limit",
             f"No episode ended in {walk.steps:,} steps, and there is no TimeLimit. If episodes "
             "should end, pass --max-episode-steps.",
+        )
+    elif (
+        not (has_limit or walk.truncations)
+        and len(walk.lengths) > 1
+        and walk.rewarded == walk.steps
+    ):
+        checkup.note(
+            "no time limit",
+            "Every step pays, and nothing truncates an episode, so a good policy may never end "
+            "one. Pass --max-episode-steps.",
         )
     scales = []
     if walk.largest_number > LARGE or 0 < walk.largest_number < TINY:
@@ -218,17 +262,36 @@ def _recommend(walk: _Walk, cores: int, checkup: Checkup) -> None:
 
 
 def _check_seeds(recipe: EnvRecipe, seed: int, steps: int, checkup: Checkup) -> None:
-    def played(*seeds: int | None) -> list[list[bytes]]:
+    def played(*seeds: int | None) -> list[Any]:
+        """Each episode's ticks, and then the state of np_random."""
         with _walk(recipe, checkup) as (walk, _):
-            ticks = (zip(range(steps), walk.episode(each, seed), strict=False) for each in seeds)
-            return [[record for _, record in episode] for episode in ticks]
+            episodes = [list(islice(walk.episode(each, seed), steps)) for each in seeds]
+            return [*episodes, walk.random_state]
 
-    (first, later), (again,), (other,) = played(seed, None), played(seed), played(seed + 1)
+    (first, later, _), (again, state), (other, its_state) = (
+        played(*seeds) for seeds in ((seed, None), (seed,), (seed + 1,))
+    )
+    is_random = first != later or (state is not None and state == its_state)
     if first != again:
         problem = "Two copies with one seed and the same actions differ, so no run can be repeated"
-    elif first == other != later and all(played(seed + n) == [first] for n in range(2, 8)):
+    elif first == other and is_random and all(played(seed + n)[0] == first for n in range(2, 8)):
         problem = "It is random, but every seed gives the same episode, so all copies will be alike"
     else:
-        return
+        return _check_sharing(recipe, seed, first, checkup)
     way_out = "Call super().reset(seed=seed), and draw from self.np_random."
     checkup.note("ignored seed", f"{problem}. {way_out}", is_fault=True)
+
+
+def _check_sharing(recipe: EnvRecipe, seed: int, alone: list[bytes], checkup: Checkup) -> None:
+    """Play the same episode again, while another copy plays beside it."""
+    if recipe.is_instance:
+        return
+    with suppress(EnvError), _walk(recipe, checkup) as (one, _), _walk(recipe, checkup) as (two, _):
+        ticks = zip(alone, one.episode(seed, seed), two.episode(seed + 1, seed), strict=False)
+        if all(expected == tick for expected, tick, _ in ticks):
+            return
+    checkup.note(
+        "shared state",
+        "Two copies in one process disturb each other. Keep state, and the random generator, in "
+        "the instance; or give each copy a process, with as many --workers as --envs.",
+    )

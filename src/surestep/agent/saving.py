@@ -39,6 +39,8 @@ def agent_file(run: str | os.PathLike[str], policy: str = SHARED) -> Path:
     if saved:
         wanted = f"none is {policy}" if policy else f"name one, such as policies/{saved[0]}.zip"
         raise InputError(f"{path} has the policies {', '.join(saved)}: {wanted}.")
+    if (path / "sweep.json").exists():
+        raise InputError(f"{path} is a sweep's folder. Name one of its runs: TRIAL/seed-N in it.")
     raise InputError(f"{path} is not a run folder: it has no agent.zip.")
 
 

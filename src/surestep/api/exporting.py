@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+from contextlib import suppress
 from typing import Any
 
 from surestep.agent import Agent
@@ -9,7 +10,7 @@ from surestep.api.evaluating import opened_agent
 from surestep.errors import InputError, as_path, brief, missing_extra
 from surestep.exports.c_file import c_source
 from surestep.exports.numpy_file import numpy_source
-from surestep.exports.plain import PlainPolicy
+from surestep.exports.plain import BANNER, PlainPolicy
 from surestep.settings.run import EvalSettings
 from surestep.storage.atomic import write_atomically
 
@@ -32,7 +33,13 @@ def export(
     path, formats = as_path(out, "out"), {suffix: name for name, suffix in SUFFIXES.items()}
     chosen = str(format).lower() if format else formats.get(path.suffix.lower())
     if chosen not in SUFFIXES:
-        raise InputError(f"format must be onnx, numpy or c; got {brief(format)}.")
+        got = brief(format) if format else f"none, and {path.name} has no suffix of theirs"
+        raise InputError(f"format must be onnx, numpy or c; got {got}.")
+    if formats.get(path.suffix.lower(), chosen) != chosen:
+        raise InputError(f"{path} is named like another format. End it in {SUFFIXES[chosen]}.")
+    with suppress(OSError), path.open("rb") as file:
+        if path.suffix.lower() in (".py", ".c", ".h") and BANNER.encode() not in file.read(4096):
+            raise InputError(f"{path} is code that export did not write. Choose another --out.")
     if path.suffix.lower() in (".zip", ".toml", ".jsonl"):
         raise InputError(f"{path} is named like a run's own file. End it in {SUFFIXES[chosen]}.")
     agent = opened_agent(agent, EvalSettings(network=network, algo=algo))

@@ -10,6 +10,7 @@ from surestep.errors import InputError, as_path
 from surestep.reporting.comparison import compare, run_folders
 from surestep.reporting.tensorboard import Events, require_tensorboard
 from surestep.storage.atomic import write_atomically
+from surestep.sweeping.ledger import ledgers_of
 
 Place = str | os.PathLike[str]
 
@@ -28,12 +29,17 @@ def report(
     folders = run_folders(places)
     beside = places[0] if len(places) == 1 else Path()
     path = beside / "report.html" if out is None else as_path(out, "out")
-    render = {".html": page.as_html, ".htm": page.as_html, ".png": page.as_png}
-    if path.suffix.lower() not in render:
+    if path.suffix.lower() not in (".html", ".htm", ".png"):
         raise InputError(f"A report's name must end in .html or .png; got {path}.")
     if tensorboard:
         require_tensorboard()
-    write_atomically(path, render[path.suffix.lower()](compare(folders)))
+    ledgers = ledgers_of(folders)
+    contests = compare(folders, {k: v for each in ledgers for k, v in each.states().items()})
+    failures = [failure for each in ledgers for failure in each.failures()]
+    is_picture = path.suffix.lower() == ".png"
+    write_atomically(
+        path, page.as_png(contests) if is_picture else page.as_html(contests, failures)
+    )
     for folder in folders if tensorboard else ():
         if not Histories.settings_of(folder).get("tensorboard"):  # else it writes its own
             Events(folder).close()

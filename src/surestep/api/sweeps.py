@@ -25,12 +25,12 @@ from surestep.storage.atomic import write_atomically
 from surestep.storage.run_folder import RunFolder
 from surestep.sweeping.design import Design
 from surestep.sweeping.ledger import Ledger, Trial
-from surestep.sweeping.legs import run_leg
+from surestep.sweeping.legs import INTERRUPTED, Ending, run_leg
 from surestep.sweeping.on_ray import OnRay
 from surestep.sweeping.ranking import Sweep, ranking_of
 from surestep.sweeping.schedule import Runner, Schedule
 from surestep.training.loop import Callback
-from surestep.training.stopping import Reason, Stopper
+from surestep.training.stopping import SIGNALS, Reason, Stopper
 from surestep.user_code import pickled
 
 _OF_THE_SWEEP = ("ray", "ray_cpus", "max_time")
@@ -112,11 +112,12 @@ def _as_chosen(plan: Plan) -> dict[str, Any]:
     return merge(chosen, {"algo": plan.algo})
 
 
-def _train(values: dict[str, Any], out: Path, callback: Callback) -> tuple[int, bool]:
+def _train(values: dict[str, Any], out: Path, callback: Callback) -> Ending:
     outcome = start_run({**values, "out": out}, callback, resume=True)
     for diagnosis in outcome.diagnoses:
         print(f"Diagnosis: {diagnosis}")
-    return outcome.state.steps, outcome.reason is Reason.FINISHED
+    failure = INTERRUPTED if outcome.reason in SIGNALS else None
+    return Ending(outcome.state.steps, outcome.reason is Reason.FINISHED, failure)
 
 
 def _conclude(ledger: Ledger, operation: Operation) -> Sweep:

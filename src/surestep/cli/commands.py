@@ -79,7 +79,7 @@ def check(flags: dict[str, Any]) -> int:
     ]
     if checkup.step_seconds is not None:
         lines.append(
-            f"{checkup.steps:,} random steps ended {checkup.episodes:,} episodes, at "
+            f"Random steps: {checkup.steps:,}. Episodes ended: {checkup.episodes:,}. "
             f"{checkup.step_seconds * 1e3:.3g} ms a step. For TRPO on this machine: "
             f"--envs {checkup.envs} --workers {checkup.workers}"
         )

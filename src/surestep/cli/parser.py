@@ -160,7 +160,9 @@ def _add_check(parser: _Parser) -> None:
 
 def _add_export(parser: _Parser) -> None:
     parser.add_argument("run", metavar="RUN", help="A run folder, or an agent file.")
-    parser.add_argument("--out", metavar="FILE", required=True, help="It is replaced.")
+    parser.add_argument(
+        "--out", metavar="FILE", required=True, help="An earlier export is replaced."
+    )
     parser.add_argument("--format", help="onnx, numpy or c. Default: by the file's suffix.")
     _add_switch(parser, "--mask", "Give the ONNX model an input for an action mask.")
     _add_own_code(parser, "your own code, if the agent has any")

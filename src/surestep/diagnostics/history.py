@@ -52,6 +52,11 @@ class History:
     def steps(self) -> int:
         return int(self._values[-len(KEYS)]) if self._values else 0
 
+    @property
+    def copies(self) -> float:
+        """Of the environment, or of a served run's simulator."""
+        return next((x for x in map(self.setting, ("envs", "copies")) if x >= 1), 1)
+
     def final(self, key: str) -> float:
         """The last evaluation; or the mean of the last tenth of the rows that have the key."""
         values = self[key]

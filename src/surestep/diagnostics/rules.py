@@ -72,7 +72,15 @@ class _View:
 
     @cached_property
     def trend(self) -> Trend | None:
-        return Trend.of(self.history)
+        return None if self._level_has_risen else Trend.of(self.history)  # it changes a return
+
+    @property
+    def _level_has_risen(self) -> bool:
+        return bool(self.history["level"][-1] > self.history["level"][0])
+
+    @cached_property
+    def shows_gain(self) -> bool:
+        return self._level_has_risen or (self.trend is not None and self.trend.has_risen)
 
     @cached_property
     def shows_no_gain(self) -> bool:
@@ -101,14 +109,20 @@ def _constant_rewards(view: _View) -> Verdict:
 
 
 def _endless_episodes(view: _View) -> Verdict:
-    envs = view.setting("envs") if view.setting("envs") >= 1 else 1
-    limit = view.setting("max_episode_steps")
-    # Longer than the usual limit of 1,000, or than the run could have shown.
-    patience = 1100 if view.done > 0.99 else 5000
-    if view.history["episodes"][-1] != 0 or view.steps / envs < patience or limit > 0:
+    history, ended = view.history, view.history["episodes"]
+    if math.isnan(ended[-1]) or view.setting("max_episode_steps") > 0:
         return None
+    last_end = history["steps"][np.argmax(ended == ended[-1])] if ended[-1] else 0
+    waited, patience = (view.steps - last_end) / history.copies, 5000.0
+    if ended[-1]:
+        patience = max(patience, 3 * np.nanmax(history["episode_length"], initial=0))
+    elif view.done > 0.99:
+        patience = 1100  # past the usual limit of 1,000
+    if waited < patience:
+        return None
+    stale = f" The last return is from step {last_end:,.0f}." if ended[-1] else ""
     return (
-        f"Each environment has taken about {view.steps / envs:,.0f} steps without an end.",
+        f"Each environment has taken about {waited:,.0f} steps without an end.{stale}",
         "If the task has episodes, set --max-episode-steps, so that it is learned from its start "
         "more than once. If it is endless, judge it by reward_per_step.",
     )
@@ -119,7 +133,7 @@ def _rejected_steps(view: _View) -> Verdict:
     rejected = int((accepted == 0).sum())
     if rejected < max(0.8 * len(accepted), LEAST_ROWS // 2):
         return None
-    if reason == "no_gradient" and view.trend and view.trend.has_risen:
+    if reason == "no_gradient" and view.shows_gain:
         return None
     known = reason if isinstance(reason, str) and reason in _AFTER_REJECTION else None
     why = f", the latest for {known}" if known else ""
@@ -142,7 +156,7 @@ def _kl_near_zero(view: _View) -> Verdict:
             if shrunk
             else "Lower --damping, which outweighs the Fisher matrix.",
         )
-    if kl < 1e-5 and not (view.trend and view.trend.has_risen):
+    if kl < 1e-5 and not view.shows_gain:
         flag = "--max-kl" if history.has("max_kl") else "--learning-rate"
         return f"The policy hardly moves: its recent KL is {kl:.2g}.", f"Raise {flag}."
     return None
@@ -150,18 +164,18 @@ def _kl_near_zero(view: _View) -> Verdict:
 
 def _collapsed_exploration(view: _View) -> Verdict:
     std, certainty = view.recent("action_std"), view.recent("certainty")
-    if not (view.shows_no_gain or (view.done < 0.25 and view.trend is None)):
+    if view.shows_gain:
         return None
     slower = "--max-kl" if view.history.has("max_kl") else "--learning-rate"
     bonus = "" if view.is_replay else ", or try --entropy-bonus 0.01"
     if std < 0.03:
         return (
-            f"The std of actions is {std:.2g} of their half-range, and the return has not risen.",
+            f"The std of actions is {std:.2g} of their half-range, and the return shows no gain.",
             f"Raise --initial-std, or lower {slower}{bonus}.",
         )
-    if certainty > 0.99:
+    if certainty > 0.99 and (view.trend or view.history["certainty"][0] > 0.99):
         return (
-            f"The likeliest option has probability {certainty:.4f}, and the return has not risen.",
+            f"The likeliest option has probability {certainty:.4f}, and the return shows no gain.",
             f"Lower {slower}{bonus}.",
         )
     return None
@@ -171,7 +185,7 @@ def _clipped_actions(view: _View) -> Verdict:
     if not (share := view.recent("at_bounds")) > 0.9:
         return None
     is_noise = view.recent("action_std") > 2
-    if not is_noise and view.trend and view.trend.has_risen:
+    if not is_noise and view.shows_gain:
         return None
     other = "" if view.is_replay else ", or try --distribution beta"
     return (
@@ -243,15 +257,19 @@ def _stuck_return(view: _View) -> Verdict:
 
 
 def _slow_simulator(view: _View) -> Verdict:
-    spent, total = view.history.spent.get("collecting", 0.0), sum(view.history.spent.values())
-    if spent < max(0.9 * total, 5e-4 * view.steps, 3.0):
+    history = view.history
+    spent, total = history.spent.get("collecting", 0.0), sum(history.spent.values())
+    if spent < max(0.9 * total, 3.0 if len(history) > 2 else 30.0):
+        return None
+    # The median, since a process's first row holds its start.
+    seconds, steps = (np.diff(history[key], prepend=0) for key in ("seconds", "steps"))
+    if not (pace := np.median(seconds / np.fmax(steps, 1))) > 5e-4:
         return None
     more = "Raise --workers and --envs, or use --ray"
-    more = "Raise --copies" if view.history.settings.get("serve") else more
+    more = "Raise --copies" if history.settings.get("serve") else more
     fewer = "raise --updates-per-step" if view.is_replay else "try --algo vracer"
     return (
-        f"Collecting steps takes {spent / total:.0%} of the time, at "
-        f"{figure(1000 * spent / max(view.steps, 1))} ms a step.",
+        f"Collecting takes {spent / total:.0%} of the time, and a step {1000 * pace:.3g} ms.",
         f"{more}. To need fewer steps, {fewer}.",
     )
 
@@ -262,7 +280,7 @@ def _is_constant(values: np.ndarray) -> bool:
 
 RULES: dict[str, tuple[str, Callable[[_View], Verdict]]] = {
     "constant_rewards": ("Rewards are constant", _constant_rewards),
-    "endless_episodes": ("No episode ever ends", _endless_episodes),
+    "endless_episodes": ("Episodes do not end", _endless_episodes),
     "rejected_steps": ("Steps are always rejected", _rejected_steps),
     "kl_near_zero": ("The KL is near 0", _kl_near_zero),
     "collapsed_exploration": ("The std or entropy has collapsed", _collapsed_exploration),

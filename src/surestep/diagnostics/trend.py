@@ -26,11 +26,12 @@ class Trend:
 
     @classmethod
     def of(cls, history: History) -> "Trend | None":
-        """None before there are rows enough, and where a curriculum changes what a return means."""
+        """None before there are rows enough."""
         key = training_measure_for([history])
         has_it = ~np.isnan(history[key])
-        values, levels = history[key][has_it], history["level"]
-        if len(values) < LEAST_ROWS or levels[-1] > levels[0]:
+        if key == "episode_return":  # the first to end are the short ones, and no fair sample
+            has_it &= ~(history["episodes"] < history.copies)
+        if len(values := history[key][has_it]) < LEAST_ROWS:
             return None
         window = max(min(USUAL_WINDOW, len(values) // 2), len(values) // 10)
         sums = np.concatenate([[0], np.cumsum(values)])

@@ -43,6 +43,9 @@ class WholePolicy(nn.Module):
         if self._sees_previous:
             self._state_sizes += [1, *self._widths, policy.actions.options, policy.actions.box_size]
         self.input_kinds = {_name("observation", x.path): (x.shape, _dtype(x)) for x in self._seen}
+        actions = {_name("action", path) for path in policy.actions.leaves}
+        if len(self.input_kinds) < len(self._seen) or len(actions) < len(policy.actions.leaves):
+            raise InputError("Two parts of a space get one ONNX name, since a key has a dot.")
         if takes_mask:
             self.input_kinds[MASK] = (policy.actions.options,), torch.bool
         if sum(self._state_sizes):

@@ -9,6 +9,8 @@ from surestep.errors import InputError
 from surestep.exports.heads import Head
 from surestep.spaces.observations import Leaf
 
+BANNER = "A policy that surestep trained"
+
 
 @dataclass(frozen=True)
 class PlainPolicy:
@@ -42,8 +44,6 @@ class PlainPolicy:
             )
             for each in last
         )
-        title = (
-            f"A policy that surestep trained by {agent.algorithm.name}, for {agent.steps:,} steps."
-        )
+        title = f"{BANNER} by {agent.algorithm.name}, for {agent.steps:,} steps."
         leaves, statistics = policy.view.codec.leaves, policy.normalizer.read.constants
         return cls(leaves, statistics, [*hidden, (weight, bias)], shape.activation, head, title)

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,6 +21,7 @@ from surestep.settings.serving import Serving
 from surestep.storage.run_folder import RunFolder
 
 FOLDER_DEPTH = 3
+FINISHED = "finished"
 # These do not make another experiment.
 _INCIDENTAL = {"seed", "versions", "out", *Operation.model_fields, *Serving.model_fields}
 _INCIDENTAL -= {"launch"}
@@ -32,6 +34,7 @@ class Seed:
 
     name: str
     history: History
+    state: str  # FINISHED, or why it is not
 
     @cached_property
     def settings(self) -> dict[str, str]:
@@ -48,8 +51,7 @@ class Seed:
 
     @property
     def is_finished(self) -> bool:
-        total, envs = self.history.setting("steps"), self.history.setting("envs")
-        return not total - self.history.steps >= (envs if envs > 1 else 1)
+        return self.state == FINISHED
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,13 @@ class Group:
     @property
     def histories(self) -> list[History]:
         return [seed.history for seed in self.seeds]
+
+    @property
+    def remarks(self) -> list[str]:
+        states = Counter(seed.state for seed in self.seeds if not seed.is_finished)
+        seeds = [x for history in self.histories if not math.isnan(x := history.setting("seed"))]
+        repeats = ["a seed is repeated"] * (len(set(seeds)) < len(seeds))
+        return [f"{count} {state}" for state, count in states.items()] + repeats
 
 
 @dataclass(frozen=True)
@@ -102,14 +111,19 @@ def run_folders(paths: Iterable[str | os.PathLike[str]]) -> list[RunFolder]:
     return list(found.values())
 
 
-def compare(folders: list[RunFolder]) -> list[Contest]:
+def compare(folders: list[RunFolder], states: dict[Path, str] | None = None) -> list[Contest]:
+    """`states` says why some runs stopped short, by their folder's absolute path."""
     paths = [Path(os.path.abspath(folder.path)) for folder in folders]
     root = os.path.commonpath([path.parent for path in paths])
     by_env: dict[str, dict[str, list[Seed]]] = {}
     for folder, path in zip(folders, paths, strict=True):
-        for history in Histories.read(folder).values():
+        histories = list(Histories.read(folder).values())
+        left = histories[0].setting("steps") - max(each.steps for each in histories)
+        state = "unfinished" if left >= histories[0].copies else FINISHED
+        state = (states or {}).get(folder.path.absolute(), state)
+        for history in histories:
             name = as_text(str(path.relative_to(root)))
-            seed = Seed(f"{name}: {history.policy}" if history.policy else name, history)
+            seed = Seed(f"{name}: {history.policy}" if history.policy else name, history, state)
             env = seed.settings.get("env") or seed.settings.get("launch") or "Simulators"
             key = json.dumps(seed.settings, sort_keys=True) if seed.settings else name
             by_env.setdefault(env, {}).setdefault(key, []).append(seed)
@@ -141,14 +155,25 @@ def _runs_within(path: Path, depth: int) -> Iterator[RunFolder]:
 
 
 def _contest(env: str, groups: list[list[Seed]]) -> Contest:
-    measure = measure_for(seed.history for seeds in groups for seed in seeds)
+    measure = measure_for(_furthest([seed for seeds in groups for seed in seeds]))
     differing = _differing([seeds[0].settings for seeds in groups])
     scored = [
-        Group(_name(seeds, differing), seeds, score_of([x.history for x in seeds], measure))
+        Group(_name(seeds, differing), seeds, score_of(_furthest(seeds), measure))
         for seeds in groups
     ]
-    scored.sort(key=lambda group: best_first(group.score))
+    scored.sort(key=_place)
     return Contest(Path(env).name if ".py:" in env else env, scored, measure)
+
+
+def _furthest(seeds: list[Seed]) -> list[History]:
+    """A run that stopped short counts only where all did."""
+    return [seed.history for seed in [x for x in seeds if x.is_finished] or seeds]
+
+
+def _place(group: Group) -> tuple[int, float]:
+    states = {seed.state for seed in group.seeds}
+    tier = ("failed" in states) if FINISHED in states else 2 + (states == {"failed"})
+    return tier, best_first(group.score)
 
 
 def _differing(tables: list[dict[str, str]]) -> list[str]:

@@ -25,7 +25,7 @@ PICTURE_COLUMNS = 3
 _STYLE = {"svg.fonttype": "none", "svg.hashsalt": "", "text.parse_math": False, "font.size": 10}
 
 
-def as_html(contests: list[Contest]) -> bytes:
+def as_html(contests: list[Contest], failures: list[str]) -> bytes:
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters |= {
         "figure": _figure,
@@ -37,6 +37,7 @@ def as_html(contests: list[Contest]) -> bytes:
     with _own_style():
         page = template.render(
             contests=contests,
+            failures=failures,
             charts_of=charts_of,
             by_rule=_by_rule,
             colours=COLOURS,

@@ -9,7 +9,7 @@ from surestep.errors import InputError, brief, nearest
 from surestep.settings.arguments import typed_argument
 from surestep.settings.base import Settings, setting
 from surestep.settings.run import Operation
-from surestep.settings.values import Count, letters, parse_number, within
+from surestep.settings.values import Count, letters, parse_count, parse_number, within
 
 MAX_RUNS = 10_000
 ENV_ARG = "env_args."
@@ -96,7 +96,9 @@ def _proper_name(key: str, known: list[str]) -> str:
 
 def _values(name: str, given: Any) -> list[Any] | Range:
     if isinstance(given, str):
-        if ends := re.fullmatch(r"\s*([-+\d.e]*\d)\s*\.\.\s*([-+\d.e]+)\s*", given, re.IGNORECASE):
+        if ends := re.fullmatch(
+            r"\s*([-+\d.e_]*\d[km]?)\s*\.\.\s*([-+\d.e_]+[km]?)\s*", given, re.IGNORECASE
+        ):
             return _range(name, ends[1], ends[2])
         # A comma within brackets belongs to a list, as in hidden=[64,64],[128,128].
         given = [each.strip() for each in re.split(r",(?![^\[({]*[\])}])", given)]
@@ -110,7 +112,7 @@ def _values(name: str, given: Any) -> list[Any] | Range:
 
 def _range(name: str, *ends: str) -> Range:
     try:
-        low, high = (int(x) if x.lstrip("+-").isdigit() else parse_number(x) for x in ends)
+        low, high = (parse_number(x) if re.search("[.e]", x) else parse_count(x) for x in ends)
     except ValueError:
         low = high = 0
     if not low < high:

@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from surestep.envs.contract import spaces_of
 from surestep.envs.recipe import EnvRecipe
@@ -18,7 +18,7 @@ from surestep.settings.objects import lost_object, written
 from surestep.settings.plan import RUN_GROUPS, Plan, gather, merge, pick, setting_names
 from surestep.settings.record import written_settings
 from surestep.settings.run import Experiment, Operation
-from surestep.settings.sweeping import MAX_RUNS, Range, SweepSettings, layer_of, space_of
+from surestep.settings.sweeping import ENV_ARG, MAX_RUNS, Range, SweepSettings, layer_of, space_of
 from surestep.storage.run_folder import file_stem
 from surestep.sweeping.ledger import Ledger, Trial
 
@@ -41,6 +41,9 @@ class Design:
             options.vary, ["algo", "preset", *setting_names(*RUN_GROUPS, *algorithms)]
         )
         self.operation, self.first_seed = pick(Operation, common), pick(Experiment, common).seed
+        for name in self.space.keys() & given.keys() - {"env"}:
+            raise InputError(f"{name} is both given and varied. Put that value among the others.")
+        self.space = {name: self._typed(name, values) for name, values in self.space.items()}
         self.tuner = self._tuner() if options.tune else None
         self._first = self._tuned_checks() if options.tune else self._grid()
         for choice in self._first:
@@ -77,7 +80,9 @@ class Design:
     def default_folder(self) -> Path:
         """The same for the same command, so that it continues."""
         settings = self.settings(self._first[0])
-        fixed = {name: value for name, value in settings.items() if name not in self.space}
+        fixed = {name: settings[name] for name in settings.keys() & self.common.keys()}
+        fixed |= {ENV_ARG + key: value for key, value in fixed.pop("env_args", {}).items()}
+        fixed = {name: value for name, value in fixed.items() if name not in self.space}
         facts = json.dumps([fixed, sorted(self.space), bool(self.tuner)], sort_keys=True)
         label = file_stem(EnvRecipe.of(self.plan(self._first[0]).env).label)
         return Path("runs", f"{label}-sweep-{hashlib.sha256(facts.encode()).hexdigest()[:6]}")
@@ -129,6 +134,16 @@ class Design:
         known = next((x for x in ledger.trials if x.choice == written(choice)), None)
         return known or ledger.find(settings) or ledger.add(written(choice), settings)
 
+    def _typed(self, name: str, values: list[Any] | Range) -> list[Any] | Range:
+        """A range is of whole numbers if its setting is."""
+        if not isinstance(values, Range) or name.startswith(ENV_ARG):
+            return values
+        others = {k: x[0] for k, x in self.space.items() if isinstance(x, list)}
+        ends = [self.plan(others | {name: x}).values().get(name) for x in (values.low, values.high)]
+        if not all(type(end) in (int, float) for end in ends):
+            raise InputError(f"{name} is no single number, so it has no range. List its values.")
+        return Range(*cast(list[float], ends))
+
     def _grid(self) -> list[Choice]:
         lists = {name: x for name, x in self.space.items() if isinstance(x, list)}
         for name in self.space.keys() - lists.keys():
@@ -156,9 +171,7 @@ class Design:
             finally:
                 recipe.release(env)
             usual = usual_space(set(type(plan.algorithm).model_fields), has_std)
-            chosen = self._given.keys() | getattr(
-                self._given.get("algo"), "model_fields_set", set()
-            )
+            chosen = gather({**self._given, "preset": None})
             self.space = {name: values for name, values in usual.items() if name not in chosen}
         if not self.space:
             raise InputError("Every setting that --tune knows is given. Name others with --vary.")

@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from surestep.storage.atomic import write_atomically
 from surestep.storage.run_folder import RunFolder
 
 FORMAT = 1
+NUMBERED = "trial-"  # begins the name of a trial whose choice makes no good one
 
 
 @dataclass
@@ -74,12 +76,37 @@ class Ledger:
         name = trial.label.replace(" ", ",") if choice else "as-given"
         taken = {each.name.lower() for each in self.trials}
         is_usable = _is_plain(name) and name.lower() not in taken
-        trial.name = name if is_usable else f"trial-{len(self.trials) + 1}"
+        trial.name = name if is_usable else f"{NUMBERED}{len(self.trials) + 1}"
         self.trials.append(trial)
         return trial
 
     def run_of(self, trial: Trial, seed: int | str) -> RunFolder:
         return RunFolder(self._root / trial.name / f"seed-{seed}")
+
+    def states(self) -> dict[Path, str]:
+        """Of the runs that were pruned or failed, by their folder."""
+        return {
+            self.run_of(trial, seed).path: "failed" if seed in trial.failures else "pruned"
+            for trial in self.trials
+            for seed in (*trial.failures, *(trial.reached if trial.is_pruned else ()))
+        }
+
+    def failures(self) -> list[str]:
+        return [
+            f"{trial.name}, seed {seed}: {why}"
+            for trial in self.trials
+            for seed, why in trial.failures.items()
+        ]
+
+
+def ledgers_of(folders: list[RunFolder]) -> list[Ledger]:
+    """Of the sweeps that these runs belong to."""
+    ledgers = []
+    for root in dict.fromkeys(folder.path.absolute().parent.parent for folder in folders):
+        with suppress(InputError):  # no sweep's folder
+            (ledger := Ledger(root)).load()
+            ledgers.append(ledger)
+    return ledgers
 
 
 def _is_plain(name: str) -> bool:

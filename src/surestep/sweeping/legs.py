@@ -20,6 +20,7 @@ from surestep.shipping import Shipment
 
 SECONDS_TO_SAVE = 60.0
 POLL_SECONDS = 0.05
+INTERRUPTED = "It was interrupted."
 _BOOT = (
     "import json, sys; sys.path[:] = json.loads(sys.argv.pop()); "
     "from surestep.sweeping.legs import main; main()"
@@ -28,8 +29,7 @@ _BOOT = (
 
 @dataclass(frozen=True)
 class Leg:
-    # Pickled: a function of (out, callback) that starts or continues the run, and gives its steps
-    # and whether it has finished.
+    # Pickled: a function of (out, callback) that starts or continues the run, to an Ending.
     training: bytes
     until_steps: float = float("inf")
     most_seconds: float = float("inf")
@@ -62,9 +62,10 @@ def run_leg(leg: Leg, folder: Path, stop: threading.Event) -> Ending:
             start_new_session=True,  # Ctrl-C is the sweep's to pass on
         ) as process:
             _await(process, stop)
+        ending = Ending(failure=f"It {cause_of_exit(process.returncode)}.")
         with suppress(OSError, ValueError):
-            return Ending(*json.loads((scratch / "ending").read_text()))
-    return Ending(failure=None if stop.is_set() else f"It {cause_of_exit(process.returncode)}.")
+            ending = Ending(*json.loads((scratch / "ending").read_text()))
+    return ending._replace(failure=None) if stop.is_set() else ending
 
 
 def _await(process: "subprocess.Popen[bytes]", stop: threading.Event) -> None:
@@ -87,11 +88,11 @@ def main() -> None:
     def goes_on(row: dict[str, Any], _: object) -> bool:
         return row["steps"] < leg.until_steps and time.monotonic() < deadline
 
-    ending = Ending()
+    ending = Ending(failure=INTERRUPTED)
     try:
         if leg.shipment:
             leg.shipment.unpack(scratch)
-        ending = Ending(*pickle.loads(leg.training)(folder, goes_on))
+        ending = pickle.loads(leg.training)(folder, goes_on)
     except KeyboardInterrupt:
         pass
     except SurestepError as error:

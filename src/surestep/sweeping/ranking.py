@@ -10,7 +10,7 @@ from surestep.figures import figure
 from surestep.reporting.charts import MEASURES
 from surestep.reporting.comparison import best_first, score_of
 from surestep.storage.run_folder import SHARED
-from surestep.sweeping.ledger import Ledger, Trial
+from surestep.sweeping.ledger import NUMBERED, Ledger, Trial
 
 _STATES = ("finished", "partly failed", "unfinished", "pruned", "failed")
 
@@ -45,7 +45,7 @@ class Sweep:
         for rank, each in enumerate(self.ranking, 1):
             interval = "-" if math.isnan(each.low) else f"{figure(each.low)} to {figure(each.high)}"
             score = "-" if math.isnan(each.score) else figure(each.score)
-            name = each.name + f": {each.label}" * (bool(each.choice) and "=" not in each.name)
+            name = each.name + f": {each.label}" * each.name.startswith(NUMBERED)
             name += f" ({each.state})" * (each.state != "finished")
             table.append([str(rank), score, interval, str(len(each.runs)), name])
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
@@ -63,7 +63,8 @@ def score_of_trial(ledger: Ledger, trial: Trial) -> float:
 def ranking_of(ledger: Ledger) -> tuple[list[Standing], str]:
     """Also the key that it goes by. A trial that did not finish comes after all that did."""
     histories = [_histories(ledger, trial) for trial in ledger.trials]
-    measure = measure_for(history for each in histories for history in each)
+    whole = [y for x, y in zip(ledger.trials, histories, strict=True) if _state(x) in _STATES[:2]]
+    measure = measure_for(history for each in whole for history in each)
     scored = [(x, score_of(y, measure)) for x, y in zip(ledger.trials, histories, strict=True)]
     scored.sort(key=lambda pair: (_STATES.index(_state(pair[0])), best_first(pair[1])))
     return [

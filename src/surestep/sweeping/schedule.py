@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from surestep.figures import figure
-from surestep.sweeping.ledger import Ledger, Trial
+from surestep.sweeping.ledger import NUMBERED, Ledger, Trial
 from surestep.sweeping.legs import Ending, Leg, log_of
 from surestep.sweeping.ranking import score_of_trial
 
@@ -70,7 +70,9 @@ class Schedule:
                 trial.reached.pop(seed, None)
         legs = self._next_legs(trial)
         if legs:
-            self.say(f"{trial.name}: training" + f" with {trial.label}" * ("=" not in trial.name))
+            self.say(
+                f"{trial.name}: training" + f" with {trial.label}" * trial.name.startswith(NUMBERED)
+            )
         self.ledger.save()
         return legs
 
