@@ -11,7 +11,7 @@ from functools import cached_property
 
 import numpy as np
 
-from surestep.diagnostics.history import History
+from surestep.diagnostics.history import History, training_measure_for
 from surestep.diagnostics.trend import LEAST_ROWS, Trend
 from surestep.figures import figure
 from surestep.storage.run_folder import SHARED
@@ -72,19 +72,23 @@ class _View:
 
     @cached_property
     def trend(self) -> Trend | None:
-        return None if self._level_has_risen else Trend.of(self.history)  # it changes a return
+        key = training_measure_for([self.history])
+        return None if self._level_has_risen else Trend.of(self.history, key)
 
     @property
     def _level_has_risen(self) -> bool:
+        """Returns then cannot be compared."""
         return bool(self.history["level"][-1] > self.history["level"][0])
 
     @cached_property
     def shows_gain(self) -> bool:
-        return self._level_has_risen or (self.trend is not None and self.trend.has_risen)
+        """Where episodes differ widely in length, the reward per step shows one sooner."""
+        trends = self.trend, Trend.of(self.history, "reward_per_step")
+        return self._level_has_risen or any(each and each.has_risen for each in trends)
 
     @cached_property
     def shows_no_gain(self) -> bool:
-        return self.trend is not None and not self.trend.has_risen
+        return self.trend is not None and not self.shows_gain
 
     @property
     def has_had_time(self) -> bool:

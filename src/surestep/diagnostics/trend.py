@@ -25,9 +25,8 @@ class Trend:
     window: int
 
     @classmethod
-    def of(cls, history: History) -> "Trend | None":
+    def of(cls, history: History, key: str) -> "Trend | None":
         """None before there are rows enough."""
-        key = training_measure_for([history])
         has_it = ~np.isnan(history[key])
         if key == "episode_return":  # the first to end are the short ones, and no fair sample
             has_it &= ~(history["episodes"] < history.copies)
@@ -37,9 +36,11 @@ class Trend:
         sums = np.concatenate([[0], np.cumsum(values)])
         means = (sums[window:] - sums[:-window]) / window
         best = int(means.argmax())
+        # The reward per step follows the phase of the episodes, so it needs a longer start.
+        first_rows = FIRST_ROWS if key == training_measure_for([history]) else window
         return cls(
             "return" if key == "episode_return" else "reward per step",
-            float(values[:FIRST_ROWS].mean()),
+            float(values[:first_rows].mean()),
             float(means[best]),
             float(means[-1]),
             int(history["steps"][has_it][best + window - 1]),

@@ -27,6 +27,10 @@ class Present:
         self.states = np.zeros((len(observations), state_size), np.float32)
         self.blocked: np.ndarray | None = None  # until a mask is seen
 
+    def make_room_for_states(self, size: int) -> None:
+        if self.states.shape[1] != size:
+            self.states = np.zeros((len(self.observations), size), np.float32)
+
     def set_mask(self, line: int, mask: Any, codec: ActionCodec) -> None:
         self.block(line, None if mask is None else blocked_options(codec, mask))
 

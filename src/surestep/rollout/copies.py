@@ -1,5 +1,6 @@
 """The copies of an environment in one process: making, replacing and closing them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import gymnasium as gym
@@ -7,12 +8,12 @@ import numpy as np
 
 from surestep.envs import contract
 from surestep.envs.teams import core_of, team_size
-from surestep.errors import EnvError, InputError
+from surestep.errors import USER_ERRORS, EnvError, InputError
 from surestep.rollout.player import Episode, Match, play
 from surestep.rollout.position import Bookmark
-from surestep.rollout.pulse import Heartbeat, Listener
+from surestep.rollout.pulse import Heartbeat, Monitor
 from surestep.rollout.sampler import Order, World
-from surestep.seeds import Purpose, random_stream
+from surestep.seeds import Purpose, draw_reset_seed, random_stream
 
 MAX_FAILURES_IN_A_ROW = 5
 
@@ -32,7 +33,7 @@ class Report:
 
 
 class Copies:
-    def __init__(self, world: World, indices: range, pulse: Listener | None = None) -> None:
+    def __init__(self, world: World, indices: range, pulse: Monitor | None = None) -> None:
         self.world, self.indices, self._pulse = world, indices, pulse
         self._open: list[gym.Env] = []
         self._evaluation_env: gym.Env | None = None
@@ -43,6 +44,7 @@ class Copies:
             first = self.first_made[0] if indices else self._env_for_evaluation()
             self.spaces = contract.spaces_of(first, world.recipe.label)
             self.team_size = team_size(first)
+            self.width = self.team_size or 1  # a copy's lines in the grid
             for env in self.first_made[1:]:
                 if mismatch := self.spaces.mismatch(contract.spaces_of(env, world.recipe.label)):
                     raise unequal_copies(world, mismatch)
@@ -52,20 +54,34 @@ class Copies:
 
     def noise(self, order: Order, columns: int) -> np.ndarray:
         """[columns, lines, size]. Each line has a stream of its own."""
-        width = self.team_size or 1
         streams = (
             random_stream(self.world.seed, Purpose.ACTIONS, line, order.steps_before, *self.salt)
-            for line in range(self.indices.start * width, self.indices.stop * width)
+            for line in range(self.indices.start * self.width, self.indices.stop * self.width)
         )
         return np.stack([order.actor.codec.family.noise(each, columns) for each in streams], 1)
 
-    def starts(self, index: int, order: Order, column: int) -> np.random.Generator:
-        """For the seed of a new copy's first reset."""
+    def start(
+        self,
+        index: int,
+        order: Order,
+        column: int,
+        reset: Callable[[int], None],
+        replace: Callable[[BaseException, str], None],
+    ) -> int:
+        """Begin a new copy's first episode, on further copies if that fails. Returns its seed."""
         place = index, order.steps_before, column, *self.salt
-        return random_stream(self.world.seed, Purpose.ENVIRONMENT, *place)
+        stream = random_stream(self.world.seed, Purpose.ENVIRONMENT, *place)
+        while True:
+            try:
+                reset(seed := draw_reset_seed(stream))
+                return seed
+            except USER_ERRORS as error:
+                replace(
+                    error, f"in its reset before step {self.step_number(index, order, column):,}"
+                )
 
     def step_number(self, index: int, order: Order, column: int) -> int:
-        return order.steps_before + (column * self.world.envs + index) * (self.team_size or 1) + 1
+        return step_number(self.world, self.width, index, order, column)
 
     def blame(self, error: BaseException, index: int, when: str) -> EnvError:
         return contract.failure(error, f"Environment {index} of {self.world.recipe.label}", when)
@@ -122,6 +138,10 @@ class Copies:
         if self._evaluation_env is None:
             self._evaluation_env = self._make()
         return self._evaluation_env
+
+
+def step_number(world: World, width: int, index: int, order: Order, column: int) -> int:
+    return order.steps_before + (column * world.envs + index) * width + 1
 
 
 def unequal_copies(world: World, mismatch: str) -> InputError:

@@ -1,6 +1,7 @@
 """The loop that steps the environments of one process."""
 
 import time
+from functools import partial
 from math import isfinite
 from typing import Any
 
@@ -22,10 +23,9 @@ from surestep.rollout.position import (
     Snapshot,
     StateAccess,
 )
-from surestep.rollout.pulse import Listener
+from surestep.rollout.pulse import Monitor
 from surestep.rollout.sampler import Order, World
 from surestep.rollout.team_group import TeamGroup
-from surestep.seeds import draw_reset_seed
 from surestep.spaces.actions import ActionCodec
 from surestep.spaces.tree import BadValue
 
@@ -57,7 +57,7 @@ class EnvGroup:
         current, remembers = present.observations, order.actor.state_size
         numbers = current[:, : self.spaces.observations.numbers]
         has_choices = self.spaces.actions.options
-        self._make_room_for_states(remembers)
+        self._present.make_room_for_states(remembers)
         copies, write = list(enumerate(self._copies)), self.spaces.observations.write
         noise = self.copies.noise(order, columns := grid.rewards.shape[1])
         # Setting one item is several times faster through a memoryview than through NumPy.
@@ -132,10 +132,6 @@ class EnvGroup:
         copy.is_masked = copy.is_masked or mask is not None or copy.mask_method is not None
         self._present.set_mask(copy.line, mask, self.spaces.actions)
 
-    def _make_room_for_states(self, size: int) -> None:
-        if self._present.states.shape[1] != size:
-            self._present.states = np.zeros((len(self._copies), size), np.float32)
-
     def _end_episode(
         self, copy: _Copy, grid: Grid, column: int, terminated: Any, info: Any, report: Report
     ) -> None:
@@ -149,15 +145,8 @@ class EnvGroup:
         self._reset(copy, None)
 
     def _start(self, copy: _Copy, order: Order, column: int, report: Report) -> None:
-        """Give a new copy its first episode, on further new copies if that fails."""
-        stream = self.copies.starts(copy.index, order, column)
-        while copy.seed is None:
-            copy.seed = draw_reset_seed(stream)
-            try:
-                self._reset(copy, copy.seed)
-            except USER_ERRORS as error:
-                step = self.copies.step_number(copy.index, order, column)
-                self._replace(error, f"in its reset before step {step:,}", copy, order, report)
+        reset, replace = partial(self._reset, copy), partial(self._replace, copy, order, report)
+        copy.seed = self.copies.start(copy.index, order, column, reset, replace)
 
     def _recover(
         self,
@@ -172,7 +161,7 @@ class EnvGroup:
         if grid.endings[line, column] == RUNNING:
             grid.endings[line, column], when = FAILED, "at"
         when += f" step {self.copies.step_number(copy.index, order, column):,}"
-        self._replace(error, when, copy, order, report)
+        self._replace(copy, order, report, error, when)
         self._start(copy, order, column + 1, report)
 
     def _recover_from_bad_rows(self, grid: Grid, order: Order, column: int, report: Report) -> None:
@@ -183,7 +172,7 @@ class EnvGroup:
                 self._recover(error, copy, grid, order, column, report)
 
     def _replace(
-        self, error: BaseException, when: str, copy: _Copy, order: Order, report: Report
+        self, copy: _Copy, order: Order, report: Report, error: BaseException, when: str
     ) -> None:
         failure = self.copies.blame(error, copy.index, when)
         copy.adopt(self.copies.successor(copy.env, copy.index, failure, order, report))
@@ -202,12 +191,12 @@ class EnvGroup:
         copy.seed, copy.before_reset = bookmark.seed, bookmark.before_reset
         copy.row[:] = bookmark.observation
         copy.is_masked = bookmark.blocked is not None or copy.mask_method is not None
-        self._make_room_for_states(len(bookmark.state))
+        self._present.make_room_for_states(len(bookmark.state))
         self._present.states[copy.line] = bookmark.state
         self._present.block(copy.line, bookmark.blocked)
 
 
-def open_group(world: World, indices: range, pulse: Listener | None = None) -> "Group":
+def open_group(world: World, indices: range, pulse: Monitor | None = None) -> "Group":
     copies = Copies(world, indices, pulse)
     return TeamGroup(copies) if copies.team_size else EnvGroup(copies)
 

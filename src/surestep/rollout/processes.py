@@ -12,7 +12,7 @@ import numpy as np
 from surestep.errors import EnvError
 from surestep.rollout import worker as worker_module
 from surestep.rollout.actor import Actor
-from surestep.rollout.copies import MAX_FAILURES_IN_A_ROW, Report
+from surestep.rollout.copies import MAX_FAILURES_IN_A_ROW, Report, step_number
 from surestep.rollout.grid import FAILED, Grid, GridLayout
 from surestep.rollout.grid_sampler import GridSampler
 from surestep.rollout.player import Episode, Match, in_order
@@ -100,7 +100,7 @@ class ProcessSampler(GridSampler):
             lines = grid.lines(worker.indices, self.width)
             column = min(int(lines.filled[:, 0].min()), grid.rewards.shape[1] - 1)
             index = worker.indices[int(lines.filled[:, 0].argmin()) // self.width]
-            step = order.steps_before + (column * self.world.envs + index) * self.width + 1
+            step = step_number(self.world, self.width, index, order, column)
             loss = f"The worker of environment {index} of {self.world.recipe.label} {reply}"
             losses.append(f"{loss} at step {step:,}.")
             stalls[worker.indices].append(column)

@@ -10,7 +10,7 @@ import gymnasium as gym
 MIN_START_SECONDS = 60.0
 
 
-class Listener(Protocol):
+class Monitor(Protocol):
     def beat(self, inside: bool) -> None:
         """Told before and after each step or reset."""
 
@@ -51,7 +51,7 @@ class Pulse:
 
 
 class Heartbeat(gym.Wrapper):
-    def __init__(self, env: gym.Env, pulse: Listener) -> None:
+    def __init__(self, env: gym.Env, pulse: Monitor) -> None:
         super().__init__(env)
         self._pulse = pulse
 

@@ -66,7 +66,7 @@ class RayWorker(worker.Host):
 
     def collect(self, columns: int, order: Order) -> tuple[list[np.ndarray], Report]:
         copies = self.group.copies
-        lines = len(self._indices) * (copies.team_size or 1)
+        lines = len(self._indices) * copies.width
         if (layout := GridLayout.of(copies.spaces, order.actor, lines, columns)) != self._layout:
             self._layout, self._grid = layout, layout.zeros()
         grid = self._grid

@@ -1,6 +1,7 @@
 """Stepping multi-agent environments. Each possible agent of each copy has a line of the grid."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -14,7 +15,6 @@ from surestep.rollout.copies import Copies, Report
 from surestep.rollout.grid import ABSENT, FAILED, RUNNING, Grid
 from surestep.rollout.player import see
 from surestep.rollout.sampler import Order
-from surestep.seeds import draw_reset_seed
 
 
 @dataclass
@@ -27,7 +27,7 @@ class _Copy:
 
 class TeamGroup:
     def __init__(self, copies: Copies) -> None:
-        self.copies, self._spaces, width = copies, copies.spaces, copies.team_size or 1
+        self.copies, self._spaces, width = copies, copies.spaces, copies.width
         self._each = [
             _Copy(env, copies.indices[slot], slice(slot * width, (slot + 1) * width))
             for slot, env in enumerate(copies.first_made)
@@ -39,8 +39,7 @@ class TeamGroup:
     def fill(self, grid: Grid, order: Order) -> Report:
         present, columns = self._present, grid.rewards.shape[1]
         report = Report([None] * len(self._is_active))
-        if present.states.shape[1] != order.actor.state_size:
-            present.states = np.zeros((len(self._is_active), order.actor.state_size), np.float32)
+        present.make_room_for_states(order.actor.state_size)
         noise = self.copies.noise(order, columns)
         for copy in self._each:
             self._start(copy, order, order.first_column, report)
@@ -73,7 +72,7 @@ class TeamGroup:
             endings = grid.endings[copy.lines, column]
             endings[endings == RUNNING] = FAILED
             when += f" step {self.copies.step_number(copy.index, order, column):,}"
-            self._replace(copy, error, when, order, report)
+            self._replace(copy, order, report, error, when)
             self._start(copy, order, column + 1, report)
 
     def _step(self, copy: _Copy, actions: Any, grid: Grid, column: int, report: Report) -> bool:
@@ -103,19 +102,13 @@ class TeamGroup:
             self._is_active[line] = see(self._present, line, outcome, False, self._spaces)
 
     def _start(self, copy: _Copy, order: Order, column: int, report: Report) -> None:
-        """Give a new copy its first episode, on further new copies if that fails."""
-        stream = None
-        while not copy.has_started:
-            stream = stream or self.copies.starts(copy.index, order, column)
-            try:
-                self._reset(copy, draw_reset_seed(stream))
-                copy.has_started = True
-            except USER_ERRORS as error:
-                step = self.copies.step_number(copy.index, order, column)
-                self._replace(copy, error, f"in its reset before step {step:,}", order, report)
+        if not copy.has_started:
+            reset, replace = partial(self._reset, copy), partial(self._replace, copy, order, report)
+            self.copies.start(copy.index, order, column, reset, replace)
+            copy.has_started = True
 
     def _replace(
-        self, copy: _Copy, error: BaseException, when: str, order: Order, report: Report
+        self, copy: _Copy, order: Order, report: Report, error: BaseException, when: str
     ) -> None:
         failure = self.copies.blame(error, copy.index, when)
         copy.env = self.copies.successor(copy.env, copy.index, failure, order, report)

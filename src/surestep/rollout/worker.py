@@ -23,7 +23,7 @@ from surestep.rollout.grid_sampler import Opening
 from surestep.rollout.group import EnvGroup, Group, open_group
 from surestep.rollout.player import Episode, Match
 from surestep.rollout.position import Position
-from surestep.rollout.pulse import Listener, Pulse
+from surestep.rollout.pulse import Monitor, Pulse
 from surestep.rollout.sampler import Order
 from surestep.rollout.shared_memory import Region
 from surestep.spaces.actions import ActionCodec
@@ -81,7 +81,7 @@ class Host:
     def open(self, pickled_world: bytes, indices: range, pulse: Region | None) -> Opening:
         return self.open_with(pickled_world, indices, Pulse(pulse.map()) if pulse else None)
 
-    def open_with(self, pickled_world: bytes, indices: range, pulse: Listener | None) -> Opening:
+    def open_with(self, pickled_world: bytes, indices: range, pulse: Monitor | None) -> Opening:
         self.group = open_group(received(pickled_world), indices, pulse)
         return self.group.copies.spaces, self.group.copies.team_size
 
@@ -89,7 +89,7 @@ class Host:
         if self._mapped != (region, layout):
             self._mapped = region, layout
             copies = self.group.copies
-            self._grid = layout.over(region.map()).lines(copies.indices, copies.team_size or 1)
+            self._grid = layout.over(region.map()).lines(copies.indices, copies.width)
         return self.group.fill(self._grid, order)
 
     def restore(self, positions: list[Position | None], codec: ActionCodec) -> list[str | None]:
