@@ -6,7 +6,7 @@ MARO_FILES := $(MARO)/pyproject.toml $(wildcard $(MARO)/src/*/*.py)
 DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
 .PHONY: demo test test-slow lint format benchmark benchmark-replay benchmark-scaling
-.PHONY: soak maro-demo maro-test
+.PHONY: scoreboard soak maro-demo maro-test
 
 demo: .venv/installed
 	$(BIN)/surestep train HalfCheetah-v5 --steps 1M --out $(DEMO)
@@ -38,6 +38,9 @@ benchmark-replay: .venv/installed $(PEERS)/installed
 
 benchmark-scaling: .venv/installed
 	$(BIN)/python -m benchmarks.scaling $(ARGS)
+
+scoreboard: .venv/installed $(PEERS)/installed
+	$(BIN)/python -m benchmarks.scoreboard --peers $(PEERS) $(ARGS)
 
 soak: .venv/installed
 	$(BIN)/python -m benchmarks.soak $(ARGS)

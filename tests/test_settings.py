@@ -156,7 +156,7 @@ def test_settings_are_frozen_and_take_numpy_numbers():
         ss.TRPO(maxkl=1)
 
 
-@pytest.mark.parametrize(("size", "std"), [(1, 1), (3, 1), (4, 0.75), (6, 0.5), (17, 0.5)])
+@pytest.mark.parametrize(("size", "std"), [(1, 1), (3, 1), (4, 0.67), (8, 0.3), (17, 0.3)])
 def test_the_first_std_is_wider_for_fewer_dimensions(size, std):
     box = gym.spaces.Box(-1, 1, (size,))
     stds = ss.Agent(ss.PPO(), box, box).distribution([[0] * size]).stddev

@@ -190,12 +190,12 @@ def test_advantages_come_from_the_critic_before_its_fit():
 
 
 def test_the_reward_unit_is_the_spread_of_discounted_returns_across_batches():
-    scale, running, returns = RewardScale(0.9, enabled=True), {}, []
+    scale, running, returns = RewardScale(enabled=True), {}, []
     with sampler_for(worlds.Drift) as sampler:
         agent = agent_for(sampler)
         for _ in range(6):
             batch = collect(sampler, agent, 17).batch
-            scale.update(batch)
+            scale.update(batch, 0.9)
             segments = np.split(batch.rewards, batch.first_rows[1:])
             for rewards, stream, ending in zip(segments, batch.streams, batch.endings, strict=True):
                 for reward in rewards:

@@ -63,7 +63,7 @@ def mean_return(predict: Predictor, task: str, episodes: int = 10) -> float:
 
 
 def main(
-    set_up: SetUp, layouts: list[Layout] = LAYOUTS, score: Callable[[Any, str], float] = mean_return
+    set_up: SetUp, layouts: list[Layout] = LAYOUTS, score: Callable[..., float] = mean_return
 ) -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("task")
@@ -71,6 +71,7 @@ def main(
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--layout", type=json.loads, help="without it, search for the fastest")
     parser.add_argument("--one-env", action="store_true", help="search only the thread count")
+    parser.add_argument("--episodes", type=int, help="of the final evaluation")
     args = parser.parse_args()
     if args.layout is None:
         layouts = [Layout(threads, 1, False) for threads in (1, 2)] if args.one_env else layouts
@@ -80,4 +81,5 @@ def main(
     torch.set_num_threads(layout.threads)
     predict = set_up(args.task, args.steps, args.seed, layout)()
     print("trained", flush=True)  # stops the clock: evaluation is not timed
-    print(json.dumps({"mean": score(predict, args.task)}))
+    episodes = [args.episodes] if args.episodes else []
+    print(json.dumps({"mean": score(predict, args.task, *episodes)}))

@@ -18,6 +18,7 @@ ZOO: dict[str, Settings] = {
     "CartPole-v1": (1024, False, CARTPOLE),
     "HalfCheetah-v5": (2048, True, {**MUJOCO, "target_kl": 0.04}),
     "Hopper-v5": (2048, True, MUJOCO),
+    "Walker2d-v5": (2048, True, MUJOCO),
 }
 
 

@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 
 from surestep.algorithms.critic import Critic, Lesson, NetworkCritic
+from surestep.algorithms.horizon import Horizon
 from surestep.algorithms.learner import BaseLearner, Metrics, Stateful
 from surestep.algorithms.linear_critic import LinearCritic
 from surestep.algorithms.reward_scale import RewardScale
@@ -29,7 +30,8 @@ class ActorCriticLearner(BaseLearner):
             self.critic = LinearCritic(settings, spaces, self.policy)
         else:
             self.critic = NetworkCritic(settings, spaces, self.policy, workshop)
-        self.reward_scale = RewardScale(settings.gamma, settings.normalize_rewards)
+        self.reward_scale = RewardScale(settings.normalize_rewards)
+        self.horizon = Horizon(settings, spaces.observations.continuous)
         if settings.critic_only:
             self.normalizers.append(self.critic.normalizer)
         if workshop.made:
@@ -41,7 +43,9 @@ class ActorCriticLearner(BaseLearner):
     def update(self, batch: Batch) -> Metrics:
         if clip := self.settings.reward_clip:
             batch = replace(batch, rewards=batch.rewards.clip(-clip, clip))
-        self.reward_scale.update(batch)
+        if self.settings.fit_horizon and not self.updates:
+            self.horizon.fit(batch)
+        self.reward_scale.update(batch, self.horizon.gamma)
         inputs = self.critic.inputs(batch.observations, batch.states, batch.times)
         values = self.critic.values(inputs)
         advantages, targets = self._advantages_and_targets(batch, values)
@@ -51,6 +55,7 @@ class ActorCriticLearner(BaseLearner):
         metrics = self.improve_policy(batch, standardized(advantages))
         finish_the_fit()
         explained = explained_variance(values, targets)
+        metrics |= {"gamma": self.horizon.gamma} if self.settings.fit_horizon else {}
         return {**metrics, "explained_variance": explained, "batch_size": len(batch)}
 
     def values(self, observations: np.ndarray, states: np.ndarray) -> np.ndarray:
@@ -65,6 +70,8 @@ class ActorCriticLearner(BaseLearner):
         }
         if self.settings.critic_only:
             parts["critic_normalizer"] = self.critic.normalizer
+        if self.settings.fit_horizon:
+            parts["horizon"] = self.horizon
         return parts
 
     @property
@@ -84,8 +91,8 @@ class ActorCriticLearner(BaseLearner):
         last = batch.last_observations, batch.last_states, batch.times[batch.last_rows] + 1
         last_values = self.critic.values(self.critic.inputs(*last))
         scaled = replace(batch, rewards=batch.rewards / self.reward_scale.unit)
-        estimate = partial(scaled.advantages, values, last_values, settings.gamma)
-        advantages = estimate(settings.gae_lambda)
+        estimate = partial(scaled.advantages, values, last_values, self.horizon.gamma)
+        advantages = estimate(self.horizon.gae_lambda)
         if settings.value_target == "lambda":
             return advantages, values + advantages
         return advantages, values + estimate(1.0 if settings.value_target == "monte_carlo" else 0.0)

@@ -13,8 +13,8 @@ from surestep.rollout.batch import Batch, Ending
 class RewardScale:
     """The spread of R[t] = r[t] + gamma R[t-1] within episodes, over all steps so far."""
 
-    def __init__(self, gamma: float, enabled: bool) -> None:
-        self._gamma, self._enabled = gamma, enabled
+    def __init__(self, enabled: bool) -> None:
+        self._enabled = enabled
         self._moments = Moments.empty()
         self._unfinished: dict[int, float] = {}  # each stream's R at the last batch's edge
 
@@ -25,15 +25,15 @@ class RewardScale:
         # Returns that barely vary would otherwise be blown up without bound.
         return max(math.sqrt(self._moments.variance), 0.1 * abs(float(self._moments.mean))) or 1.0
 
-    def update(self, batch: Batch) -> None:
+    def update(self, batch: Batch, gamma: float) -> None:
         if not self._enabled:
             return
-        terms, discounts = batch.rewards.copy(), np.full(len(batch), self._gamma)
+        terms, discounts = batch.rewards.copy(), np.full(len(batch), gamma)
         first_rows, last_rows = batch.first_rows, batch.last_rows
         discounts[first_rows] = 0
         for segment in np.flatnonzero(~batch.starts_episode):
             carried = self._unfinished.pop(int(batch.streams[segment]), 0.0)
-            terms[first_rows[segment]] += self._gamma * carried
+            terms[first_rows[segment]] += gamma * carried
         returns = discounted_sums(terms[::-1], discounts[::-1])[::-1]
         for segment in np.flatnonzero(batch.endings == Ending.CUT):
             self._unfinished[int(batch.streams[segment])] = float(returns[last_rows[segment]])

@@ -90,7 +90,7 @@ class Algorithm(Settings):
     initial_std: Annotated[Number, within(1e-6, 100)] | None = setting(
         None,
         "A continuous action's first std, as a share of half its range. Default: for gaussian, "
-        "3 over the number of dimensions, from 0.5 to 1; otherwise 0.5.",
+        "1 up to three dimensions, falling to 0.3 at eight; otherwise 0.5.",
     )
     network_output: Annotated[Literal["features", "actions"], AnyCase] = setting(
         "features",
@@ -122,12 +122,18 @@ class Algorithm(Settings):
         if self.initial_std is not None:
             return self
         # Wide noise gets few joints out of a local optimum, and only makes many of them flail.
-        std = min(max(3 / task.action_size, 0.5), 1.0) if self.distribution == "gaussian" else 0.5
-        return self.replace(initial_std=std)
+        std = round(min(max((3 / task.action_size) ** 1.4, 0.3), 1.0), 2)
+        return self.replace(initial_std=std if self.distribution == "gaussian" else 0.5)
 
 
 class ActorCritic(Algorithm):
     gae_lambda: Fraction = setting(0.95, "Lambda of generalised advantage estimation.")
+    fit_horizon: bool | None = setting(
+        None,
+        "Look up to three times less far ahead than the default gamma and gae_lambda, if "
+        "observations change much in a step. Default: on for bounded Box actions without memory, "
+        "unless you set either.",
+    )
     value_target: Annotated[Literal["lambda", "monte_carlo", "one_step"], AnyCase] = setting(
         "lambda", "The returns that the critic fits.", "lambda|monte_carlo|one_step"
     )
@@ -157,6 +163,15 @@ class ActorCritic(Algorithm):
     critic_l2: Annotated[Number, within(0)] = setting(
         1e-3, "L-BFGS: the weight of the critic's squared parameters in its loss."
     )
+
+    def resolved(self, task: Task) -> Self:
+        horizon, fields = {"gamma", "gae_lambda"}, type(self).model_fields
+        fits = self.fit_horizon
+        if fits is None:
+            fits = task.has_bounds and self.memory == "none" and not horizon & self.model_fields_set
+        # A run's recorded settings, with another gamma, mean that gamma.
+        fits = fits and all(getattr(self, name) == fields[name].default for name in horizon)
+        return super().resolved(task).replace(fit_horizon=fits)
 
 
 class NaturalGradient(ActorCritic):

@@ -35,7 +35,8 @@ class Settings(BaseModel):
             raise InputError(f"{name} must be {wanted}; got {brief(values[name])}.") from None
 
     def replace(self, **changes: Any) -> Self:
-        return type(self)(**{**dict(self), **changes})
+        chosen = {name: getattr(self, name) for name in self.model_fields_set}
+        return type(self)(**{**chosen, **changes})
 
 
 def unknown_setting(name: str, known: list[str]) -> InputError:

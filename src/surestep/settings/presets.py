@@ -87,6 +87,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         "gamma": 0.99,
         "critic_epochs": 2,
     },
+    # A good stroke pays off only hundreds of steps later.
+    "swimmer": {"env": "Swimmer-v5", "envs": 4, "gamma": 0.9999, "gae_lambda": 0.99},
     # The learning settings of Tianshou's MuJoCo benchmark.
     "tianshou": {
         "envs": 16,

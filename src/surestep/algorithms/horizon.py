@@ -1,0 +1,53 @@
+"""How far ahead advantages look, fitted to how much happens in a step.
+
+A simulator with long steps needs fewer of them to see an action's effect, and each further one
+only adds noise.
+"""
+
+import numpy as np
+
+from surestep.nets.network import State
+from surestep.rollout.batch import Batch
+from surestep.settings.algorithms import ActorCritic
+
+# Up to this change in a step, the settings hold as they are.
+USUAL_CHANGE, MOST_SHORTENING = 0.25, 3.0
+LEAST_PAIRS = 100
+
+
+class Horizon:
+    """It is settled by the first batch, so the critic's task never changes."""
+
+    def __init__(self, settings: ActorCritic, continuous: np.ndarray) -> None:
+        self._settings, self._columns = settings, np.flatnonzero(continuous)
+        self._shortening = 1.0
+
+    @property
+    def gamma(self) -> float:
+        return self._settings.gamma**self._shortening
+
+    @property
+    def gae_lambda(self) -> float:
+        return self._settings.gae_lambda**self._shortening
+
+    def fit(self, batch: Batch) -> None:
+        follows = np.ones(len(batch), bool)
+        follows[batch.first_rows] = False
+        change = change_in_a_step(batch.observations[:, self._columns], follows)
+        self._shortening = min(max(change / USUAL_CHANGE, 1.0), MOST_SHORTENING)
+
+    def state(self) -> State:
+        return {"shortening": np.array(self._shortening)}
+
+    def load_state(self, state: State) -> None:
+        self._shortening = min(max(float(state["shortening"]), 1.0), MOST_SHORTENING)
+
+
+def change_in_a_step(rows: np.ndarray, follows: np.ndarray) -> float:
+    """1 less the correlation of a number with its predecessor, averaged over those that vary."""
+    rows = rows.astype(np.float64)
+    variance = rows.var(0)
+    changes = np.diff(rows, axis=0)[follows[1:]][:, variance > 0]
+    if len(changes) < LEAST_PAIRS or not changes.size:
+        return 0.0
+    return float(np.mean((changes**2).mean(0) / (2 * variance[variance > 0])))
