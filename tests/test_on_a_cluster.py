@@ -46,6 +46,22 @@ def test_the_weights_are_those_of_local_workers(env, settings, placed):
     assert weights(train(env, **settings, **placed)) == weights(train(env, **settings))
 
 
+def test_a_sweep_runs_on_nodes_that_see_neither_its_code_nor_its_folder(cluster, monkeypatch):
+    monkeypatch.setattr("surestep.sweeping.on_ray.LEG_SECONDS", 1.0)
+    (cluster.hidden / "swept.py").write_text(
+        "import time, gymnasium as gym\n"
+        "def make():\n"
+        "    time.sleep(0.1)\n"
+        "    return gym.make('CartPole-v1')\n"
+    )
+    env, settings = f"{cluster.hidden}/swept.py:make", {"steps": 1024, **SMALL}
+    where = {"ray": cluster.address, "out": cluster.hidden / "sweep", "step_timeout": 60}
+    (standing,) = ss.sweep(env, seeds=2, **where, **settings).ranking
+    assert Path(f"{standing.runs[1]}.log").read_text().count("/1,024") > 1  # in several legs
+    assert weights(ss.Agent.load(standing.runs[1])) == weights(train(env, seed=1, **settings))
+    assert ss.evaluate(standing.runs[1], episodes=1).mean > 0
+
+
 def test_a_users_files_reach_both_nodes_and_their_own_connection_stays_open(cluster, placed):
     (cluster.hidden / "parts").mkdir()
     (cluster.hidden / "parts/__init__.py").write_text("from ray import get_runtime_context")
@@ -130,19 +146,3 @@ def test_a_local_cluster_is_started_and_ended(cluster):
     with start("train", "CartPole-v1", "--ray", "local", "--steps", 64) as process:
         assert "Trained 64 steps" in process.communicate()[0]
     wait_until(lambda: set(psutil.pids()) == {1, os.getpid()})
-
-
-def test_a_sweep_runs_on_nodes_that_see_neither_its_code_nor_its_folder(cluster, monkeypatch):
-    monkeypatch.setattr("surestep.sweeping.on_ray.LEG_SECONDS", 1.0)
-    (cluster.hidden / "swept.py").write_text(
-        "import time, gymnasium as gym\n"
-        "def make():\n"
-        "    time.sleep(0.1)\n"
-        "    return gym.make('CartPole-v1')\n"
-    )
-    env, settings = f"{cluster.hidden}/swept.py:make", {"steps": 1024, **SMALL}
-    where = {"ray": cluster.address, "out": cluster.hidden / "sweep", "step_timeout": 60}
-    (standing,) = ss.sweep(env, seeds=2, **where, **settings).ranking
-    assert Path(f"{standing.runs[1]}.log").read_text().count("/1,024") > 1  # in several legs
-    assert weights(ss.Agent.load(standing.runs[1])) == weights(train(env, seed=1, **settings))
-    assert ss.evaluate(standing.runs[1], episodes=1).mean > 0
