@@ -14,7 +14,6 @@ STEPS = {
     "CartPole-v1": 50_000,
     "Pendulum-v1": 200_000,
     "Reacher-v5": 1_000_000,
-    "HalfCheetah-v5": 1_000_000,
     "Hopper-v5": 1_000_000,
 }
 

@@ -1,8 +1,11 @@
 import json
+import re
 import signal
 import tomllib
+from functools import partial
 from pathlib import Path
 
+import gymnasium as gym
 import psutil
 import pytest
 
@@ -19,6 +22,7 @@ from tests.helpers import (
     wait_until,
     weights,
 )
+from tests.worlds import Drift
 
 SIMULATOR = """
 import os, gymnasium as gym
@@ -148,8 +152,6 @@ def test_tuning_ends_when_it_has_tried_every_value(pretend, caplog):
 
 @pytest.mark.slow
 def test_a_tuned_run_is_the_one_that_train_makes():
-    import gymnasium as gym
-
     def make():
         return gym.make("Pendulum-v1")
 
@@ -159,6 +161,20 @@ def test_a_tuned_run_is_the_one_that_train_makes():
     assert {"gamma", "max_kl", "initial_std"} <= tuned.choice.keys()
     assert "batch_size" not in tuned.choice
     assert weights(ss.Agent.load(tuned.runs[0])) == weights(train(make, **settings, **tuned.choice))
+
+
+def test_an_id_that_the_script_registered_reaches_the_runs(monkeypatch):
+    monkeypatch.setitem(gym.registry, "Mine-v0", gym.envs.registration.EnvSpec("Mine-v0", Drift))
+    assert ss.sweep("Mine-v0", seeds=1, steps=16, quiet=True).ranking[0].state == "finished"
+
+
+def test_python_objects_of_one_name_are_not_taken_for_each_other(capsys):
+    makers = [partial(gym.make, "Pendulum-v1", g=g) for g in (1, 2)]
+    for make in makers:
+        ss.sweep(make, dry_run=True)
+    assert len(set(re.findall("Folder: .*", capsys.readouterr().out))) == 2
+    with pytest.raises(ss.InputError, match="Name them apart"):
+        ss.sweep(makers[0], vary={"env": makers})
 
 
 def test_values_are_read_as_they_are_typed():

@@ -9,10 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import tomli_w
+from gymnasium.envs.registration import EnvSpec, registry
 
 from surestep.api.reports import report
 from surestep.api.training import start_run
 from surestep.diagnostics.history import Histories
+from surestep.envs.recipe import EnvRecipe
+from surestep.envs.registry import find_spec
 from surestep.errors import EnvError, InputError, Interrupted, as_path, missing_extra, summary
 from surestep.machine import usable_cores
 from surestep.rollout.ray_cluster import joined
@@ -97,7 +100,7 @@ def _pickled_training(design: Design, trial: Trial, seed: int) -> bytes:
     if design.operation.cluster:
         values["tensorboard"] = None  # the events are made here, at the end
     try:
-        return pickled(partial(_train, values))
+        return pickled(partial(_train, values, EnvRecipe.of(plan.env).spec))
     except Exception as error:
         raise InputError(
             f"The settings cannot be sent to another process ({summary(error)}). "
@@ -112,7 +115,12 @@ def _as_chosen(plan: Plan) -> dict[str, Any]:
     return merge(chosen, {"algo": plan.algo})
 
 
-def _train(values: dict[str, Any], out: Path, callback: Callback) -> Ending:
+def _train(values: dict[str, Any], spec: EnvSpec | None, out: Path, callback: Callback) -> Ending:
+    if spec:
+        try:
+            find_spec(spec.id)
+        except InputError:  # the user's script registered it
+            registry[spec.id] = spec
     outcome = start_run({**values, "out": out}, callback, resume=True)
     for diagnosis in outcome.diagnoses:
         print(f"Diagnosis: {diagnosis}")

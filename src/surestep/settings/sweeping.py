@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from surestep.errors import InputError, brief, nearest
 from surestep.settings.arguments import typed_argument
 from surestep.settings.base import Settings, setting
+from surestep.settings.objects import lost_object, written
 from surestep.settings.run import Operation
 from surestep.settings.values import Count, letters, parse_count, parse_number, within
 
@@ -107,6 +108,9 @@ def _values(name: str, given: Any) -> list[Any] | Range:
         given = list(map(typed_argument, given))
     if not isinstance(given, Iterable) or not (values := list(given)):
         raise InputError(f"{name} needs a list of values to vary; got {brief(given)}.")
+    objects = [repr(each) for each in written(values) if lost_object(each)]
+    if len(set(objects)) < len(objects):
+        raise InputError(f"Two values of {name} are Python objects of one name. Name them apart.")
     return values
 
 

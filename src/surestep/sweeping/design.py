@@ -5,6 +5,7 @@ import importlib.util
 import itertools
 import json
 import math
+import uuid
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -78,13 +79,15 @@ class Design:
         return {k: v for k, v in values.items() if k != "seed" and k not in Operation.model_fields}
 
     def default_folder(self) -> Path:
-        """The same for the same command, so that it continues."""
+        """The same for the same command, so that it continues; unless that cannot be told."""
         settings = self.settings(self._first[0])
         fixed = {name: settings[name] for name in settings.keys() & self.common.keys()}
         fixed |= {ENV_ARG + key: value for key, value in fixed.pop("env_args", {}).items()}
         fixed = {name: value for name, value in fixed.items() if name not in self.space}
         facts = json.dumps([fixed, sorted(self.space), bool(self.tuner)], sort_keys=True)
         label = file_stem(EnvRecipe.of(self.plan(self._first[0]).env).label)
+        if lost_object(settings):  # two functions of one name may differ
+            facts = uuid.uuid4().hex
         return Path("runs", f"{label}-sweep-{hashlib.sha256(facts.encode()).hexdigest()[:6]}")
 
     def refuse_if_changed(self, ledger: Ledger) -> None:
