@@ -67,3 +67,6 @@ def test_a_base_install_trains_and_names_the_extra_for_mujoco(source, tmp_path):
     assert (refused.returncode, refused.stderr) == (2, message)
     refused = call(surestep, "train", "ALE/Pong-v5")
     assert refused.stderr == message.replace("Hopper", "ALE/Pong").replace("mujoco", "atari")
+    for command in ("train", "sweep"):
+        refused = call(surestep, command, "CartPole-v1", "--ray", "local")
+        assert refused.stderr.endswith('--ray needs the ray extra: pip install "surestep[ray]"\n')

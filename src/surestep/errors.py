@@ -75,5 +75,10 @@ def brief(value: object, limit: int = 80) -> str:
     return text if len(text) <= limit else f"{text[: limit - 3]}..."
 
 
+def printable(value: object) -> str:
+    """A file's name may be in no encoding."""
+    return str(value).encode(errors="replace").decode()
+
+
 def summary(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"

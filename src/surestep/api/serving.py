@@ -18,7 +18,7 @@ from surestep.seeds import Purpose, random_stream
 from surestep.settings.algorithms import Algorithm
 from surestep.settings.plan import merge, pick, setting_names
 from surestep.settings.run import EvalSettings, Operation
-from surestep.settings.serving import Acting, Serving
+from surestep.settings.serving import SERVED_DEFAULTS, Acting, Serving
 from surestep.spaces import Spaces
 from surestep.storage.run_folder import SHARED, RunFolder
 from surestep.training.loop import Callback
@@ -68,7 +68,7 @@ def act_for_clients(given: dict[str, Any], quiet: bool) -> ServedEvaluation | No
     for name in sorted(given.keys() - known):
         raise InputError(f"serve does not learn when it is given a policy, so it takes no {name}.")
     acting, serving = pick(Acting, given), pick(Serving, given)
-    operation = pick(Operation, {"on_env_error": "restart", **given})
+    operation = pick(Operation, SERVED_DEFAULTS | given)
     options = pick(EvalSettings, {name: given[name] for name in _FOR_ACTING if name in given})
     agents, episodes = _agents(acting.policy, options), acting.episodes or 0
     noise = random_stream(options.seed, Purpose.EVALUATION) if acting.stochastic else None

@@ -1,6 +1,5 @@
 """`sweep`."""
 
-import importlib.util
 import os
 import sys
 from contextlib import ExitStack, suppress
@@ -16,12 +15,12 @@ from surestep.api.training import start_run
 from surestep.diagnostics.history import Histories
 from surestep.envs.recipe import EnvRecipe
 from surestep.envs.registry import find_spec
-from surestep.errors import EnvError, InputError, Interrupted, as_path, missing_extra, summary
+from surestep.errors import EnvError, InputError, Interrupted, as_path, summary
 from surestep.machine import usable_cores
 from surestep.rollout.ray_cluster import joined
 from surestep.settings.algorithms import Algorithm
 from surestep.settings.plan import Plan, merge, pick
-from surestep.settings.run import Operation
+from surestep.settings.run import INCIDENTAL, Operation
 from surestep.settings.sweeping import SweepSettings
 from surestep.shipping import Shipment
 from surestep.storage.atomic import write_atomically
@@ -86,8 +85,6 @@ def _runner(design: Design, stack: ExitStack) -> tuple[Runner, int]:
     operation = design.operation
     if not operation.cluster:
         return run_leg, max(1, usable_cores() // (operation.workers or 1))
-    if not importlib.util.find_spec("ray"):
-        raise missing_extra("--ray", "ray")
     cpus = (operation.workers or 1) if operation.ray_cpus is None else operation.ray_cpus
     shipment = Shipment.of(design.names_of_code())
     on_ray = OnRay(stack.enter_context(joined(operation.cluster)), cpus, shipment)
@@ -135,7 +132,7 @@ def _conclude(ledger: Ledger, operation: Operation) -> Sweep:
         why = next((why for each in ranking for why in each.failures.values()), "")
         raise EnvError(f"No run of the sweep in {ledger.path} finished. {why}")
     table = Histories.settings_of(RunFolder(best.runs[0]))
-    kept = {k: v for k, v in table.items() if k != "seed" and k not in Operation.model_fields}
+    kept = {k: v for k, v in table.items() if k not in INCIDENTAL}
     write_atomically(ledger.best, tomli_w.dumps(kept).encode())
     report(ledger.path, ledger.report, tensorboard=operation.tensorboard)
     paths = (ledger.path / file.name for file in (ledger.best, ledger.report))

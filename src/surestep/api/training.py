@@ -110,13 +110,13 @@ def resume_run(
 def resolve_settings(given: dict[str, Any]) -> tuple[Any, str]:
     values = gather(given)
     values.pop("out", None)
-    return _job(values, None, None, True, True).dry_run()
+    return _job(values, quiet=True, names_its_folder=True).dry_run()
 
 
-def _job(values: dict[str, Any], *arguments: Any) -> Job | ServedJob:
+def _job(values: dict[str, Any], *arguments: Any, **options: Any) -> Job | ServedJob:
     token = values.pop("token", None) if values.get("serve") else None
     plan = Plan.from_values(with_inherited_settings(values))
-    return (partial(ServedJob, token=token) if plan.serving else Job)(plan, *arguments)
+    return (partial(ServedJob, token=token) if plan.serving else Job)(plan, *arguments, **options)
 
 
 def _result_of(outcome: Outcome) -> Any:

@@ -7,8 +7,8 @@ from dataclasses import asdict
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
-from surestep.cli.output import chatter_to_stderr, printable
-from surestep.errors import InputError, as_path
+from surestep.cli.output import chatter_to_stderr
+from surestep.errors import InputError, as_path, printable
 from surestep.figures import clock, figure
 
 if TYPE_CHECKING:

@@ -21,8 +21,3 @@ def chatter_to_stderr() -> Iterator[None]:
             ctypes.CDLL(None).fflush(None)
         os.dup2(results, 1)
         os.close(results)
-
-
-def printable(path: object) -> str:
-    """A file's name may be in no encoding."""
-    return str(path).encode(errors="replace").decode()

@@ -16,7 +16,7 @@ from surestep.storage.timing import Spent, read_timing
 KEYS = (
     *("steps", "seconds", "episodes", "level"),
     *("reward_per_step", "episode_return", "episode_length", "eval_return"),
-    *("action_std", "at_bounds", "certainty", "entropy", "explained_variance"),
+    *("action_std", "at_bounds", "certainty", "explained_variance"),
     *("kl", "max_kl", "accepted", "backtracks", "beta", "far_fraction", "c_max"),
 )
 LARGEST = 1e150  # so that squares stay finite

@@ -58,15 +58,13 @@ class _View:
         self.history, self.steps, self.setting = history, history.steps, history.setting
         self.rows = min(max(LEAST_ROWS // 2, len(history) // 5), MOST_RECENT_ROWS)
         self.is_replay = history.has("beta")
+        self.step_flag = "--max-kl" if history.has("max_kl") else "--learning-rate"
         # Of the run's total. If that is unknown, this may be all of it.
         self.done = self.steps / total if (total := history.setting("steps")) > 0 else 1.0
 
     def recent(self, key: str) -> float:
-        return self.typical(self.history[key])
-
-    def typical(self, column: np.ndarray) -> float:
         """The median of the last rows; NaN, which passes no threshold, while they are too few."""
-        values = column[-self.rows :]
+        values = self.history[key][-self.rows :]
         values = values[np.isfinite(values)]
         return float(np.median(values)) if len(values) >= LEAST_ROWS // 2 else math.nan
 
@@ -148,7 +146,7 @@ def _rejected_steps(view: _View) -> Verdict:
 
 
 def _kl_near_zero(view: _View) -> Verdict:
-    history, kl = view.history, view.recent("kl")
+    kl = view.recent("kl")
     if view.recent("accepted") < 1:
         return None
     limit = view.recent("max_kl")
@@ -161,8 +159,7 @@ def _kl_near_zero(view: _View) -> Verdict:
             else "Lower --damping, which outweighs the Fisher matrix.",
         )
     if kl < 1e-5 and not view.shows_gain:
-        flag = "--max-kl" if history.has("max_kl") else "--learning-rate"
-        return f"The policy hardly moves: its recent KL is {kl:.2g}.", f"Raise {flag}."
+        return f"The policy hardly moves: its recent KL is {kl:.2g}.", f"Raise {view.step_flag}."
     return None
 
 
@@ -170,17 +167,16 @@ def _collapsed_exploration(view: _View) -> Verdict:
     std, certainty = view.recent("action_std"), view.recent("certainty")
     if view.shows_gain:
         return None
-    slower = "--max-kl" if view.history.has("max_kl") else "--learning-rate"
     bonus = "" if view.is_replay else ", or try --entropy-bonus 0.01"
     if std < 0.03:
         return (
             f"The std of actions is {std:.2g} of their half-range, and the return shows no gain.",
-            f"Raise --initial-std, or lower {slower}{bonus}.",
+            f"Raise --initial-std, or lower {view.step_flag}{bonus}.",
         )
     if certainty > 0.99 and (view.trend or view.history["certainty"][0] > 0.99):
         return (
             f"The likeliest option has probability {certainty:.4f}, and the return shows no gain.",
-            f"Lower {slower}{bonus}.",
+            f"Lower {view.step_flag}{bonus}.",
         )
     return None
 
@@ -234,11 +230,10 @@ def _far_fraction(view: _View) -> Verdict:
 def _collapsed_return(view: _View) -> Verdict:
     if not ((trend := view.trend) and trend.has_collapsed):
         return None
-    slower = "--max-kl" if view.history.has("max_kl") else "--learning-rate"
     return (
         f"The {trend.name} fell from {figure(trend.best)}, at step {trend.best_at:,}, to "
         f"{figure(trend.last)}.",
-        f"Lower {slower}, or raise --batch-size. --eval-every keeps the best agent.",
+        f"Lower {view.step_flag}, or raise --batch-size. --eval-every keeps the best agent.",
     )
 
 

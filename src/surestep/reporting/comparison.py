@@ -14,17 +14,15 @@ import numpy as np
 
 from surestep.diagnostics.history import Histories, History, measure_for
 from surestep.diagnostics.rules import Diagnosis, diagnose
-from surestep.errors import InputError, as_path
+from surestep.errors import InputError, as_path, printable
 from surestep.reporting.pooling import Estimate, estimate
-from surestep.settings.run import Operation
+from surestep.settings.run import INCIDENTAL
 from surestep.settings.serving import Serving
 from surestep.storage.run_folder import RunFolder
 
 FOLDER_DEPTH = 3
 FINISHED = "finished"
-# These do not make another experiment.
-_INCIDENTAL = {"seed", "versions", "out", *Operation.model_fields, *Serving.model_fields}
-_INCIDENTAL -= {"launch"}
+_UNCOMPARED = {*INCIDENTAL, "versions", "out", *Serving.model_fields} - {"launch"}
 _MOST_IN_A_NAME = 3
 
 
@@ -43,7 +41,7 @@ class Seed:
         if isinstance(table.get("env_args"), dict):
             table |= {f"env_args.{key}": value for key, value in table.pop("env_args").items()}
         table |= {"policy": self.history.policy} if self.history.policy else {}
-        return {key: as_text(table[key]) for key in table if key not in _INCIDENTAL}
+        return {key: as_text(table[key]) for key in table if key not in _UNCOMPARED}
 
     @cached_property
     def diagnoses(self) -> list[Diagnosis]:
@@ -142,8 +140,7 @@ def best_first(score: Estimate) -> float:
 def as_text(value: Any) -> str:
     if isinstance(value, list | tuple):
         return ",".join(map(as_text, value))
-    text = str(value).lower() if isinstance(value, bool) else str(value)
-    return text.encode(errors="replace").decode()  # a file's name may be in no encoding
+    return str(value).lower() if isinstance(value, bool) else printable(value)
 
 
 def _runs_within(path: Path, depth: int) -> Iterator[RunFolder]:

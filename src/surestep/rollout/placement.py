@@ -1,10 +1,9 @@
 """Choosing where a world's environments run."""
 
-import importlib.util
 from contextlib import suppress
 
 from surestep.envs.contract import is_vector
-from surestep.errors import InputError, log, missing_extra
+from surestep.errors import InputError, log
 from surestep.machine import usable_cores
 from surestep.rollout.copies import IsVector
 from surestep.rollout.grid_sampler import LocalSampler, fitting_workers
@@ -29,8 +28,6 @@ def open_sampler(world: World, operation: Operation, *, overlaps: bool = False) 
 
 
 def _open_on_ray(world: World, operation: Operation) -> Sampler:
-    if not importlib.util.find_spec("ray"):
-        raise missing_extra("--ray", "ray")
     from surestep.rollout.ray_sampler import RaySampler
 
     try:

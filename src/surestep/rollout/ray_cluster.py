@@ -1,5 +1,6 @@
 """Joining a Ray cluster, and leaving it as it was found."""
 
+import importlib.util
 import os
 import re
 import signal
@@ -10,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from surestep.errors import InputError, brief, summary
+from surestep.errors import InputError, brief, missing_extra, summary
 
 SECONDS_TO_CONNECT = 10.0
 _HOST_AND_PORT = re.compile(r"(?:ray://)?\[?([^/\s]+?)\]?:([0-9]{1,5})")
@@ -25,6 +26,8 @@ def joined(address: str) -> Iterator[Any]:
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
         yield sys.modules["ray"]
         return
+    if not importlib.util.find_spec("ray"):
+        raise missing_extra("--ray", "ray")
     if address not in ("auto", "local"):
         _check_reachable(address)
     with _variables(_LOCAL if address == "local" else {}):

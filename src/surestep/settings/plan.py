@@ -14,7 +14,7 @@ from surestep.settings.files import read_settings_file
 from surestep.settings.idle import warn_of_idle_settings
 from surestep.settings.presets import preset_key, preset_named
 from surestep.settings.run import EnvSettings, Experiment, Operation
-from surestep.settings.serving import Serving, for_serving, without_the_unused
+from surestep.settings.serving import SERVED_DEFAULTS, Serving, for_serving, without_the_unused
 from surestep.settings.values import letters
 from surestep.user_code import anchored
 
@@ -40,7 +40,7 @@ class Plan:
         run_names = ["algo", *setting_names(*RUN_GROUPS)]
         if serving:
             run_names += ["serve", *Serving.model_fields]
-            values = {"on_env_error": "restart", **values}
+            values = SERVED_DEFAULTS | values
         for name in algorithm.model_fields.keys() & run_names:
             raise InputError(f"{algorithm.__name__}'s setting {name} has the name of a run's.")
         known = [*run_names, *algorithm.model_fields]

@@ -156,6 +156,10 @@ class Operation(Settings):
         return None if self.ray is None or self.ray.lower() == "off" else self.ray
 
 
+# Runs that differ only in these are repeats of one experiment.
+INCIDENTAL = frozenset({"seed", *Operation.model_fields})
+
+
 class EvalSettings(Settings):
     episodes: Annotated[Count, within(1, 1_000_000)] = setting(10, "Episodes to play.", "N")
     seed: Seed = setting(0, "Decides where the episodes start.", "S")

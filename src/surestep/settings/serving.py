@@ -63,6 +63,10 @@ def _address(text: str) -> str:
     return f"unix:{os.path.abspath(os.path.expanduser(path))}"
 
 
+# Where serving's defaults differ from training's.
+SERVED_DEFAULTS = {"on_env_error": "restart"}
+
+
 class Serving(Settings):
     """`resume` may change these."""
 

@@ -9,7 +9,7 @@ from surestep.errors import InputError, brief, nearest
 from surestep.settings.arguments import typed_argument
 from surestep.settings.base import Settings, setting
 from surestep.settings.objects import lost_object, written
-from surestep.settings.run import Operation
+from surestep.settings.run import INCIDENTAL
 from surestep.settings.values import Count, letters, parse_count, parse_number, within
 
 MAX_RUNS = 10_000
@@ -89,7 +89,7 @@ def _proper_name(key: str, known: list[str]) -> str:
     if name is None:
         hint = nearest(key, known) or f" For the environment's own, write env-arg.{key}."
         raise InputError(f"There is no setting {brief(key)} to vary.{hint}")
-    if name == "seed" or name in Operation.model_fields:
+    if name in INCIDENTAL:
         why = "Use --seeds." if name == "seed" else "It does not change a result."
         raise InputError(f"{name} cannot be varied. {why}")
     return name

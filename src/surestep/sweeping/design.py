@@ -18,7 +18,7 @@ from surestep.settings.catalogue import ALGORITHMS, algorithm_class
 from surestep.settings.objects import lost_object, written
 from surestep.settings.plan import RUN_GROUPS, Plan, gather, merge, pick, setting_names
 from surestep.settings.record import written_settings
-from surestep.settings.run import Experiment, Operation
+from surestep.settings.run import INCIDENTAL, Experiment, Operation
 from surestep.settings.sweeping import ENV_ARG, MAX_RUNS, Range, SweepSettings, layer_of, space_of
 from surestep.storage.run_folder import file_stem
 from surestep.sweeping.ledger import Ledger, Trial
@@ -76,7 +76,7 @@ class Design:
 
     def settings(self, choice: Choice) -> dict[str, Any]:
         values = written_settings(self.plan(choice).values())
-        return {k: v for k, v in values.items() if k != "seed" and k not in Operation.model_fields}
+        return {k: v for k, v in values.items() if k not in INCIDENTAL}
 
     def default_folder(self) -> Path:
         """The same for the same command, so that it continues; unless that cannot be told."""
