@@ -1,6 +1,6 @@
 """Kill runs at random moments, and fill their disk. Each must end as an undisturbed one does.
 
-    python -m benchmarks.soak [--kills 100]
+    python -m benchmarks.soak [--kills 100] [--only vracer]
 
 Linux only. The full disk is a small tmpfs, in a mount namespace that `unshare` makes.
 """
@@ -113,6 +113,7 @@ class Soak:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=100, help="For each algorithm.")
+    parser.add_argument("--only", nargs="+", choices=RUNS, default=RUNS)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--in-namespace", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -125,12 +126,13 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         subprocess.run(["mount", "-t", "tmpfs", "-o", "size=16m", "soak", scratch], check=True)
         try:
-            for name, flags in RUNS.items():
-                soak, kills = Soak(flags, Path(scratch)), Counter[str]()
+            for name in options.only:
+                soak, kills = Soak(RUNS[name], Path(scratch)), Counter[str]()
                 while kills.total() < options.kills:
                     kills.update(filter(None, [soak.kill_once(chance)]))
                 soak.fill_the_disk()
-                print(f"{name}: equal, and nothing left, after kills {dict(kills)} and a full disk")
+                told = f"{name}: equal, and nothing left, after kills {dict(kills)} and a full disk"
+                print(told, flush=True)
         finally:
             subprocess.run(["umount", "--lazy", scratch], check=False)
 
