@@ -2,6 +2,7 @@
 
 Run it by `make scoreboard`, on a machine that does nothing else. Each result is added to
 scoreboard.jsonl at once, so it continues after a stop. Results of other settings are made anew.
+Every run has one core, as the peer's set-up uses no more.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import statistics
 import sys
 import tomllib
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,6 +23,7 @@ from scipy import stats
 from benchmarks.measure import measure
 from surestep.api.training import resolve_settings
 from surestep.figures import clock, figure
+from surestep.machine import usable_cores
 from surestep.settings.presets import PRESETS
 from surestep.storage.atomic import write_atomically
 
@@ -153,18 +156,28 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=SEEDS, help="0 only prints the tables")
     parser.add_argument("--steps", type=int, default=STEPS)
     parser.add_argument("--results", type=Path, default=RESULTS)
+    parser.add_argument("--jobs", type=int, default=usable_cores(), help="runs at a time")
     args = parser.parse_args()
     lines = args.results.read_text().splitlines() if args.results.exists() else []
     stored = list(map(json.loads, lines))
-    for entry in entries():
-        key = entry.key(args.steps)
-        is_wanted = entry.task in args.tasks and entry.program in args.programs
-        if is_wanted and entry.seed < args.seeds and not stored_result(stored, key):
-            result = key | run(entry, args.steps, args.peers)
+    missing = [
+        entry
+        for entry in entries()
+        if entry.task in args.tasks and entry.program in args.programs and entry.seed < args.seeds
+        if not stored_result(stored, entry.key(args.steps))
+    ]
+    pool = ThreadPoolExecutor(args.jobs)
+    try:
+        runs = {pool.submit(run, entry, args.steps, args.peers): entry for entry in missing}
+        for finished in as_completed(runs):
+            key = runs[finished].key(args.steps)
+            result = key | finished.result()
             place = {name: key[name] for name in key if name != "settings"}
             stored = [each for each in stored if not stored_result([each], place)] + [result]
             write_atomically(args.results, "".join(json.dumps(x) + "\n" for x in stored).encode())
-            print(*entry, cell([result]), file=sys.stderr, flush=True)
+            print(*runs[finished], cell([result]), file=sys.stderr, flush=True)
+    finally:
+        pool.shutdown(cancel_futures=True)
     current = (stored_result(stored, entry.key(args.steps)) for entry in entries())
     print(tables(list(filter(None, current))))
 

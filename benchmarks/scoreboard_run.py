@@ -3,6 +3,7 @@
 import argparse
 import json
 import time
+from functools import partial
 
 import surestep as ss
 
@@ -24,15 +25,16 @@ def main() -> None:
             agent.save(f"{len(moments)}.zip")
             moments.append(time.monotonic())
 
-    chosen = {"steps": args.steps, "seed": args.seed, "preset": args.preset}
+    chosen = {"steps": args.steps, "seed": args.seed, "preset": args.preset, "workers": 1}
     agent = ss.train(args.task, out="run", quiet=True, callback=keep_snapshot, **chosen)
     print("trained", flush=True)  # stops the clock: evaluation is not timed
     end, seed = time.monotonic(), 1000 + args.seed
+    play = partial(ss.evaluate, seed=seed, workers=1)
     curve = [
-        (end - moment, ss.evaluate(f"{number}.zip", episodes=SNAPSHOT_EPISODES, seed=seed).mean)
+        (end - moment, play(f"{number}.zip", episodes=SNAPSHOT_EPISODES).mean)
         for number, moment in enumerate(moments)
     ]
-    final = ss.evaluate(agent, episodes=args.episodes, seed=seed)
+    final = play(agent, episodes=args.episodes)
     print(json.dumps({"mean": final.mean, "seconds_left_and_return": curve}))
 
 

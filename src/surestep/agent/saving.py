@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from surestep.algorithms.replaying import ReplayLearner
 
 _SPACES = ("observation_space", "action_space")
+# A file that lacks one of these settings was trained without it, whatever its default.
+_IF_NOT_STORED = {"mute_sparse": 0.0}
 
 
 def agent_file(run: str | os.PathLike[str], policy: str = SHARED) -> Path:
@@ -83,8 +85,12 @@ def stored_spaces(archive: Archive) -> tuple[gym.Space, gym.Space]:
     return observations, actions
 
 
+def stored_settings(archive: Archive) -> dict[str, Any]:
+    return {**_IF_NOT_STORED, **archive.facts["settings"]}
+
+
 def stored_algorithm(archive: Archive, algo: Any) -> Algorithm:
-    name, settings = archive.facts["algo"], archive.facts["settings"]
+    name, settings = archive.facts["algo"], stored_settings(archive)
     own, given = lost_object(name), None if algo is None else algorithm_class(algo)
     if own and given is None:
         raise InputError(
@@ -104,9 +110,9 @@ def stored_algorithm(archive: Archive, algo: Any) -> Algorithm:
 def check_network(archive: Archive, network: Any, algorithm: Algorithm, spaces: Spaces) -> None:
     refuse_unlike_network(archive, network)
     # Checked before building, so that a small file cannot make us build a huge network.
-    stored = sum(array.size for array in archive.under("policy").values())
-    if network is None and stored < least_parameters(algorithm, spaces):
-        raise ValueError("its weights do not fit its settings")
+    for part, least in least_parameters(algorithm, spaces).items():
+        if network is None and sum(array.size for array in archive.under(part).values()) < least:
+            raise ValueError("its weights do not fit its settings")
 
 
 def refuse_unlike_network(archive: Archive, network: Any) -> None:

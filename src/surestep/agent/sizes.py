@@ -1,9 +1,10 @@
 """How much memory settings will take, worked out before anything is built."""
 
+from surestep.algorithms.critic import critic_design
 from surestep.errors import InputError
 from surestep.machine import usable_memory
 from surestep.nets.policy import policy_design
-from surestep.settings.algorithms import Algorithm, Task
+from surestep.settings.algorithms import ActorCritic, Algorithm, Task
 from surestep.spaces import Spaces
 
 # Weights, Adam's moments, conjugate gradient's vectors and their copies, all in float32.
@@ -16,9 +17,18 @@ def task_of(spaces: Spaces) -> Task:
     return Task(spaces.observations.size, spaces.actions.family.action_size, has_bounds)
 
 
-def least_parameters(algorithm: Algorithm, spaces: Spaces) -> int:
-    """Of the built-in policy."""
-    return policy_design(algorithm, spaces)[0].shape().size
+def least_parameters(algorithm: Algorithm, spaces: Spaces) -> dict[str, int]:
+    """Of the built-in networks that have a size of their own, by their part's name."""
+    sizes = {"policy": policy_design(algorithm, spaces)[0].shape().size}
+    if isinstance(algorithm, ActorCritic) and _critic_widths(algorithm):
+        sizes["critic"] = critic_design(algorithm, spaces).shape().size
+    return sizes
+
+
+def _critic_widths(algorithm: Algorithm) -> tuple[int, ...]:
+    if isinstance(algorithm, ActorCritic) and algorithm.critic != "linear":
+        return algorithm.critic_hidden or ()
+    return ()
 
 
 def refuse_if_too_large(algorithm: Algorithm, spaces: Spaces, batch_size: int) -> None:
@@ -27,10 +37,12 @@ def refuse_if_too_large(algorithm: Algorithm, spaces: Spaces, batch_size: int) -
     # The grid, the batch and the inputs; then the activations, their slopes and products.
     # Those of convolutions are left out, because chunks bound them.
     kept = 8 * (codec.size * (3 if algorithm.see_previous else 1) + design.state_size)
-    row_bytes = 4 * (kept + 5 * (sum(shape.widths[1:]) + 4 * shape.memory) + 32)
-    needed = shape.size * _BYTES_PER_PARAMETER + batch_size * row_bytes
+    units = sum(shape.widths[1:]) + 4 * shape.memory
+    row_bytes = 4 * (kept + 5 * units + sum(_critic_widths(algorithm)) + 32)
+    parameters = sum(least_parameters(algorithm, spaces).values())
+    needed = parameters * _BYTES_PER_PARAMETER + batch_size * row_bytes
     if needed > usable_memory():
         raise InputError(
             f"These settings need about {needed / 1e9:,.1f} GB, and this machine has "
-            f"{usable_memory() / 1e9:,.1f} GB of memory. Lower batch_size or hidden."
+            f"{usable_memory() / 1e9:,.1f} GB of memory. Lower batch_size or the layers' widths."
         )

@@ -54,21 +54,24 @@ class Critic(ABC):
     def parts(self) -> dict[str, Stateful]: ...
 
 
+def critic_design(settings: ActorCritic, spaces: Spaces, memory_size: int = 0) -> Design:
+    return Design(
+        spaces.observations,
+        settings.hidden if settings.critic_hidden is None else settings.critic_hidden,
+        np.zeros(1),
+        Purpose.CRITIC_WEIGHTS,
+        extra_inputs=memory_size,
+        cnn=settings.cnn,
+        activation=settings.critic_activation or settings.activation,
+    )
+
+
 class NetworkCritic(Critic):
     def __init__(
         self, settings: ActorCritic, spaces: Spaces, policy: Policy, workshop: Workshop
     ) -> None:
         super().__init__(settings, spaces, policy)
-        design = Design(
-            spaces.observations,
-            settings.hidden,
-            np.zeros(1),
-            Purpose.CRITIC_WEIGHTS,
-            extra_inputs=self._memory_size,
-            cnn=settings.cnn,
-            activation=settings.activation,
-        )
-        self.network = workshop.build(design)
+        self.network = workshop.build(critic_design(settings, spaces, self._memory_size))
         self.optimizer = self.network.adam()
 
     def inputs(self, observations: np.ndarray, states: np.ndarray, times: np.ndarray) -> Inputs:

@@ -9,7 +9,7 @@ from surestep.agent import Agent, saving
 from surestep.envs.atari import is_game
 from surestep.envs.recipe import EnvRecipe
 from surestep.errors import InputError, brief
-from surestep.settings.algorithms import NETWORK_SETTINGS, Algorithm
+from surestep.settings.algorithms import NETWORK_SETTINGS, ActorCritic, Algorithm
 from surestep.settings.catalogue import ALGORITHMS, algorithm_class
 from surestep.settings.files import read_settings_file
 from surestep.settings.objects import lost_object, refuse_if_lost
@@ -55,12 +55,14 @@ class Origin:
         name = str(self.archive.facts.get("algo"))
         return name if issubclass(ALGORITHMS.get(name, Algorithm), Replay) else None
 
-    def network_settings(self) -> dict[str, Any]:
-        with damaged_if_unusable(self.path):
-            kind = ALGORITHMS.get(self.replay_algorithm or "", Algorithm)
-            stored = dict(pick(kind, self.archive.facts["settings"]))
+    def network_settings(self, heir: type[Algorithm]) -> dict[str, Any]:
+        """Those that the new run's algorithm has too."""
         names = *NETWORK_SETTINGS, "initial_std", "encoder"
-        return {name: stored[name] for name in names if name in stored}
+        kind = ALGORITHMS.get(self.replay_algorithm or "", ActorCritic)
+        with damaged_if_unusable(self.path):
+            stored = saving.stored_settings(self.archive)
+            kept = dict(pick(kind, {name: stored[name] for name in names if name in stored}))
+        return {name: kept[name] for name in names if name in kept and name in heir.model_fields}
 
     def check_algorithm(self, algo: Any) -> None:
         kind = algorithm_class(algo)
@@ -79,7 +81,8 @@ class Origin:
 
     def hand_over(self, agent: Agent) -> None:
         """Another initial_std than the origin's sets the stds anew, where they are parameters."""
-        kept_settings, policy = self.network_settings(), agent.learner.policy.network
+        kept_settings = self.network_settings(type(agent.algorithm))
+        policy = agent.learner.policy.network
         fresh_stds = policy.state()["free"]
         resets_stds = (
             len(fresh_stds) and kept_settings.pop("initial_std") != agent.algorithm.initial_std
@@ -123,7 +126,7 @@ def with_inherited_settings(values: dict[str, Any]) -> dict[str, Any]:
     origin.check_algorithm(algo)
     inherited = {
         "algo": algo,
-        **origin.network_settings(),
+        **origin.network_settings(algorithm_class(algo)),
         **origin.preprocessing(values.get("env")),
     }
     if not isinstance(init, Agent):

@@ -36,6 +36,7 @@ _REPEATABLE = {
     "critic_only": "--critic-only",
     "vary": "--vary",
 }
+_WIDTH_FLAGS = ["--hidden"], ["--critic-hidden"], ["--encoder"]
 _ELSEWHERE = {
     "--level": " Write --env-arg level=N.",
     "--monitor": " To record episodes: surestep eval RUN --video FILE",
@@ -317,7 +318,7 @@ def _tidied(arguments: Sequence[str]) -> list[str]:
         if word.startswith("--"):
             flag, equals, value = word.partition("=")
             tidy.append(flag.replace("_", "-") + equals + value)
-        elif tidy[-2:-1] in (["--hidden"], ["--encoder"]) and word.rstrip(",").isdigit():
+        elif tidy[-2:-1] in _WIDTH_FLAGS and word.rstrip(",").isdigit():
             tidy[-1] += f",{word}"
         elif tidy and re.fullmatch(r"--[\w-]+", tidy[-1]) and re.match(r"-[\d.]", word):
             tidy[-1] += f"={word}"

@@ -25,13 +25,15 @@ class Reader:
         scaled: np.ndarray,
         clip: float,
         pixels: PixelScale | None,
+        gains: np.ndarray | float = 1.0,
     ) -> None:
         self._view, self.pixel_scale = view, pixels
         self._numbers = view.codec.numbers if view.codec.numbers < view.codec.size else None
         # The floor follows the feature's own size, since its unit may be a micrometre.
         std = np.sqrt(moments.variance + (1e-6 * moments.mean) ** 2 + 1e-24)
-        limit = np.where(scaled, min(clip, 1e38), 1e38)
-        constants = np.where(scaled, moments.mean, 0), np.where(scaled, 1 / std, 1), -limit, limit
+        limit = np.where(scaled, min(clip, 1e38) * gains, 1e38)
+        factor = np.where(scaled, gains / std, 1)
+        constants = np.where(scaled, moments.mean, 0), factor, -limit, limit
         self.constants = [constant.astype(np.float32) for constant in constants]
         self._tiles = Tiles(*self.constants) if scaled.any() else None
 
@@ -60,6 +62,8 @@ class Normalizer:
         self._scaled = view.codec.continuous & settings.normalize_observations
         pixels = 4 * (view.codec.size - view.codec.numbers) * settings.normalize_pixels
         self._pixel_moments = Moments.empty(pixels) if pixels else None
+        self._muting = settings.mute_sparse
+        self._zero_shares = np.zeros(view.codec.numbers)
         self._adopt(Moments.empty(view.codec.numbers))
 
     def update(self, rows: np.ndarray, share: float | None = None) -> None:
@@ -70,13 +74,20 @@ class Normalizer:
             pixels = sample[:, numbers:].view(np.uint8)
             self._pixel_moments = self._pixel_moments.including(pixels, share)
         if self._scaled.any():
-            self._adopt(self._moments.including(self.view.narrow(rows)[:, :numbers], share))
+            rows = self.view.narrow(rows)[:, :numbers]
+            moments = self._moments.including(rows, share)
+            if self._muting:
+                weight = len(rows) / moments.count if share is None else share
+                change = (rows == 0).mean(axis=0) - self._zero_shares
+                self._zero_shares = self._zero_shares + weight * change
+            self._adopt(moments)
         elif self._pixel_moments:
             self._adopt(self._moments)
 
     def state(self) -> State:
         pixels = self._pixel_moments.state() if self._pixel_moments else {}
-        return self._moments.state() | {f"pixels/{name}": each for name, each in pixels.items()}
+        numbers = self._moments.state() | ({"zeros": self._zero_shares} if self._muting else {})
+        return numbers | {f"pixels/{name}": each for name, each in pixels.items()}
 
     def load_state(self, state: State) -> None:
         if self._pixel_moments:
@@ -84,9 +95,12 @@ class Normalizer:
             self._pixel_moments = Moments.from_state(
                 {name: state[f"pixels/{name}"] for name in names}
             )
+        if self._muting:
+            self._zero_shares = state["zeros"]
         self._adopt(Moments.from_state(state))
 
     def _adopt(self, moments: Moments) -> None:
         self._moments = moments
         pixels = PixelScale(self._pixel_moments) if self._pixel_moments else None
-        self.read = Reader(self.view, moments, self._scaled, self._clip, pixels)
+        gains = (1 - self._zero_shares.clip(0, 1)) ** (self._muting or 0)
+        self.read = Reader(self.view, moments, self._scaled, self._clip, pixels, gains)

@@ -25,6 +25,8 @@ Std = Annotated[Literal["learned", "state_dependent", "fixed"], AnyCase]
 NETWORK_SETTINGS = (
     "hidden",
     "activation",
+    "critic_hidden",
+    "critic_activation",
     "cnn",
     "memory",
     "memory_size",
@@ -35,6 +37,7 @@ NETWORK_SETTINGS = (
     "critic_only",
     "normalize_observations",
     "observation_clip",
+    "mute_sparse",
     "normalize_pixels",
 )
 
@@ -61,7 +64,7 @@ class Algorithm(Settings):
     learning_rate: Fraction = setting(
         1e-3, "Adam's rate at the start of the run. TRPO and NPG use it for the critic alone."
     )
-    hidden: Widths = setting((64, 64), "Widths of the hidden layers of each network.", "N,N")
+    hidden: Widths = setting((64, 64), "Widths of the networks' hidden layers.", "N,N")
     activation: Activation = setting("tanh", "Of those layers.", "tanh|softsign|relu")
     cnn: Annotated[Literal["auto", "small", "large"], AnyCase] = setting(
         "auto",
@@ -104,6 +107,12 @@ class Algorithm(Settings):
         True, "Standardise Box observations by their running mean and std."
     )
     observation_clip: PositiveNumber = setting(10.0, "Clip standardised observations here.")
+    mute_sparse: Annotated[Number, within(0, 10)] | None = setting(
+        None,
+        "Scale down observed numbers that are often exactly 0, such as contact forces: by the "
+        "share of steps in which they are not, to this power. Default: 0.5 for TRPO, NPG and PPO "
+        "with bounded Box actions, else 0.",
+    )
     normalize_pixels: bool = setting(
         False, "Standardise each pixel of uint8 images too, so that what moves stands out."
     )
@@ -119,11 +128,10 @@ class Algorithm(Settings):
 
     def resolved(self, task: Task) -> Self:
         """These settings, with the defaults that depend on the spaces filled in."""
-        if self.initial_std is not None:
-            return self
         # Wide noise gets few joints out of a local optimum, and only makes many of them flail.
         std = round(min(max((3 / task.action_size) ** 1.4, 0.3), 1.0), 2)
-        return self.replace(initial_std=std if self.distribution == "gaussian" else 0.5)
+        std = self.initial_std or (std if self.distribution == "gaussian" else 0.5)
+        return self.replace(initial_std=std, mute_sparse=self.mute_sparse or 0.0)
 
 
 class ActorCritic(Algorithm):
@@ -155,6 +163,12 @@ class ActorCritic(Algorithm):
         "A network fitted by Adam or by L-BFGS, or a ridge regression.",
         "adam|lbfgs|linear",
     )
+    critic_hidden: Widths | None = setting(
+        None, "Widths of the critic's hidden layers. Default: as hidden.", "N,N"
+    )
+    critic_activation: Activation | None = setting(
+        None, "Of those layers. Default: as activation.", "tanh|softsign|relu"
+    )
     critic_epochs: Epochs = setting(5, "Adam: the critic's passes over each batch.", "N")
     critic_minibatch: PositiveCount = setting(128, "Adam: steps in each minibatch.", "N")
     critic_iterations: Annotated[Count, within(1, 1000)] = setting(
@@ -171,7 +185,8 @@ class ActorCritic(Algorithm):
             fits = task.has_bounds and self.memory == "none" and not horizon & self.model_fields_set
         # A run's recorded settings, with another gamma, mean that gamma.
         fits = fits and all(getattr(self, name) == fields[name].default for name in horizon)
-        return super().resolved(task).replace(fit_horizon=fits)
+        muting = 0.5 * task.has_bounds if self.mute_sparse is None else self.mute_sparse
+        return super().resolved(task).replace(fit_horizon=fits, mute_sparse=muting)
 
 
 class NaturalGradient(ActorCritic):

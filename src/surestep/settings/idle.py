@@ -8,6 +8,8 @@ from surestep.errors import log
 _ADAPTIVE = "adaptive", "adaptive_margin"
 # Each needs the other setting to have one of these values. None stands for its default.
 _NEEDS: dict[str, tuple[str, tuple[str | None, ...]]] = {
+    "critic_hidden": ("critic", ("adam", "lbfgs", None)),
+    "critic_activation": ("critic", ("adam", "lbfgs", None)),
     "critic_epochs": ("critic", ("adam", None)),
     "critic_minibatch": ("critic", ("adam", None)),
     "critic_iterations": ("critic", ("lbfgs",)),

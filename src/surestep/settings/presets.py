@@ -13,6 +13,7 @@ _CLASSIC = {
     "normalize_rewards": False,
     "value_target": "monte_carlo",
     "initial_std": 1.0,
+    "mute_sparse": 0.0,
     "verbose": True,
 }
 
@@ -96,6 +97,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "gamma": 0.99,
         "gae_lambda": 0.95,
         "initial_std": 0.607,
+        "mute_sparse": 0.0,
         "max_kl": 0.01,
         "final_kl_fraction": 1.0,
         "damping": 0.1,

@@ -107,6 +107,7 @@ class Replay(Algorithm):
             ratio_clip=clip if self.ratio_clip is None else self.ratio_clip,
             distribution=self.distribution or ("squashed" if squashes else "gaussian"),
             initial_std=self.initial_std or type(self).model_fields["initial_std"].default,
+            mute_sparse=self.mute_sparse or 0.0,
         )
 
 

@@ -1,0 +1,45 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import surestep as ss
+from tests.helpers import SMALL, train
+
+OWN_LAYERS = {**SMALL, "critic_hidden": (5, 7), "critic_activation": "relu", "steps": 256}
+
+
+def test_the_critic_has_layers_of_its_own():
+    agent = train("Pendulum-v1", normalize_rewards=False, **OWN_LAYERS)
+    arrays, seen = agent.to_archive().arrays, np.float32([0.6, -0.8, 2])
+    row = (seen - arrays["normalizer/mean"]) / np.sqrt(arrays["normalizer/variance"])
+    for layer, width in enumerate((5, 7, 1)):
+        row = np.maximum(row, 0) if layer else row
+        row = arrays[f"critic/layers.{layer}.weight"] @ row + arrays[f"critic/layers.{layer}.bias"]
+        assert len(row) == width
+    assert agent.value(seen) == pytest.approx(row[0], rel=1e-4)
+    assert arrays["policy/layers.0.weight"].shape == (16, 3)
+
+
+def test_the_flag_takes_widths_as_hidden_does(cli):
+    output = cli("train", "Pendulum-v1", "--critic-hidden", 5, 7, "--dry-run")[1]
+    assert "critic_hidden=[5,7" in "".join(output.split())
+
+
+def test_fine_tuning_keeps_them():
+    origin = train("Pendulum-v1", **OWN_LAYERS)
+    heir = train("Pendulum-v1", "ppo", init=origin, steps=256).algorithm
+    assert (heir.critic_hidden, heir.critic_activation) == ((5, 7), "relu")
+    with pytest.raises(ss.InputError, match="has critic_activation = 'relu'"):
+        train("Pendulum-v1", init=origin, steps=256, critic_activation="tanh")
+
+
+def test_a_huge_critic_is_refused_before_it_is_built(monkeypatch):
+    archive = train("Pendulum-v1", **OWN_LAYERS).to_archive()
+    archive.facts["settings"]["critic_hidden"] = [4096] * 8
+    archive.write(Path("agent.zip"))
+    with pytest.raises(ss.InputError, match="weights do not fit its settings"):
+        ss.Agent.load("agent.zip")
+    monkeypatch.setattr("surestep.agent.sizes.usable_memory", lambda: 8e9)
+    with pytest.raises(ss.InputError, match="These settings need about"):
+        train("Pendulum-v1", critic_hidden=[4096] * 8)
