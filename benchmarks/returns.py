@@ -11,12 +11,12 @@ import surestep as ss
 from surestep.machine import usable_cores
 
 STEPS = {
-    "CartPole-v1": 50_000,
-    "Pendulum-v1": 200_000,
-    "Reacher-v5": 1_000_000,
-    "Hopper-v5": 1_000_000,
+    "CartPole-v1": 100_000,
+    "Acrobot-v1": 100_000,
+    "Pendulum-v1": 100_000,
+    "MountainCar-v0": 300_000,
+    "MountainCarContinuous-v0": 300_000,
 }
-
 
 REPLAY_STEPS = {
     "CartPole-v1": 100_000,
@@ -48,7 +48,7 @@ def main() -> None:
         for task, futures in runs.items():
             returns = [future.result() for future in futures]
             each = "; ".join(f"{value:,.1f}" for value in returns)
-            print(f"{task:16} mean {statistics.fmean(returns):9,.1f}   seeds {each}", flush=True)
+            print(f"{task:24} mean {statistics.fmean(returns):9,.1f}   seeds {each}", flush=True)
 
 
 if __name__ == "__main__":

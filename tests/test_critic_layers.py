@@ -34,6 +34,36 @@ def test_fine_tuning_keeps_them():
         train("Pendulum-v1", init=origin, steps=256, critic_activation="tanh")
 
 
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ({}, {"critic_hidden": (64, 64), "critic_activation": "tanh"}),
+        ({"critic": "linear"}, {"critic_hidden": (5,)}),
+    ],
+)
+def test_fine_tuning_takes_settings_that_leave_the_kept_weights_their_meaning(before, after):
+    origin = train("Pendulum-v1", steps=256, **before)
+    heir = train("Pendulum-v1", init=origin, steps=256, **after)
+    assert heir.algorithm.critic_hidden == after["critic_hidden"]
+
+
+class Idle(ss.Learner):
+    def update(self, batch):
+        return {}
+
+
+class HomeMade(ss.Algorithm):
+    learner = Idle
+    critic_hidden: int = 32
+    critic_activation: str = "elu"
+
+
+def test_an_algorithm_of_your_own_may_use_the_names_otherwise():
+    origin = train("Pendulum-v1", HomeMade, steps=256)
+    assert train("Pendulum-v1", HomeMade, init=origin, steps=256).algorithm.critic_hidden == 32
+    assert train("Pendulum-v1", init=origin, steps=256).algorithm.critic_hidden is None
+
+
 def test_a_huge_critic_is_refused_before_it_is_built(monkeypatch):
     archive = train("Pendulum-v1", **OWN_LAYERS).to_archive()
     archive.facts["settings"]["critic_hidden"] = [4096] * 8

@@ -57,7 +57,7 @@ CASES = [
     *itertools.product(["trpo"], OBSERVATIONS, VECTORS),
     *(
         (algo, *pair)
-        for algo in ("npg", "ppo", *REPLAY)
+        for algo in [*ON_POLICY, *REPLAY][1:]
         for pair in zip(
             OBSERVATIONS,
             itertools.cycle(
@@ -102,12 +102,15 @@ OPTIMA = {
     "mixed dict": (MIXED, BEST_MIXED, {}),
     "mixed with beta": (MIXED, BEST_MIXED, {"distribution": "beta"}),
 }
+LARGE_STEPS = {
+    "trpo": ss.TRPO(max_kl=0.1),
+    "npg": ss.NPG(max_kl=0.1),
+    "ppo": ss.PPO(learning_rate=0.01),
+}
 
 
 @pytest.mark.parametrize(("space", "best", "settings"), OPTIMA.values(), ids=OPTIMA)
-@pytest.mark.parametrize(
-    "algo", [ss.TRPO(max_kl=0.1), ss.NPG(max_kl=0.1), ss.PPO(learning_rate=0.01)], ids=ON_POLICY
-)
+@pytest.mark.parametrize("algo", [LARGE_STEPS.get(x, x) for x in ON_POLICY], ids=ON_POLICY)
 def test_a_known_optimum_is_learned(algo, space, best, settings):
     target = flatten(space, best)
     env = Bandit(

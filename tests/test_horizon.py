@@ -10,10 +10,9 @@ class Echo(gym.Env):
     """Each observation has that correlation with the last. Every step pays 1."""
 
     observation_space = gym.spaces.Box(-np.inf, np.inf, (3,))
-    action_space = gym.spaces.Box(-1, 1, (1,))
 
-    def __init__(self, correlation=0.5):
-        self.correlation = correlation
+    def __init__(self, correlation=0.5, joints=1):
+        self.correlation, self.action_space = correlation, gym.spaces.Box(-1, 1, (joints,))
 
     def reset(self, seed=None, options=None):
         super().reset(seed=seed)
@@ -33,9 +32,13 @@ def test_the_horizon_follows_how_much_changes_in_a_step(correlation, shortening)
     assert rows[1]["gamma"] == rows[0]["gamma"]
 
 
-def test_it_learns_as_if_those_settings_had_been_given():
-    settings = {"env_args": {"correlation": 0}, "steps": 4096}
-    given = train(Echo, gamma=0.995**3, gae_lambda=0.95**3, **settings)
+@pytest.mark.parametrize(
+    ("correlation", "joints", "of_gamma", "of_lambda"),
+    [(0, 1, 3, 3), (0, 10, 3, 3), (0.9, 6, 1, 1), (0.9, 10, 2.5, 2.5), (0.9, 30, 3, 7)],
+)
+def test_it_learns_as_if_those_settings_had_been_given(correlation, joints, of_gamma, of_lambda):
+    settings = {"env_args": {"correlation": correlation, "joints": joints}, "steps": 4096}
+    given = train(Echo, gamma=0.995**of_gamma, gae_lambda=0.95**of_lambda, **settings)
     assert weights(given).items() <= weights(train(Echo, **settings)).items()
 
 
@@ -53,8 +56,9 @@ def test_a_horizon_that_the_user_chose_is_kept(settings):
 
 
 def test_it_survives_a_resume_and_a_repeat_from_the_record():
-    whole = train(Echo, steps=6144)
-    train(Echo, steps=6144, out="run", callback=stop_at(2048))
+    settings = {"env_args": {"joints": 14}, "steps": 6144}
+    whole = train(Echo, **settings)
+    train(Echo, out="run", callback=stop_at(2048), **settings)
     assert weights(ss.resume("run", Echo, quiet=True)) == weights(whole)
     assert weights(train(Echo, config="run/settings.toml")) == weights(whole)
     assert len({row["gamma"] for row in rows_in("run")}) == 1

@@ -87,6 +87,15 @@ def test_named_policies_learn_apart_and_are_saved_resumed_evaluated_and_fine_tun
         assert tuned[name].predict([0]) == best
 
 
+def test_each_named_policy_inherits_the_defaults_of_its_own_spaces():
+    joints = {"box": 8, "low": -1, "high": 1}
+    team = steady(name="gear"), steady(name="legs", action=joints)
+    serve_to(*team, steps=400, batch_size=50, out="run")
+    tuned, _ = serve_to(*team, init="run", steps=400, batch_size=50)
+    settings = [tuned[name].algorithm for name in ("gear", "legs")]
+    assert [(x.mute_sparse, x.initial_std) for x in settings] == [(0, 1), (0.5, 0.3)]
+
+
 def test_each_named_policy_keeps_its_own_replay_memory():
     def both(server):
         policies = [server.declare({"box": 1}, BOX, name) for name in "ab"]

@@ -35,6 +35,14 @@ def test_a_rare_force_is_muted_and_a_steady_number_is_not(power, spike):
     assert seen[0] == pytest.approx([1, spike], rel=1e-3)
 
 
+@pytest.mark.parametrize("steps", [100, 1000, 10_000])
+def test_a_flag_stays_visible_however_rare_it_is(steps):
+    normalizer = train(Bumps, dry_run=True).learner.policy.normalizer
+    rows = np.float32(np.c_[np.ones(steps), np.arange(steps) == 0])
+    normalizer.update(rows)
+    assert normalizer.read(rows[:1])[0][0, 1] == pytest.approx(1, abs=0.01)
+
+
 def test_numbers_that_are_never_zero_are_learned_from_as_before():
     muted, plain = (train("Pendulum-v1", steps=512, mute_sparse=x, **SMALL) for x in (2, 0))
     assert weights(plain).items() < weights(muted).items()
@@ -68,3 +76,5 @@ def test_it_survives_a_resume_a_file_and_an_export():
 def test_an_agent_that_was_stored_without_the_setting_starts_a_run_without_it():
     origin = ROOT / "tests/fixtures/format-1/agent.zip"
     assert train("Pendulum-v1", init=origin, steps=256).algorithm.mute_sparse == 0
+    record = origin.with_name("settings.toml")
+    assert train("Pendulum-v1", config=record, dry_run=True).algorithm.mute_sparse == 0

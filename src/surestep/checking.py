@@ -16,7 +16,7 @@ import numpy as np
 
 from surestep.envs import contract
 from surestep.envs.recipe import EnvRecipe
-from surestep.envs.teams import Outcome, team_size
+from surestep.envs.teams import Outcome, as_team_of_one, team_size
 from surestep.errors import EnvError, InputError, brief, log
 from surestep.rollout.actor import Actor, Present
 from surestep.rollout.grid_sampler import fitting_workers
@@ -118,9 +118,8 @@ class _Walk:
             for flag in ends:
                 if np.size(flag) != 1 or np.ravel(flag)[0] not in (0, 1):
                     raise BadValue(f"an end flag of {brief(flag)}, which is no bool,")
-            has_mask = self.spaces.actions.options and not any(ends)
-            mask = contract.mask_of(info, contract.mask_method(self._env)) if has_mask else None
-            return {0: Outcome(observation, mask, info, contract.as_reward(reward), *ends)}
+            mask_method = contract.mask_method(self._env)
+            return as_team_of_one(self.spaces, mask_method, observation, info, reward, *ends)
 
     def _inspect(self, outcomes: dict[int, Outcome]) -> bytes:
         codec, kept, record = self.spaces.observations, [], b""

@@ -11,7 +11,7 @@ from surestep.agent.sizes import least_parameters
 from surestep.algorithms.learner import Stateful
 from surestep.errors import InputError, as_path, brief, summary
 from surestep.nets.network import State
-from surestep.settings.algorithms import Algorithm
+from surestep.settings.algorithms import IF_NOT_STORED, Algorithm
 from surestep.settings.catalogue import algorithm_class, built_in_algorithm, is_built_in
 from surestep.settings.objects import PYTHON_OBJECT, lost_object, written
 from surestep.settings.record import written_settings
@@ -25,8 +25,6 @@ if TYPE_CHECKING:
     from surestep.algorithms.replaying import ReplayLearner
 
 _SPACES = ("observation_space", "action_space")
-# A file that lacks one of these settings was trained without it, whatever its default.
-_IF_NOT_STORED = {"mute_sparse": 0.0}
 
 
 def agent_file(run: str | os.PathLike[str], policy: str = SHARED) -> Path:
@@ -86,7 +84,7 @@ def stored_spaces(archive: Archive) -> tuple[gym.Space, gym.Space]:
 
 
 def stored_settings(archive: Archive) -> dict[str, Any]:
-    return {**_IF_NOT_STORED, **archive.facts["settings"]}
+    return {**IF_NOT_STORED, **archive.facts["settings"]}
 
 
 def stored_algorithm(archive: Archive, algo: Any) -> Algorithm:

@@ -31,7 +31,8 @@ class ActorCriticLearner(BaseLearner):
         else:
             self.critic = NetworkCritic(settings, spaces, self.policy, workshop)
         self.reward_scale = RewardScale(settings.normalize_rewards)
-        self.horizon = Horizon(settings, spaces.observations.continuous)
+        joints = spaces.actions.family.action_size
+        self.horizon = Horizon(settings, spaces.observations.continuous, joints)
         if settings.critic_only:
             self.normalizers.append(self.critic.normalizer)
         if workshop.made:

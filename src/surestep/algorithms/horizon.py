@@ -1,7 +1,7 @@
 """How far ahead advantages look, fitted to how much happens in a step.
 
 A simulator with long steps needs fewer of them to see an action's effect, and each further one
-only adds noise.
+only adds noise. With many joints, each further step adds the noise of them all.
 """
 
 import numpy as np
@@ -12,19 +12,21 @@ from surestep.settings.algorithms import ActorCritic
 
 # Up to this change in a step, the settings hold as they are.
 USUAL_CHANGE, MOST_SHORTENING = 0.25, 3.0
+# Gamma defines the task, so lambda alone shortens further: it only leans more on the critic.
+USUAL_SQUARED_JOINTS, MOST_FOR_LAMBDA = 40, 7.0
 LEAST_PAIRS = 100
 
 
 class Horizon:
     """It is settled by the first batch, so the critic's task never changes."""
 
-    def __init__(self, settings: ActorCritic, continuous: np.ndarray) -> None:
-        self._settings, self._columns = settings, np.flatnonzero(continuous)
+    def __init__(self, settings: ActorCritic, continuous: np.ndarray, joints: int) -> None:
+        self._settings, self._columns, self._joints = settings, np.flatnonzero(continuous), joints
         self._shortening = 1.0
 
     @property
     def gamma(self) -> float:
-        return self._settings.gamma**self._shortening
+        return self._settings.gamma ** min(self._shortening, MOST_SHORTENING)
 
     @property
     def gae_lambda(self) -> float:
@@ -34,13 +36,17 @@ class Horizon:
         follows = np.ones(len(batch), bool)
         follows[batch.first_rows] = False
         change = change_in_a_step(batch.observations[:, self._columns], follows)
-        self._shortening = min(max(change / USUAL_CHANGE, 1.0), MOST_SHORTENING)
+        by_change = min(change / USUAL_CHANGE, MOST_SHORTENING)
+        self._adopt(max(by_change, self._joints**2 / USUAL_SQUARED_JOINTS))
 
     def state(self) -> State:
         return {"shortening": np.array(self._shortening)}
 
     def load_state(self, state: State) -> None:
-        self._shortening = min(max(float(state["shortening"]), 1.0), MOST_SHORTENING)
+        self._adopt(float(state["shortening"]))
+
+    def _adopt(self, shortening: float) -> None:
+        self._shortening = min(max(shortening, 1.0), MOST_FOR_LAMBDA)
 
 
 def change_in_a_step(rows: np.ndarray, follows: np.ndarray) -> float:

@@ -78,7 +78,7 @@ class BaseJob:
         if origin:
             origin.check_spaces(spaces, self.label)
         agent = Agent(
-            self.plan.algorithm,
+            origin.beneath(self.plan.algorithm) if origin else self.plan.algorithm,
             spaces.observations.space,
             spaces.actions.space,
             experiment.seed,

@@ -9,7 +9,7 @@ from surestep.agent import Agent, saving
 from surestep.envs.atari import is_game
 from surestep.envs.recipe import EnvRecipe
 from surestep.errors import InputError, brief
-from surestep.settings.algorithms import NETWORK_SETTINGS, ActorCritic, Algorithm
+from surestep.settings.algorithms import CRITIC_SETTINGS, NETWORK_SETTINGS, ActorCritic, Algorithm
 from surestep.settings.catalogue import ALGORITHMS, algorithm_class
 from surestep.settings.files import read_settings_file
 from surestep.settings.objects import lost_object, refuse_if_lost
@@ -57,12 +57,20 @@ class Origin:
 
     def network_settings(self, heir: type[Algorithm]) -> dict[str, Any]:
         """Those that the new run's algorithm has too."""
-        names = *NETWORK_SETTINGS, "initial_std", "encoder"
+        names = [*NETWORK_SETTINGS, "initial_std", "encoder"]
         kind = ALGORITHMS.get(self.replay_algorithm or "", ActorCritic)
         with damaged_if_unusable(self.path):
             stored = saving.stored_settings(self.archive)
+            # In a user's own algorithm, which has no value_target, these names may mean anything.
+            if issubclass(heir, ActorCritic) and "value_target" in stored:
+                names += CRITIC_SETTINGS if self.archive.under("critic") else ()
             kept = dict(pick(kind, {name: stored[name] for name in names if name in stored}))
         return {name: kept[name] for name in names if name in kept and name in heir.model_fields}
+
+    def beneath(self, algorithm: Algorithm) -> Algorithm:
+        """Defaults that depend on the spaces are each policy's own, so each inherits its own."""
+        stored = self.network_settings(type(algorithm))
+        return algorithm.replace(**{x: stored[x] for x in stored if getattr(algorithm, x) is None})
 
     def check_algorithm(self, algo: Any) -> None:
         kind = algorithm_class(algo)
@@ -87,8 +95,9 @@ class Origin:
         resets_stds = (
             len(fresh_stds) and kept_settings.pop("initial_std") != agent.algorithm.initial_std
         )
-        for name, stored in kept_settings.items():
-            if (wanted := getattr(agent.algorithm, name)) != stored:
+        for name in kept_settings:
+            stored, wanted = (_in_force(name, x) for x in (kept_settings, dict(agent.algorithm)))
+            if wanted != stored:
                 raise InputError(
                     f"{self.path} has {name} = {stored!r}, so it cannot start a run "
                     f"with {wanted!r}."
@@ -112,6 +121,11 @@ class Origin:
             raise InputError(f"{self.path} does not fit {label}, whose {mismatch}.")
 
 
+def _in_force(name: str, settings: dict[str, Any]) -> Any:
+    """Unless it has its own, the critic's layers are as the policy's."""
+    return settings[name.removeprefix("critic_") if settings[name] is None else name]
+
+
 def _first_policy(run: str | os.PathLike[str]) -> str:
     return next(iter(RunFolder(run).saved_policies()), SHARED)
 
@@ -124,9 +138,11 @@ def with_inherited_settings(values: dict[str, Any]) -> dict[str, Any]:
     origin = Origin.of(init)
     algo = values.get("algo") or origin.replay_algorithm or "trpo"
     origin.check_algorithm(algo)
+    kind = algorithm_class(algo)
+    stored = origin.network_settings(kind)
     inherited = {
         "algo": algo,
-        **origin.network_settings(algorithm_class(algo)),
+        **{name: stored[name] for name in stored if kind.model_fields[name].default is not None},
         **origin.preprocessing(values.get("env")),
     }
     if not isinstance(init, Agent):

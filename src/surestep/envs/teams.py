@@ -52,6 +52,15 @@ class Outcome(NamedTuple):
     truncated: bool = False
 
 
+def as_team_of_one(
+    spaces: Spaces, mask_method: Any, observation: Any, info: Any, reward: Any, *ends: Any
+) -> dict[int, Outcome]:
+    """What a lone agent's reset or step returned."""
+    has_mask = spaces.actions.options and not any(ends)
+    mask = contract.mask_of(info, mask_method) if has_mask else None
+    return {0: Outcome(observation, mask, info, contract.as_reward(reward), *ends)}
+
+
 class Team(gym.Env):
     """It has one member's spaces. Members are numbered as in `possible_agents`.
 

@@ -23,10 +23,13 @@ def c_source(policy: PlainPolicy) -> str:
     acted = leaves_of(actions.space, "action")
     # For each number of an observation: where its choices start, and their count or else 0.
     pairs = [
-        _choices(leaf.space) if isinstance(leaf, OneHot) else np.zeros((leaf.count, 2))
+        Choices.of(leaf.space).pairs if isinstance(leaf, OneHot) else np.zeros((leaf.count, 2))
         for leaf in policy.leaves
     ]
-    choices = [np.zeros((0, 2)), *(_choices(x.space) for x in actions.choice_leaves.values())]
+    choices = [
+        np.zeros((0, 2)),
+        *(Choices.of(x.space).pairs for x in actions.choice_leaves.values()),
+    ]
     spans = _spans(acted)
     places = [place for path in actions.leaves for place in spans[path]]
     widths = [len(inputs), *(len(bias) for _, bias in policy.layers)]
@@ -60,11 +63,6 @@ def c_source(policy: PlainPolicy) -> str:
             (resources.files(__package__) / "c_template.c").read_text(),
         ]
     )
-
-
-def _choices(space: gym.Space) -> np.ndarray:
-    choices = Choices.of(space)
-    return np.c_[choices.starts, choices.counts]
 
 
 def _spans(leaves: dict[Path, gym.Space]) -> dict[Path, range]:

@@ -36,8 +36,7 @@ def numpy_source(policy: PlainPolicy) -> str:
 
 
 def _choices(space: gym.Space) -> list[tuple[int, int]]:
-    choices = Choices.of(space)
-    return list(zip(choices.starts.tolist(), choices.counts.tolist(), strict=True))
+    return list(map(tuple, Choices.of(space).pairs.tolist()))
 
 
 def _packed(array: np.ndarray) -> tuple[Any, bytes]:

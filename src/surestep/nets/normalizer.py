@@ -25,13 +25,14 @@ class Reader:
         scaled: np.ndarray,
         clip: float,
         pixels: PixelScale | None,
-        gains: np.ndarray | float = 1.0,
+        gains: np.ndarray,
     ) -> None:
         self._view, self.pixel_scale = view, pixels
         self._numbers = view.codec.numbers if view.codec.numbers < view.codec.size else None
         # The floor follows the feature's own size, since its unit may be a micrometre.
         std = np.sqrt(moments.variance + (1e-6 * moments.mean) ** 2 + 1e-24)
-        limit = np.where(scaled, min(clip, 1e38) * gains, 1e38)
+        # The rarest event may still be as large as a one-hot's 1.
+        limit = np.where(scaled, np.maximum(min(clip, 1e38) * gains, min(clip, 1)), 1e38)
         factor = np.where(scaled, gains / std, 1)
         constants = np.where(scaled, moments.mean, 0), factor, -limit, limit
         self.constants = [constant.astype(np.float32) for constant in constants]

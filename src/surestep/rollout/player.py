@@ -8,7 +8,7 @@ import gymnasium as gym
 import numpy as np
 
 from surestep.envs import contract
-from surestep.envs.teams import Outcome, team_size
+from surestep.envs.teams import Outcome, as_team_of_one, team_size
 from surestep.rollout.actor import Actor, Present
 from surestep.seeds import Purpose, draw_reset_seed, random_stream
 from surestep.spaces import Spaces
@@ -68,12 +68,9 @@ def play(
     size, mask_method = team_size(env), contract.mask_method(env)
 
     def outcomes_of(observation: Any, info: Any, reward: Any = 0.0, *ends: Any) -> Any:
-        """A lone agent is a team of one."""
         if size:
             return observation
-        has_mask = spaces.actions.options and not any(ends)
-        mask = contract.mask_of(info, mask_method) if has_mask else None
-        return {0: Outcome(observation, mask, info, contract.as_reward(reward), *ends)}
+        return as_team_of_one(spaces, mask_method, observation, info, reward, *ends)
 
     def take_in(outcomes: dict[int, Outcome], present: Present, acted: Container[int]) -> list[int]:
         return [key for key in outcomes if see(present, key, outcomes[key], key in acted, spaces)]

@@ -21,12 +21,11 @@ Epochs = Annotated[Count, within(0, 1000)]
 Activation = Annotated[Literal["tanh", "softsign", "relu"], AnyCase]
 Distribution = Annotated[Literal["gaussian", "squashed", "beta"], AnyCase]
 Std = Annotated[Literal["learned", "state_dependent", "fixed"], AnyCase]
+Spread = Annotated[Number, within(1e-6, 100)]
 # What saved weights mean depends on these.
 NETWORK_SETTINGS = (
     "hidden",
     "activation",
-    "critic_hidden",
-    "critic_activation",
     "cnn",
     "memory",
     "memory_size",
@@ -40,6 +39,9 @@ NETWORK_SETTINGS = (
     "mute_sparse",
     "normalize_pixels",
 )
+CRITIC_SETTINGS = "critic_hidden", "critic_activation"
+# An agent or a run whose record lacks one of these was trained so, whatever the default is.
+IF_NOT_STORED = {"mute_sparse": 0.0}
 
 
 class Task(NamedTuple):
@@ -90,7 +92,7 @@ class Algorithm(Settings):
         "A Gaussian's std: one parameter per dimension, an output of the network, or constant.",
         "learned|state_dependent|fixed",
     )
-    initial_std: Annotated[Number, within(1e-6, 100)] | None = setting(
+    initial_std: Spread | None = setting(
         None,
         "A continuous action's first std, as a share of half its range. Default: for gaussian, "
         "1 up to three dimensions, falling to 0.3 at eight; otherwise 0.5.",
@@ -138,9 +140,9 @@ class ActorCritic(Algorithm):
     gae_lambda: Fraction = setting(0.95, "Lambda of generalised advantage estimation.")
     fit_horizon: bool | None = setting(
         None,
-        "Look up to three times less far ahead than the default gamma and gae_lambda, if "
-        "observations change much in a step. Default: on for bounded Box actions without memory, "
-        "unless you set either.",
+        "Look less far ahead than the default gamma and gae_lambda, if observations change much "
+        "in a step or actions have many dimensions. Default: on for bounded Box actions without "
+        "memory, unless you set either.",
     )
     value_target: Annotated[Literal["lambda", "monte_carlo", "one_step"], AnyCase] = setting(
         "lambda", "The returns that the critic fits.", "lambda|monte_carlo|one_step"

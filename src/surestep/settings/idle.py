@@ -14,6 +14,7 @@ _NEEDS: dict[str, tuple[str, tuple[str | None, ...]]] = {
     "critic_minibatch": ("critic", ("adam", None)),
     "critic_iterations": ("critic", ("lbfgs",)),
     "critic_l2": ("critic", ("lbfgs",)),
+    "mute_sparse": ("normalize_observations", ("true", None)),
     "batch_increment": ("step_rule", (*_ADAPTIVE, None)),
     "kl_increment": ("step_rule", (*_ADAPTIVE, None)),
     "final_kl_fraction": ("step_rule", ("none", "noise", None)),

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from surestep.errors import InputError, brief, log
 from surestep.settings import smarties
-from surestep.settings.algorithms import Algorithm
+from surestep.settings.algorithms import IF_NOT_STORED, Algorithm
 from surestep.settings.aliases import ALIASES, without_aliases
 from surestep.settings.base import Settings, unknown_setting
 from surestep.settings.catalogue import ALGORITHMS, algorithm_class, is_built_in
@@ -163,4 +163,6 @@ def read_config(path: str | os.PathLike[str], algo: Any = None) -> dict[str, Any
         if name in values:
             raise InputError(f"{path} gives {name} twice.")
         values[name] = value.strip() if isinstance(value, str) else value
+    if "versions" in table and not values.get("serve"):  # a served run's are not filled in
+        beneath |= IF_NOT_STORED
     return beneath | values

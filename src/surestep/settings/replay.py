@@ -4,7 +4,7 @@ import math
 from typing import Annotated, ClassVar, Literal, Self
 
 from surestep.errors import InputError
-from surestep.settings.algorithms import Activation, Algorithm, Distribution, Std, Task
+from surestep.settings.algorithms import Activation, Algorithm, Distribution, Spread, Std, Task
 from surestep.settings.base import redefault, setting
 from surestep.settings.values import (
     AnyCase,
@@ -33,9 +33,7 @@ class Replay(Algorithm):
         f"{Algorithm.model_fields['distribution'].description} "
         "Default: squashed if the actions have bounds, else gaussian.",
     )
-    initial_std: Annotated[Number, within(1e-6, 100)] | None = redefault(
-        Algorithm, "initial_std", 0.447
-    )
+    initial_std: Spread | None = redefault(Algorithm, "initial_std", 0.447)
 
     replay_size: Annotated[Count, within(LEAST_REPLAY_SIZE)] | None = setting(
         None,
@@ -135,9 +133,7 @@ class Deterministic(Replay):
     gamma: Fraction = redefault(Algorithm, "gamma", 0.99)
     activation: Activation = redefault(Algorithm, "activation", "relu")
     std: Std = redefault(Algorithm, "std", "fixed")
-    initial_std: Annotated[Number, within(1e-6, 100)] | None = redefault(
-        Algorithm, "initial_std", 0.2
-    )
+    initial_std: Spread | None = redefault(Algorithm, "initial_std", 0.2)
     returns: Annotated[Literal["retrace", "gae", "one_step"], AnyCase] = redefault(
         Replay, "returns", "one_step"
     )

@@ -203,7 +203,8 @@ def _ppo(file: _File, kind: Any, steps_per_update: float) -> dict[str, Any]:
         "penalty. maxTotObsNum and clipImpWeight default to 2,048 and 0.2."
     )
     critic = {"critic_epochs": epochs, "critic_minibatch": values["minibatch"]}
-    return {**values, **critic, "epochs": epochs, "final_learning_rate_fraction": 1.0}
+    plain = {"final_learning_rate_fraction": 1.0, "mute_sparse": 0.0}
+    return {**values, **critic, **plain, "epochs": epochs}
 
 
 def _layers(value: Any) -> tuple[int, ...]:

@@ -23,6 +23,11 @@ class Choices:
         return cls(np.full(size, 2), np.zeros(size, np.int64))
 
     @property
+    def pairs(self) -> np.ndarray:
+        """A row for each choice: its first option, and how many it has."""
+        return np.c_[self.starts, self.counts]
+
+    @property
     def offsets(self) -> np.ndarray:
         """Where each choice's options begin, among all the options side by side."""
         return np.cumsum(self.counts) - self.counts
