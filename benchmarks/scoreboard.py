@@ -9,9 +9,12 @@ import argparse
 import hashlib
 import json
 import math
+import platform
+import re
 import statistics
 import sys
 import tomllib
+from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from functools import cache
@@ -94,7 +97,14 @@ def run(entry: Entry, steps: int, peers: Path) -> Result:
     measured = measure(*command, *flags, until="trained")
     told, seconds = json.loads(measured.lines[-1]), measured.seconds
     curve = [(round(seconds - x, 1), round(y)) for x, y in told.get("seconds_left_and_return", ())]
-    return {"return": round(told["mean"], 2), "seconds": round(seconds, 1), "curve": curve}
+    result = {"return": round(told["mean"], 2), "seconds": round(seconds, 1)}
+    return result | {"cpu": cpu_name(), "curve": curve}
+
+
+def cpu_name() -> str:
+    facts = Path("/proc/cpuinfo")
+    found = facts.exists() and re.search(r"model name\s*: (.*)", facts.read_text())
+    return found[1] if found else platform.processor()
 
 
 def cell(results: list[Result]) -> str:
@@ -109,6 +119,11 @@ def cell(results: list[Result]) -> str:
         text = "; ".join(map(figure, returns))
     text += f" ({count} seeds)" * (2 < count < SEEDS)
     return f"{text} in {clock(statistics.fmean(each['seconds'] for each in results))}"
+
+
+def is_fair(ours: list[Result], theirs: list[Result]) -> bool:
+    """Times from different processors make no ratio."""
+    return bool(ours and theirs) and len({each["cpu"] for each in ours + theirs}) == 1
 
 
 def race(ours: list[Result], theirs: list[Result]) -> tuple[float, float, float]:
@@ -129,7 +144,11 @@ def tables(results: list[Result]) -> str:
     for task, published in PUBLISHED.items():
         cells = [cell(of(task, program)) for program in ("defaults", "preset", PEER)]
         lines.append(f"| {' | '.join([task, *cells, published])} |")
-    raced = [task for task in SIDE_BY_SIDE if of(task, "defaults") and of(task, PEER)]
+    lines.append("")
+    for cpu in sorted({each["cpu"] for each in results}):
+        runs = Counter(f"{x['task']} {x['program']}" for x in results if x["cpu"] == cpu)
+        lines.append(f"- On {cpu}: {', '.join(f'{name} ({n})' for name, n in runs.items())}")
+    raced = [task for task in SIDE_BY_SIDE if is_fair(of(task, "defaults"), of(task, PEER))]
     if raced:
         header = f"| Task | {PEER}'s final return | Its time | The defaults reach it in | Ratio |"
         lines, ratios = [*lines, "", header, "|---" * 5 + "|"], []

@@ -21,11 +21,13 @@ class Moments:
         They weigh by their number, or by `share`.
         """
         rows = rows.astype(np.float64)
-        count = self.count + len(rows)
-        share = len(rows) / count if share is None else share
+        count, share = self.count + len(rows), self.share_of(len(rows), share)
         shift = rows.mean(axis=0) - self.mean
         variance = (1 - share) * (self.variance + share * shift**2) + share * rows.var(axis=0)
         return Moments(count, self.mean + share * shift, variance)
+
+    def share_of(self, rows: int, share: float | None = None) -> float:
+        return rows / (self.count + rows) if share is None else share
 
     def state(self) -> dict[str, np.ndarray]:
         return {name: np.asarray(value) for name, value in vars(self).items()}

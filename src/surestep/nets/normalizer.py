@@ -76,12 +76,11 @@ class Normalizer:
             self._pixel_moments = self._pixel_moments.including(pixels, share)
         if self._scaled.any():
             rows = self.view.narrow(rows)[:, :numbers]
-            moments = self._moments.including(rows, share)
+            share = self._moments.share_of(len(rows), share)
             if self._muting:
-                weight = len(rows) / moments.count if share is None else share
                 change = (rows == 0).mean(axis=0) - self._zero_shares
-                self._zero_shares = self._zero_shares + weight * change
-            self._adopt(moments)
+                self._zero_shares = self._zero_shares + share * change
+            self._adopt(self._moments.including(rows, share))
         elif self._pixel_moments:
             self._adopt(self._moments)
 

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from surestep.errors import EnvError
-from surestep.rollout import worker as worker_module
 from surestep.rollout.actor import Actor
 from surestep.rollout.copies import MAX_FAILURES_IN_A_ROW, Report, step_number
 from surestep.rollout.grid import FAILED, Grid, GridLayout
@@ -19,7 +18,12 @@ from surestep.rollout.player import Episode, Match, in_order
 from surestep.rollout.position import Position
 from surestep.rollout.sampler import Meanwhile, Order, Result, World
 from surestep.rollout.shared_memory import Region, SharedBlock
-from surestep.rollout.worker import Question, Unsendable, ask_the_parent, sendable
+from surestep.rollout.worker import (
+    Question,
+    ask_the_parent,
+    refuse_inside_a_worker,
+    sendable,
+)
 from surestep.rollout.worker_handle import WorkerHandle, WorkerLost
 from surestep.spaces.actions import ActionCodec
 from surestep.user_code import pickled
@@ -32,8 +36,7 @@ class ProcessSampler(GridSampler):
 
     def __init__(self, world: World, workers: int, step_timeout: float | None = None) -> None:
         super().__init__(world)
-        if worker_module.is_worker:
-            raise Unsendable("its module starts a run as it is imported")
+        refuse_inside_a_worker()
         self._pickled_world = sendable(world)
         self._step_timeout = step_timeout
         self._block = SharedBlock()

@@ -11,7 +11,6 @@ from typing import Any
 from surestep import __version__
 from surestep.errors import EnvError, InputError, log, summary
 from surestep.machine import usable_cores
-from surestep.rollout import worker
 from surestep.rollout.copies import MAX_FAILURES_IN_A_ROW, Report
 from surestep.rollout.grid import Grid
 from surestep.rollout.grid_sampler import GridSampler, fitting_workers
@@ -20,7 +19,7 @@ from surestep.rollout.player import Episode, Match, in_order
 from surestep.rollout.position import Position
 from surestep.rollout.ray_cluster import joined
 from surestep.rollout.sampler import Meanwhile, Order, Result, World
-from surestep.rollout.worker import Unsendable, sendable
+from surestep.rollout.worker import Unsendable, refuse_inside_a_worker, sendable
 from surestep.rollout.worker_handle import SECONDS_TO_CLOSE, SECONDS_TO_REACT
 from surestep.settings.run import Operation
 from surestep.shipping import Shipment
@@ -34,8 +33,7 @@ SLOW_START_SECONDS = 30.0
 class RaySampler(GridSampler):
     def __init__(self, world: World, operation: Operation) -> None:
         super().__init__(world)
-        if worker.is_worker:
-            raise Unsendable("its module starts a run as it is imported")
+        refuse_inside_a_worker()
         self._operation, self._stack = operation, ExitStack()
         self._actors: list[Any] = []
         self._pending: list[futures.Future[Any]] = []

@@ -48,6 +48,11 @@ class Unsendable(InputError):
     """The environment cannot be made in another process."""
 
 
+def refuse_inside_a_worker() -> None:
+    if is_worker:
+        raise Unsendable("its module starts a run as it is imported")
+
+
 def sendable(value: Any) -> bytes:
     try:
         return pickled(value)
