@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import surestep as ss
-from surestep.diagnostics.rules import RULES
+from surestep.diagnostics.history import History
+from surestep.diagnostics.rules import RULES, diagnose
 from tests import worlds
 from tests.helpers import SMALL, TINY, WORLDS, rows_in, train, train_with_rows
 
@@ -88,6 +89,14 @@ def test_a_fault_is_named_with_its_evidence_and_a_flag(name, settings, words, ca
     assert "--" in found[name].advice
     if name != "slow_simulator":  # its figures move until the last save
         assert f"At the end: {found[name]}" in caplog.messages
+
+
+@pytest.mark.parametrize(("start", "is_slow"), [(90, False), (0, True)])
+def test_a_slow_start_is_no_slow_simulator(start, is_slow):
+    history = History({}, {"collecting": 95.0, "learning": 5.0})
+    for row in range(1, 11):
+        history.add({"steps": 1000 * row, "seconds": start + (100 - start) * row / 10})
+    assert ("slow_simulator" in {each.name for each in diagnose(history)}) == is_slow
 
 
 def test_a_saturated_softmax_counts_as_collapsed():

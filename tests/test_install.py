@@ -24,17 +24,18 @@ def succeed(*command):
     return result.stdout
 
 
-def link_base_dependencies(name, site):
-    """Offer what `name` requires without extras, and nothing else, with no download."""
+def link_base_dependencies(name, site, extras=()):
+    """Offer what `name` requires with these extras, and nothing else, with no download."""
     for requirement in map(Requirement, metadata.requires(name) or ()):
-        if requirement.marker and not requirement.marker.evaluate({"extra": ""}):
+        marker = requirement.marker
+        if marker and not any(marker.evaluate({"extra": extra}) for extra in ("", *extras)):
             continue
         installed = metadata.distribution(requirement.name)
         tops = {file.parts[0] for file in installed.files} - {"..", "__pycache__"}
         if new := [top for top in tops if not (site / top).exists()]:
             for top in new:
                 (site / top).symlink_to(installed.locate_file(top))
-            link_base_dependencies(requirement.name, site)
+            link_base_dependencies(requirement.name, site, requirement.extras)
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

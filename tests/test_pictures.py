@@ -4,6 +4,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from threadpoolctl import threadpool_info
 
 import surestep as ss
 from surestep import machine
@@ -70,6 +71,14 @@ def test_the_written_out_convolutions_equal_autograd(cnn, shape):
         )
         products.append((linear.outputs, tangent, linear.vjp(tangent)))
     torch.testing.assert_close(*products, atol=1e-3, rtol=1e-3)
+
+
+def test_new_threads_compute_on_one_core_from_their_first_product():
+    def counts(*_):
+        return {each["num_threads"] for each in threadpool_info() if "torch" in each["filepath"]}
+
+    with machine.one_thread():
+        assert machine.in_a_thread(counts)() == machine.on_all_cores(counts, [0])[0] == {1}
 
 
 def test_the_number_of_threads_changes_no_bit(monkeypatch):

@@ -7,7 +7,10 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
+
+if TYPE_CHECKING:
+    from concurrent.futures import ThreadPoolExecutor
 
 Result = TypeVar("Result")
 
@@ -83,21 +86,25 @@ def cause_of_exit(status: int) -> str:
     return f"was killed by {names.get(-status, f'signal {-status}')}"
 
 
-def in_a_thread(job: Callable[[], Result]) -> Callable[[], Result]:
-    """Start a job, and return the function that awaits it."""
+def _new_threads(count: int) -> "ThreadPoolExecutor":
+    """They take on torch's present thread count, which MKL and OpenMP keep for each thread."""
     from concurrent.futures import ThreadPoolExecutor
 
-    pool = ThreadPoolExecutor(1)
+    if torch := sys.modules.get("torch"):
+        return ThreadPoolExecutor(count, "", torch.set_num_threads, (torch.get_num_threads(),))
+    return ThreadPoolExecutor(count)
+
+
+def in_a_thread(job: Callable[[], Result]) -> Callable[[], Result]:
+    """Start a job, and return the function that awaits it."""
+    pool = _new_threads(1)
     future = pool.submit(job)
     pool.shutdown(wait=False)
     return future.result
 
 
 def on_all_cores(job: Callable[[Any], Result], items: Sequence[Any]) -> list[Result]:
-    """The threads are new each time, so that they take on torch's present thread count."""
-    from concurrent.futures import ThreadPoolExecutor
-
-    with ThreadPoolExecutor(min(usable_cores(), MAX_THREADS)) as pool:
+    with _new_threads(min(usable_cores(), MAX_THREADS)) as pool:
         return list(pool.map(job, items))
 
 

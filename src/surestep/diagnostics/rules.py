@@ -258,11 +258,15 @@ def _stuck_return(view: _View) -> Verdict:
 def _slow_simulator(view: _View) -> Verdict:
     history = view.history
     spent, total = history.spent.get("collecting", 0.0), sum(history.spent.values())
-    if spent < max(0.9 * total, 3.0 if len(history) > 2 else 30.0):
+    if not spent:
         return None
-    # The median, since a process's first row holds its start.
+    # The median, since a process's first row holds its start. That counts as collecting.
     seconds, steps = (np.diff(history[key], prepend=0) for key in ("seconds", "steps"))
     if not (pace := np.median(seconds / np.fmax(steps, 1))) > 5e-4:
+        return None
+    starts = max(total - pace * steps.sum(), 0.0)
+    spent, total = spent - starts, total - starts
+    if spent < max(0.9 * total, 3.0 if len(history) > 2 else 30.0):
         return None
     more = "Raise --workers and --envs, or use --ray"
     more = "Raise --copies" if history.settings.get("serve") else more
