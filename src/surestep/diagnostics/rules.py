@@ -258,7 +258,8 @@ def _stuck_return(view: _View) -> Verdict:
 def _slow_simulator(view: _View) -> Verdict:
     history = view.history
     spent, total = history.spent.get("collecting", 0.0), sum(history.spent.values())
-    if not spent:
+    least = 3.0 if len(history) > 2 else 30.0
+    if spent < least:
         return None
     # The median, since a process's first row holds its start. That counts as collecting.
     seconds, steps = (np.diff(history[key], prepend=0) for key in ("seconds", "steps"))
@@ -266,7 +267,7 @@ def _slow_simulator(view: _View) -> Verdict:
         return None
     starts = max(total - pace * steps.sum(), 0.0)
     spent, total = spent - starts, total - starts
-    if spent < max(0.9 * total, 3.0 if len(history) > 2 else 30.0):
+    if spent < max(0.9 * total, least):
         return None
     more = "Raise --workers and --envs, or use --ray"
     more = "Raise --copies" if history.settings.get("serve") else more
