@@ -102,9 +102,11 @@ def run(entry: Entry, steps: int, peers: Path) -> Result:
 
 
 def cpu_name() -> str:
+    """With its family and model: a virtual machine gives several generations one name."""
     facts = Path("/proc/cpuinfo")
-    found = facts.exists() and re.search(r"model name\s*: (.*)", facts.read_text())
-    return found[1] if found else platform.processor()
+    pattern = r"cpu family\s*: (.*)\nmodel\s*: (.*)\nmodel name\s*: (.*)"
+    found = facts.exists() and re.search(pattern, facts.read_text())
+    return found.expand(r"\3 (family \1, model \2)") if found else platform.processor()
 
 
 def cell(results: list[Result]) -> str:
