@@ -108,6 +108,13 @@ def test_a_setting_without_effect_gets_a_notice(cli, caplog, flags, notice):
     assert bool(notice) == bool(caplog.text)
 
 
+@pytest.mark.parametrize(("spelling", "is_idle"), [("1", False), ('"Yes"', False), ("0", True)])
+def test_the_notice_reads_a_switch_as_the_settings_do(cli, caplog, spelling, is_idle):
+    Path("a.toml").write_text(f"normalize_observations = {spelling}")
+    resolved(cli, "Pendulum-v1 --config a.toml --mute-sparse 1")
+    assert ("mute_sparse has no effect" in caplog.text) == is_idle
+
+
 def test_a_runs_short_remainder_gets_its_share_of_the_limit():
     _, rows = train_with_rows(None, preset="parallel-trpo", batch_size=1000, steps=1020)
     assert [row["max_kl"] for row in rows] == pytest.approx([0.001, 0.00002])

@@ -161,3 +161,20 @@ def test_the_first_std_is_wider_for_fewer_dimensions(size, std):
     box = gym.spaces.Box(-1, 1, (size,))
     stds = ss.Agent(ss.PPO(), box, box).distribution([[0] * size]).stddev
     assert stds[0].tolist() == pytest.approx([std] * size)
+
+
+@pytest.mark.parametrize(
+    ("size", "bound", "given", "max_kl", "damping"),
+    [
+        (3, 1, {}, 0.015, 0.1),
+        (4, 1, {}, 0.04, 0.4),
+        (6, 1, {}, 0.05, 0.5),
+        (17, 1, {}, 0.085, 0.5),
+        (6, np.inf, {}, 0.03, 0.1),
+        (6, 1, {"max_kl": 0.01, "damping": 0}, 0.01, 0),
+    ],
+)
+def test_many_joints_get_a_wider_and_more_damped_step(size, bound, given, max_kl, damping):
+    space = gym.spaces.Box(-bound, bound, (size,))
+    used = ss.Agent(ss.TRPO(**given), space, space).algorithm
+    assert (used.max_kl, used.damping) == (max_kl, damping)

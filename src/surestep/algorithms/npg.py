@@ -48,6 +48,7 @@ class NPGLearner(ActorCriticLearner):
             self._fisher_rows(inputs),
             self.entropy_bonus,
         )
+        assert settings.damping is not None  # the agent has resolved it
         step = self.step(surrogate, TrustRegion(max_kl, settings.damping, settings.cg_iterations))
         of_the_rule = self.rule.observe(batch, surrogate)  # while the surrogate still holds
         self.policy.network.set_parameters(step.parameters)

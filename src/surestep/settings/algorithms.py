@@ -195,12 +195,17 @@ class NaturalGradient(ActorCritic):
     max_kl: PositiveNumber | None = setting(
         None,
         "Limit on a step's mean KL, summed over action dimensions, at the start of the run. "
-        "Default: 0.005 per dimension, and at least 0.01.",
+        "Default: 0.005 per dimension, and at least 0.01; for bounded Box actions, at least 0.04 "
+        "at four dimensions and 0.05 from five.",
     )
     final_kl_fraction: PositiveFraction = setting(
         0.1, "The limit falls linearly to this share of max_kl. 1 keeps it constant."
     )
-    damping: Annotated[Number, within(0)] = setting(0.1, "Added to the Fisher matrix's diagonal.")
+    damping: Annotated[Number, within(0)] | None = setting(
+        None,
+        "Added to the Fisher matrix's diagonal. Default: 0.1; for bounded Box actions, 0.4 at four "
+        "dimensions and 0.5 from five.",
+    )
     cg_iterations: Annotated[Count, within(1, 1000)] = setting(
         10, "Conjugate gradient iterations.", "N"
     )
@@ -229,10 +234,13 @@ class NaturalGradient(ActorCritic):
         rule = self.step_rule or ("adaptive" if steps or kl else "none")
         if rule.startswith("adaptive"):
             steps, kl = (300, 0.0005) if steps is None and kl is None else (steps or 0, kl or 0.0)
-        max_kl = self.max_kl or max(0.01, task.action_size / 200)
+        # Past three joints the first std narrows, and with it the move that a given KL allows.
+        widening = min(task.action_size, 5) if task.has_bounds and task.action_size > 3 else 1
+        max_kl = self.max_kl or max(widening / 100, task.action_size / 200)
+        damping = widening / 10 if self.damping is None else self.damping
         general = super().resolved(task)
         return general.replace(
-            max_kl=max_kl, step_rule=rule, batch_increment=steps, kl_increment=kl
+            max_kl=max_kl, damping=damping, step_rule=rule, batch_increment=steps, kl_increment=kl
         )
 
 

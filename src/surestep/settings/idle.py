@@ -6,6 +6,7 @@ from typing import Any
 from surestep.errors import log
 
 _ADAPTIVE = "adaptive", "adaptive_margin"
+_TRUE = "1", "1.0", "on", "t", "y", "yes"  # pydantic's other spellings
 # Each needs the other setting to have one of these values. None stands for its default.
 _NEEDS: dict[str, tuple[str, tuple[str | None, ...]]] = {
     "critic_hidden": ("critic", ("adam", "lbfgs", None)),
@@ -26,7 +27,7 @@ _NEEDS: dict[str, tuple[str, tuple[str | None, ...]]] = {
 def warn_of_idle_settings(typed: Collection[str], values: dict[str, Any]) -> None:
     for name, (other, allowed) in _NEEDS.items():
         value = str(values[other]).strip().lower().replace("-", "_") if other in values else None
-        if name in typed and value not in allowed:
+        if name in typed and ("true" if value in _TRUE else value) not in allowed:
             log.warning(
                 f"{name} has no effect unless {other} is {' or '.join(filter(None, allowed))}."
             )

@@ -60,6 +60,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "batch_size": 1000,
         "gamma": 0.95,
         "max_kl": 0.01,
+        "damping": 0.1,
         "see_previous": True,
     },
     # Explores enough to pass the tape tasks' local optima.
