@@ -34,6 +34,8 @@ RESULTS = Path(__file__).with_name("scoreboard.jsonl")
 STEPS, EPISODES, SEEDS, PEER_SEEDS = 1_000_000, 20, 5, 2
 PEER, ZOO_LAYOUT = "sb3-contrib", {"threads": 1, "envs": 2, "subprocesses": False}
 SIDE_BY_SIDE = "HalfCheetah-v5", "Hopper-v5", "Walker2d-v5"
+# Where the defaults end under the peer, they race with runs of this many times the steps.
+LONGER, LONGER_BY = "longer", 3
 # The best published TRPO figure at 1M steps, on the v3 task, and its source.
 PUBLISHED = {
     "HalfCheetah-v5": "4,471 (Tianshou)",
@@ -49,7 +51,7 @@ Result = dict[str, Any]
 
 class Entry(NamedTuple):
     task: str
-    program: str  # "defaults", "preset", or the peer
+    program: str  # "defaults", "preset", LONGER or PEER
     seed: int
 
     @property
@@ -58,6 +60,7 @@ class Entry(NamedTuple):
 
     def key(self, steps: int) -> Result:
         settings = PEER if self.program == PEER else fingerprint(self.task, self.preset)
+        steps *= LONGER_BY if self.program == LONGER else 1
         return {**self._asdict(), "steps": steps, "settings": settings}
 
 
@@ -82,6 +85,7 @@ def entries() -> Iterator[Entry]:
                 yield Entry(task, "preset", seed)
             if task in SIDE_BY_SIDE and seed < PEER_SEEDS:
                 yield Entry(task, PEER, seed)
+                yield Entry(task, LONGER, seed)
 
 
 def run(entry: Entry, steps: int, peers: Path) -> Result:
@@ -138,69 +142,102 @@ def race(ours: list[Result], theirs: list[Result]) -> tuple[float, float, float]
     return goal, their_seconds, math.inf
 
 
-def tables(results: list[Result]) -> str:
-    def of(task: str, program: str) -> list[Result]:
-        return [each for each in results if (each["task"], each["program"]) == (task, program)]
+def runs_of(results: list[Result], task: str, program: str) -> list[Result]:
+    return [each for each in results if (each["task"], each["program"]) == (task, program)]
 
-    lines = [f"| Task | Defaults | Preset | {PEER}, run here | Best published |", "|---" * 5 + "|"]
+
+def needs_longer_runs(results: list[Result], task: str) -> bool:
+    ours, theirs = (runs_of(results, task, program) for program in ("defaults", PEER))
+    return bool(ours and theirs) and race(ours, theirs)[2] == math.inf
+
+
+def returns_table(results: list[Result]) -> Iterator[str]:
+    yield f"| Task | Defaults | Preset | {PEER}, run here | Best published |"
+    yield "|---" * 5 + "|"
     for task, published in PUBLISHED.items():
-        cells = [cell(of(task, program)) for program in ("defaults", "preset", PEER)]
-        lines.append(f"| {' | '.join([task, *cells, published])} |")
-    lines.append("")
+        cells = [cell(runs_of(results, task, program)) for program in ("defaults", "preset", PEER)]
+        yield f"| {' | '.join([task, *cells, published])} |"
+    yield ""
     for cpu in sorted({each["cpu"] for each in results}):
         runs = Counter(f"{x['task']} {x['program']}" for x in results if x["cpu"] == cpu)
-        lines.append(f"- On {cpu}: {', '.join(f'{name} ({n})' for name, n in runs.items())}")
-    raced = [task for task in SIDE_BY_SIDE if is_fair(of(task, "defaults"), of(task, PEER))]
-    if raced:
-        header = f"| Task | {PEER}'s final return | Its time | The defaults reach it in | Ratio |"
-        lines, ratios = [*lines, "", header, "|---" * 5 + "|"], []
-        for task in raced:
-            goal, theirs, ours = race(of(task, "defaults"), of(task, PEER))
-            ratios.append(theirs / ours)
-            reached = f"{clock(ours)} | {ratios[-1]:.1f}x" if ratios[-1] else "never | "
-            lines.append(f"| {task} | {figure(goal)} | {clock(theirs)} | {reached} |")
-        if all(ratios):
-            lines.append(f"| Geometric mean | | | | {statistics.geometric_mean(ratios):.1f}x |")
-    return "\n".join(lines)
+        yield f"- On {cpu}: {', '.join(f'{name} ({n})' for name, n in runs.items())}"
+
+
+def race_table(results: list[Result]) -> Iterator[str]:
+    yield f"| Task | {PEER}'s final return | Its time | The defaults reach it in | Ratio |"
+    yield "|---" * 5 + "|"
+    ratios = []
+    for task in SIDE_BY_SIDE:
+        longer = runs_of(results, task, LONGER) if needs_longer_runs(results, task) else []
+        ours, theirs = longer or runs_of(results, task, "defaults"), runs_of(results, task, PEER)
+        if is_fair(ours, theirs):
+            goal, their_seconds, our_seconds = race(ours, theirs)
+            ratios.append(their_seconds / our_seconds)
+            reached = clock(our_seconds) if ratios[-1] else "never"
+            ratio = f"{ratios[-1]:.1f}x" if ratios[-1] else ""
+            reached += f", in runs of {ours[0]['steps']:,} steps" if longer else ""
+            yield f"| {task} | {figure(goal)} | {clock(their_seconds)} | {reached} | {ratio} |"
+    if len(ratios) == len(SIDE_BY_SIDE) and all(ratios):
+        yield f"| Geometric mean | | | | {statistics.geometric_mean(ratios):.1f}x |"
+
+
+def tables(results: list[Result]) -> str:
+    return "\n".join([*returns_table(results), "", *race_table(results)])
 
 
 def stored_result(stored: list[Result], key: Result) -> Result | None:
     return next((each for each in stored if key.items() <= each.items()), None)
 
 
+def read_results(path: Path) -> list[Result]:
+    return list(map(json.loads, path.read_text().splitlines())) if path.exists() else []
+
+
+def current_results(path: Path, steps: int) -> list[Result]:
+    stored = read_results(path)
+    return list(filter(None, (stored_result(stored, entry.key(steps)) for entry in entries())))
+
+
+def run_missing(wanted: list[Entry], args: argparse.Namespace) -> None:
+    stored = read_results(args.results)
+    keys = {entry: entry.key(args.steps) for entry in wanted}
+    missing = [entry for entry in wanted if not stored_result(stored, keys[entry])]
+    pool = ThreadPoolExecutor(args.jobs)
+    try:
+        runs = {pool.submit(run, x, keys[x]["steps"], args.peers): x for x in missing}
+        for finished in as_completed(runs):
+            key = keys[runs[finished]]
+            result = key | finished.result()
+            place = {name: key[name] for name in key if name != "settings"}
+            others = [x for x in read_results(args.results) if not stored_result([x], place)]
+            lines = "".join(json.dumps(each) + "\n" for each in [*others, result])
+            write_atomically(args.results, lines.encode())
+            print(*runs[finished], cell([result]), file=sys.stderr, flush=True)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", type=Path, required=True, help="the peers' virtual environment")
     parser.add_argument("--tasks", nargs="+", choices=PUBLISHED, default=PUBLISHED)
-    programs = "defaults", "preset", PEER
+    programs = "defaults", "preset", PEER, LONGER
     parser.add_argument("--programs", nargs="+", choices=programs, default=programs)
     parser.add_argument("--seeds", type=int, default=SEEDS, help="0 only prints the tables")
     parser.add_argument("--steps", type=int, default=STEPS)
     parser.add_argument("--results", type=Path, default=RESULTS)
     parser.add_argument("--jobs", type=int, default=usable_cores(), help="runs at a time")
     args = parser.parse_args()
-    lines = args.results.read_text().splitlines() if args.results.exists() else []
-    stored = list(map(json.loads, lines))
-    missing = [
+    wanted = [
         entry
         for entry in entries()
         if entry.task in args.tasks and entry.program in args.programs and entry.seed < args.seeds
-        if not stored_result(stored, entry.key(args.steps))
     ]
-    pool = ThreadPoolExecutor(args.jobs)
-    try:
-        runs = {pool.submit(run, entry, args.steps, args.peers): entry for entry in missing}
-        for finished in as_completed(runs):
-            key = runs[finished].key(args.steps)
-            result = key | finished.result()
-            place = {name: key[name] for name in key if name != "settings"}
-            stored = [each for each in stored if not stored_result([each], place)] + [result]
-            write_atomically(args.results, "".join(json.dumps(x) + "\n" for x in stored).encode())
-            print(*runs[finished], cell([result]), file=sys.stderr, flush=True)
-    finally:
-        pool.shutdown(cancel_futures=True)
-    current = (stored_result(stored, entry.key(args.steps)) for entry in entries())
-    print(tables(list(filter(None, current))))
+    run_missing([entry for entry in wanted if entry.program != LONGER], args)
+    results = current_results(args.results, args.steps)
+    behind = [task for task in SIDE_BY_SIDE if needs_longer_runs(results, task)]
+    run_missing([x for x in wanted if x.program == LONGER and x.task in behind], args)
+    print(tables(current_results(args.results, args.steps)))
 
 
 if __name__ == "__main__":

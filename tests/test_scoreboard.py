@@ -21,3 +21,21 @@ def test_only_runs_on_one_processor_race(cpu, is_raced):
 def test_one_lucky_seed_does_not_win_the_race(goal, seconds):
     ours = [{"curve": [(10, 90), (20, 100)]}, {"curve": [(20, 0), (40, 100)]}]
     assert race(ours, [{"return": goal, "seconds": 300}]) == (goal, 300, seconds)
+
+
+@pytest.mark.parametrize(
+    ("last_return", "longer_return", "row"),
+    [
+        (60, 70, "| 0:20 | 15.0x |"),
+        (40, 70, "| 1:00, in runs of 3,000 steps | 5.0x |"),
+        (40, 45, "| never, in runs of 3,000 steps |  |"),
+    ],
+)
+def test_longer_runs_race_only_where_the_defaults_end_behind(last_return, longer_return, row):
+    run = {"task": "Hopper-v5", "return": 50, "seconds": 300, "cpu": "fast"}
+    results = [
+        run | {"program": "sb3-contrib"},
+        run | {"program": "defaults", "curve": [(20, last_return)]},
+        run | {"program": "longer", "curve": [(60, longer_return)], "steps": 3000},
+    ]
+    assert tables(results).endswith(row)  # and no geometric mean of one task
