@@ -73,3 +73,13 @@ def test_a_huge_critic_is_refused_before_it_is_built(monkeypatch):
     monkeypatch.setattr("surestep.agent.sizes.usable_memory", lambda: 8e9)
     with pytest.raises(ss.InputError, match="These settings need about"):
         train("Pendulum-v1", critic_hidden=[4096] * 8)
+
+
+def test_a_presets_other_layers_are_named_at_once_and_can_be_undone():
+    origin = train("Pendulum-v1", steps=256)
+    run = {"init": origin, "preset": "humanoid", "steps": 256}
+    both = r"critic_hidden = \(64, 64\) and critic_activation = 'tanh', .* from a preset"
+    with pytest.raises(ss.InputError, match=both):
+        train("Pendulum-v1", **run)
+    heir = train("Pendulum-v1", critic_hidden=(64, 64), critic_activation="tanh", **run)
+    assert heir.algorithm.critic_epochs == 10

@@ -100,6 +100,9 @@ def test_render_shows_an_episode_after_each_update(cli):
         ("--step-rule noise --kl_adapt 0.1", "kl_increment has no effect"),
         ("--preset tape --algo ppo", "ppo has no use for the preset's final_kl_fraction"),
         ("--preset pytorch-trpo --l2-reg 0.5", ""),
+        ("--fit-horizon --gamma 0.9", "fit_horizon has no effect unless gamma"),
+        ("--fit-horizon --preset tianshou", "fit_horizon has no effect unless gamma"),
+        ("--fit-horizon", ""),
     ],
 )
 def test_a_setting_without_effect_gets_a_notice(cli, caplog, flags, notice):

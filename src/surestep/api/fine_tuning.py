@@ -95,13 +95,7 @@ class Origin:
         resets_stds = (
             len(fresh_stds) and kept_settings.pop("initial_std") != agent.algorithm.initial_std
         )
-        for name in kept_settings:
-            stored, wanted = (_in_force(name, x) for x in (kept_settings, dict(agent.algorithm)))
-            if wanted != stored:
-                raise InputError(
-                    f"{self.path} has {name} = {stored!r}, so it cannot start a run "
-                    f"with {wanted!r}."
-                )
+        self._refuse_changes(kept_settings, dict(agent.algorithm))
         with damaged_if_unusable(self.path):
             saving.refuse_unlike_network(self.archive, agent.network)
             parts = agent.learner.parts()
@@ -113,6 +107,21 @@ class Origin:
             saving.load_parts(kept, self.archive, is_users=agent.network is not None)
         if resets_stds:
             policy.load_state({**policy.state(), "free": fresh_stds})
+
+    def _refuse_changes(self, stored: dict[str, Any], wanted: dict[str, Any]) -> None:
+        changed = [
+            name
+            for name in stored
+            if _in_force(name, stored) != _in_force(name, wanted)
+            and not (stored[name] is None and wanted[name] is None)  # it only follows another
+        ]
+        if changed:
+            had = " and ".join(f"{name} = {_in_force(name, stored)!r}" for name in changed)
+            asked = " and ".join(repr(_in_force(name, wanted)) for name in changed)
+            raise InputError(
+                f"{self.path} has {had}, so it cannot start a run with {asked}. "
+                "If that comes from a preset, set the stored values yourself: they win over it."
+            )
 
     def check_spaces(self, spaces: Spaces, label: str) -> None:
         with damaged_if_unusable(self.path):

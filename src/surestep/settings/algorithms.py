@@ -2,6 +2,7 @@
 
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
+from surestep.errors import log
 from surestep.settings.base import Settings, setting
 from surestep.settings.values import (
     MAX_LAYER_WIDTH,
@@ -186,7 +187,9 @@ class ActorCritic(Algorithm):
         if fits is None:
             fits = task.has_bounds and self.memory == "none" and not horizon & self.model_fields_set
         # A run's recorded settings, with another gamma, mean that gamma.
-        fits = fits and all(getattr(self, name) == fields[name].default for name in horizon)
+        if fits and any(getattr(self, name) != fields[name].default for name in horizon):
+            log.warning("fit_horizon has no effect unless gamma and gae_lambda are the defaults.")
+            fits = False
         muting = 0.5 * task.has_bounds if self.mute_sparse is None else self.mute_sparse
         return super().resolved(task).replace(fit_horizon=fits, mute_sparse=muting)
 

@@ -25,7 +25,7 @@ _GAMMAS = [0.9, 0.95, 0.98, 0.99, 0.995, 0.999]
 _USUAL: dict[str, Space] = {
     "gamma": {"gamma": _GAMMAS},
     "gae_lambda": {
-        "gae_lambda": Range(0.8, 1.0),
+        "gae_lambda": Range(0.6, 1.0),
         "batch_size": [512, 1024, 2048, 4096, 8192],
         "learning_rate": Range(2e-4, 5e-3),
     },
