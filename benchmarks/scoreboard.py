@@ -12,9 +12,9 @@ import math
 import platform
 import re
 import statistics
+import string
 import sys
 import tomllib
-from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from functools import cache
@@ -124,22 +124,24 @@ def cell(results: list[Result]) -> str:
     else:
         text = "; ".join(map(figure, returns))
     text += f" ({count} seeds)" * (2 < count < SEEDS)
-    return f"{text} in {clock(statistics.fmean(each['seconds'] for each in results))}"
+    return f"{text} in {clock(mean_of(results, 'seconds'))}"
 
 
-def is_fair(ours: list[Result], theirs: list[Result]) -> bool:
-    """Times from different processors make no ratio."""
-    return bool(ours and theirs) and len({each["cpu"] for each in ours + theirs}) == 1
+def mean_of(results: list[Result], name: str) -> float:
+    return statistics.fmean(each[name] for each in results)
 
 
-def race(ours: list[Result], theirs: list[Result]) -> tuple[float, float, float]:
-    """The peer's final return, its seconds, and ours until our seeds' mean first reaches it."""
-    goal, their_seconds = (statistics.fmean(x[k] for x in theirs) for k in ("return", "seconds"))
+def by_cpu(results: list[Result]) -> dict[str, list[Result]]:
+    return {x["cpu"]: [each for each in results if each["cpu"] == x["cpu"]] for x in results}
+
+
+def seconds_to(goal: float, ours: list[Result]) -> float:
+    """Until our seeds' mean first reaches it."""
     for points in zip(*(each["curve"] for each in ours), strict=True):
         seconds, value = map(statistics.fmean, zip(*points, strict=True))
         if value >= goal:
-            return goal, their_seconds, seconds
-    return goal, their_seconds, math.inf
+            return seconds
+    return math.inf
 
 
 def runs_of(results: list[Result], task: str, program: str) -> list[Result]:
@@ -148,19 +150,31 @@ def runs_of(results: list[Result], task: str, program: str) -> list[Result]:
 
 def needs_longer_runs(results: list[Result], task: str) -> bool:
     ours, theirs = (runs_of(results, task, program) for program in ("defaults", PEER))
-    return bool(ours and theirs) and race(ours, theirs)[2] == math.inf
+    return bool(ours and theirs) and seconds_to(mean_of(theirs, "return"), ours) == math.inf
+
+
+def racers(results: list[Result], task: str) -> tuple[list[Result], list[Result]]:
+    """Our runs and the peer's on one processor, since times from two make no ratio."""
+    ours = runs_of(results, task, LONGER if needs_longer_runs(results, task) else "defaults")
+    theirs = by_cpu(runs_of(results, task, PEER))
+    pairs = [(runs, theirs[cpu]) for cpu, runs in by_cpu(ours).items() if cpu in theirs]
+    return max(pairs, key=lambda pair: len(pair[0]), default=([], []))
 
 
 def returns_table(results: list[Result]) -> Iterator[str]:
+    marks = dict(zip(by_cpu(results), string.ascii_uppercase, strict=False))
+
+    def marked(runs: list[Result]) -> str:
+        return f"{cell(runs)} ({', '.join(map(marks.get, by_cpu(runs)))})" if runs else ""
+
     yield f"| Task | Defaults | Preset | {PEER}, run here | Best published |"
     yield "|---" * 5 + "|"
     for task, published in PUBLISHED.items():
-        cells = [cell(runs_of(results, task, program)) for program in ("defaults", "preset", PEER)]
-        yield f"| {' | '.join([task, *cells, published])} |"
+        cells = [marked(runs_of(results, task, program)) for program in ("defaults", "preset")]
+        theirs = "<br>".join(map(marked, by_cpu(runs_of(results, task, PEER)).values()))
+        yield f"| {' | '.join([task, *cells, theirs, published])} |"
     yield ""
-    for cpu in sorted({each["cpu"] for each in results}):
-        runs = Counter(f"{x['task']} {x['program']}" for x in results if x["cpu"] == cpu)
-        yield f"- On {cpu}: {', '.join(f'{name} ({n})' for name, n in runs.items())}"
+    yield f"Processors: {'; '.join(f'{mark} is {cpu}' for cpu, mark in marks.items())}."
 
 
 def race_table(results: list[Result]) -> Iterator[str]:
@@ -168,15 +182,18 @@ def race_table(results: list[Result]) -> Iterator[str]:
     yield "|---" * 5 + "|"
     ratios = []
     for task in SIDE_BY_SIDE:
-        longer = runs_of(results, task, LONGER) if needs_longer_runs(results, task) else []
-        ours, theirs = longer or runs_of(results, task, "defaults"), runs_of(results, task, PEER)
-        if is_fair(ours, theirs):
-            goal, their_seconds, our_seconds = race(ours, theirs)
-            ratios.append(their_seconds / our_seconds)
-            reached = clock(our_seconds) if ratios[-1] else "never"
-            ratio = f"{ratios[-1]:.1f}x" if ratios[-1] else ""
-            reached += f", in runs of {ours[0]['steps']:,} steps" if longer else ""
-            yield f"| {task} | {figure(goal)} | {clock(their_seconds)} | {reached} | {ratio} |"
+        if not (everywhere := runs_of(results, task, PEER)):
+            continue
+        goal, (ours, theirs) = mean_of(everywhere, "return"), racers(results, task)
+        if not ours:
+            yield f"| {task} | {figure(goal)} | | not yet raced on one processor | |"
+            continue
+        their_seconds, our_seconds = mean_of(theirs, "seconds"), seconds_to(goal, ours)
+        ratios.append(their_seconds / our_seconds)
+        reached, ratio = (clock(our_seconds), f"{ratios[-1]:.1f}x") if ratios[-1] else ("never", "")
+        if ours[0]["program"] == LONGER:
+            reached += f", in runs of {ours[0]['steps']:,} steps"
+        yield f"| {task} | {figure(goal)} | {clock(their_seconds)} | {reached} | {ratio} |"
     if len(ratios) == len(SIDE_BY_SIDE) and all(ratios):
         yield f"| Geometric mean | | | | {statistics.geometric_mean(ratios):.1f}x |"
 
@@ -185,8 +202,8 @@ def tables(results: list[Result]) -> str:
     return "\n".join([*returns_table(results), "", *race_table(results)])
 
 
-def stored_result(stored: list[Result], key: Result) -> Result | None:
-    return next((each for each in stored if key.items() <= each.items()), None)
+def matching(stored: list[Result], key: Result) -> list[Result]:
+    return [each for each in stored if key.items() <= each.items()]
 
 
 def read_results(path: Path) -> list[Result]:
@@ -195,22 +212,28 @@ def read_results(path: Path) -> list[Result]:
 
 def current_results(path: Path, steps: int) -> list[Result]:
     stored = read_results(path)
-    return list(filter(None, (stored_result(stored, entry.key(steps)) for entry in entries())))
+    return [each for entry in entries() for each in matching(stored, entry.key(steps))]
 
 
-def run_missing(wanted: list[Entry], args: argparse.Namespace) -> None:
+def with_result(stored: list[Result], result: Result) -> list[Result]:
+    """It replaces an earlier one. The peer's from other processors stay: they are evidence too."""
+    names = ["task", "program", "seed", "steps", *["cpu"] * (result["program"] == PEER)]
+    replaced = matching(stored, {name: result[name] for name in names})
+    return [*(each for each in stored if each not in replaced), result]
+
+
+def run_missing(wanted: list[Entry], args: argparse.Namespace, **required: str) -> None:
     stored = read_results(args.results)
     keys = {entry: entry.key(args.steps) for entry in wanted}
-    missing = [entry for entry in wanted if not stored_result(stored, keys[entry])]
+    missing = [entry for entry in wanted if not matching(stored, keys[entry] | required)]
     pool = ThreadPoolExecutor(args.jobs)
     try:
         runs = {pool.submit(run, x, keys[x]["steps"], args.peers): x for x in missing}
         for finished in as_completed(runs):
             key = keys[runs[finished]]
             result = key | finished.result()
-            place = {name: key[name] for name in key if name != "settings"}
-            others = [x for x in read_results(args.results) if not stored_result([x], place)]
-            lines = "".join(json.dumps(each) + "\n" for each in [*others, result])
+            results = with_result(read_results(args.results), result)
+            lines = "".join(json.dumps(each) + "\n" for each in results)
             write_atomically(args.results, lines.encode())
             print(*runs[finished], cell([result]), file=sys.stderr, flush=True)
     finally:
@@ -235,8 +258,11 @@ def main() -> None:
     ]
     run_missing([entry for entry in wanted if entry.program != LONGER], args)
     results = current_results(args.results, args.steps)
-    behind = [task for task in SIDE_BY_SIDE if needs_longer_runs(results, task)]
-    run_missing([x for x in wanted if x.program == LONGER and x.task in behind], args)
+    for task in SIDE_BY_SIDE:
+        ours = LONGER if needs_longer_runs(results, task) else "defaults"
+        if min(map(len, racers(results, task))) < PEER_SEEDS:
+            pair = [x for x in wanted if x.task == task and x.program in (ours, PEER)]
+            run_missing(pair, args, cpu=cpu_name())
     print(tables(current_results(args.results, args.steps)))
 
 
