@@ -178,3 +178,9 @@ def test_many_joints_get_a_wider_and_more_damped_step(size, bound, given, max_kl
     space = gym.spaces.Box(-bound, bound, (size,))
     used = ss.Agent(ss.TRPO(**given), space, space).algorithm
     assert (used.max_kl, used.damping) == (max_kl, damping)
+
+
+def test_discrete_parts_of_an_action_are_no_joints():
+    box = gym.spaces.Box(-1, 1, (2,))
+    used = ss.Agent(ss.TRPO(), box, gym.spaces.Tuple([box, gym.spaces.MultiBinary(4)])).algorithm
+    assert (used.initial_std, used.max_kl, used.damping) == (1, 0.03, 0.1)

@@ -14,7 +14,8 @@ _BYTES_PER_PARAMETER = 80
 def task_of(spaces: Spaces) -> Task:
     boxes = spaces.actions.box_leaves.values()
     has_bounds = bool(boxes) and all(box.has_bounds for box in boxes)
-    return Task(spaces.observations.size, spaces.actions.family.action_size, has_bounds)
+    joints = sum(box.size for box in boxes)
+    return Task(spaces.observations.size, spaces.actions.family.action_size, has_bounds, joints)
 
 
 def least_parameters(algorithm: Algorithm, spaces: Spaces) -> dict[str, int]:

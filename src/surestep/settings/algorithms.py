@@ -51,6 +51,7 @@ class Task(NamedTuple):
     observation_size: int = 1
     action_size: int = 1
     has_bounds: bool = False  # whether there are Box actions, and all have two finite bounds
+    joints: int = 1  # the action's Box dimensions
 
 
 class Algorithm(Settings):
@@ -132,7 +133,7 @@ class Algorithm(Settings):
     def resolved(self, task: Task) -> Self:
         """These settings, with the defaults that depend on the spaces filled in."""
         # Wide noise gets few joints out of a local optimum, and only makes many of them flail.
-        std = round(min(max((3 / task.action_size) ** 1.4, 0.3), 1.0), 2)
+        std = round(min(max((3 / max(task.joints, 1)) ** 1.4, 0.3), 1.0), 2)
         std = self.initial_std or (std if self.distribution == "gaussian" else 0.5)
         return self.replace(initial_std=std, mute_sparse=self.mute_sparse or 0.0)
 
@@ -238,7 +239,7 @@ class NaturalGradient(ActorCritic):
         if rule.startswith("adaptive"):
             steps, kl = (300, 0.0005) if steps is None and kl is None else (steps or 0, kl or 0.0)
         # Past three joints the first std narrows, and with it the move that a given KL allows.
-        widening = min(task.action_size, 5) if task.has_bounds and task.action_size > 3 else 1
+        widening = min(task.joints, 5) if task.has_bounds and task.joints > 3 else 1
         max_kl = self.max_kl or max(widening / 100, task.action_size / 200)
         damping = widening / 10 if self.damping is None else self.damping
         general = super().resolved(task)
