@@ -16,7 +16,6 @@ _CLASSIC = {
     "mute_sparse": 0.0,
     "verbose": True,
 }
-_LARGE_CRITIC = {"critic_hidden": (128, 128), "critic_activation": "relu", "critic_epochs": 10}
 
 PRESETS: dict[str, dict[str, Any]] = {
     # github.com/ikostrikov/pytorch-trpo
@@ -98,23 +97,15 @@ PRESETS: dict[str, dict[str, Any]] = {
         "gae_lambda": 0.99,
         "final_kl_fraction": 0.01,
     },
-    # More noise finds a faster gait, and a more exact step learns from it in time.
-    "walker2d": {
-        **_LARGE_CRITIC,
-        "env": "Walker2d-v5",
-        "envs": 8,
-        "gamma": 0.995,
-        "gae_lambda": 0.8,
-        "initial_std": 0.7,
-        "max_kl": 0.06,
-        "damping": 0.1,
-        "cg_iterations": 20,
-        "fisher_fraction": 0.5,
-    },
-    # Ant learns faster with less damping than the defaults give eight joints.
-    "ant": {"env": "Ant-v5", "max_kl": 0.04, "damping": 0.1},
     # A short horizon leans on the critic, and 348 observed numbers need a larger one.
-    "humanoid": {**_LARGE_CRITIC, "env": "Humanoid-v5", "gamma": 0.985, "gae_lambda": 0.7},
+    "humanoid": {
+        "env": "Humanoid-v5",
+        "gamma": 0.985,
+        "gae_lambda": 0.7,
+        "critic_hidden": (128, 128),
+        "critic_activation": "relu",
+        "critic_epochs": 10,
+    },
     # The learning settings of Tianshou's MuJoCo benchmark.
     "tianshou": {
         "envs": 16,
