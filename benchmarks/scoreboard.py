@@ -148,9 +148,15 @@ def runs_of(results: list[Result], task: str, program: str) -> list[Result]:
     return [each for each in results if (each["task"], each["program"]) == (task, program)]
 
 
+def goal_of(theirs: list[Result]) -> float:
+    """A run that a second processor repeated exactly counts once."""
+    distinct = {(each["seed"], each["return"]) for each in theirs}
+    return statistics.fmean(value for _, value in distinct)
+
+
 def needs_longer_runs(results: list[Result], task: str) -> bool:
     ours, theirs = (runs_of(results, task, program) for program in ("defaults", PEER))
-    return bool(ours and theirs) and seconds_to(mean_of(theirs, "return"), ours) == math.inf
+    return bool(ours and theirs) and seconds_to(goal_of(theirs), ours) == math.inf
 
 
 def racers(results: list[Result], task: str) -> tuple[list[Result], list[Result]]:
@@ -184,7 +190,7 @@ def race_table(results: list[Result]) -> Iterator[str]:
     for task in SIDE_BY_SIDE:
         if not (everywhere := runs_of(results, task, PEER)):
             continue
-        goal, (ours, theirs) = mean_of(everywhere, "return"), racers(results, task)
+        goal, (ours, theirs) = goal_of(everywhere), racers(results, task)
         if not ours:
             yield f"| {task} | {figure(goal)} | | not yet raced on one processor | |"
             continue

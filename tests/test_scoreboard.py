@@ -12,7 +12,7 @@ def test_a_cell_has_the_mean_and_students_interval():
 
 @pytest.mark.parametrize(("cpu", "is_raced"), [("fast", True), ("slow", False)])
 def test_only_runs_on_one_processor_race(cpu, is_raced):
-    run = {"task": "Hopper-v5", "return": 50, "seconds": 300, "curve": [(20, 60)]}
+    run = {"task": "Hopper-v5", "seed": 0, "return": 50, "seconds": 300, "curve": [(20, 60)]}
     ours = run | {"program": "defaults", "cpu": "fast"}
     assert ("15.0x" in tables([ours, run | {"program": "sb3-contrib", "cpu": cpu}])) == is_raced
 
@@ -32,7 +32,7 @@ def test_one_lucky_seed_does_not_win_the_race(goal, seconds):
     ],
 )
 def test_longer_runs_race_only_where_the_defaults_end_behind(last_return, longer_return, row):
-    run = {"task": "Hopper-v5", "return": 50, "seconds": 300, "cpu": "fast"}
+    run = {"task": "Hopper-v5", "seed": 0, "return": 50, "seconds": 300, "cpu": "fast"}
     results = [
         run | {"program": "sb3-contrib"},
         run | {"program": "defaults", "curve": [(20, last_return)]},
@@ -49,6 +49,13 @@ def test_the_peers_returns_on_any_processor_set_the_goal_but_not_the_time():
     printed = tables(with_result([ours, elsewhere], here))
     assert "| 90 in 15:00 (B)<br>50 in 5:00 (A) |" in printed
     assert printed.endswith("| Hopper-v5 | 70 | 5:00 | 0:30 | 10.0x |")
+
+
+def test_a_run_repeated_on_another_processor_counts_once_in_the_goal():
+    run = {"task": "Hopper-v5", "program": "sb3-contrib", "seconds": 300}
+    runs = [(0, 30, "a"), (0, 30, "b"), (0, 90, "c")]
+    results = [run | {"seed": seed, "return": value, "cpu": cpu} for seed, value, cpu in runs]
+    assert "| Hopper-v5 | 60 | |" in tables(results)
 
 
 def test_our_new_result_replaces_the_old_one_from_any_processor():
