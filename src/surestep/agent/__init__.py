@@ -5,7 +5,7 @@ import time
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, SupportsFloat, cast
 
 import gymnasium as gym
 import numpy as np
@@ -128,7 +128,7 @@ class Agent:
 
     def observe(
         self,
-        reward: float,
+        reward: SupportsFloat,
         next_observation: Any,
         terminated: bool,
         truncated: bool,
