@@ -15,7 +15,6 @@ from multiprocessing.connection import Connection
 import gymnasium as gym
 
 import surestep as ss
-from surestep.api.running import DEFAULT_ENVS
 from surestep.envs.recipe import EnvRecipe
 from surestep.rollout.processes import ProcessSampler
 from surestep.rollout.sampler import Order, World
@@ -59,7 +58,7 @@ def start_bare(task: str, stack: ExitStack) -> Callable[[int], float]:
 
 
 def start_rollouts(task: str, stack: ExitStack) -> Callable[[int], float]:
-    world = World(EnvRecipe.of(EnvSettings(env=task)), DEFAULT_ENVS, seed=0)
+    world = World(EnvRecipe.of(EnvSettings(env=task)), ss.TRPO.default_envs, seed=0)
     sampler = stack.enter_context(ProcessSampler(world, PROCESSES))
     agent = ss.Agent(ss.TRPO(), sampler.spaces.observations.space, sampler.spaces.actions.space)
 
