@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import surestep as ss
+from surestep.settings.presets import PRESETS
 from tests.helpers import SMALL, train
 
 OWN_LAYERS = {**SMALL, "critic_hidden": (5, 7), "critic_activation": "relu", "steps": 256}
@@ -75,9 +76,11 @@ def test_a_huge_critic_is_refused_before_it_is_built(monkeypatch):
         train("Pendulum-v1", critic_hidden=[4096] * 8)
 
 
-def test_a_presets_other_layers_are_named_at_once_and_can_be_undone():
+def test_a_presets_other_layers_are_named_at_once_and_can_be_undone(monkeypatch):
+    layers = {"critic_hidden": (128, 128), "critic_activation": "relu"}
+    monkeypatch.setitem(PRESETS, "large", layers | {"critic_epochs": 10})
     origin = train("Pendulum-v1", steps=256)
-    run = {"init": origin, "preset": "humanoid", "steps": 256}
+    run = {"init": origin, "preset": "large", "steps": 256}
     both = r"critic_hidden = \(64, 64\) and critic_activation = 'tanh', .* from a preset"
     with pytest.raises(ss.InputError, match=both):
         train("Pendulum-v1", **run)

@@ -97,15 +97,6 @@ PRESETS: dict[str, dict[str, Any]] = {
         "gae_lambda": 0.99,
         "final_kl_fraction": 0.01,
     },
-    # A short horizon leans on the critic, and 348 observed numbers need a larger one.
-    "humanoid": {
-        "env": "Humanoid-v5",
-        "gamma": 0.985,
-        "gae_lambda": 0.7,
-        "critic_hidden": (128, 128),
-        "critic_activation": "relu",
-        "critic_epochs": 10,
-    },
     # The learning settings of Tianshou's MuJoCo benchmark.
     "tianshou": {
         "envs": 16,
