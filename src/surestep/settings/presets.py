@@ -94,8 +94,10 @@ PRESETS: dict[str, dict[str, Any]] = {
         "env": "Swimmer-v5",
         "envs": 4,
         "gamma": 0.9999,
-        "gae_lambda": 0.99,
-        "final_kl_fraction": 0.01,
+        "gae_lambda": 0.995,
+        "batch_size": 8000,
+        "max_kl": 0.1,
+        "final_kl_fraction": 0.02,
     },
     # The learning settings of Tianshou's MuJoCo benchmark.
     "tianshou": {
