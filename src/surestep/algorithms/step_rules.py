@@ -26,10 +26,10 @@ class StepRule:
         return {}
 
     def state(self) -> State:
-        return {name: np.array(each) for name, each in vars(self).items() if name != "settings"}
+        return {"batch_size": np.array(self.batch_size), "max_kl": np.array(self.max_kl)}
 
     def load_state(self, state: State) -> None:
-        vars(self).update({name: state[name].tolist() for name in self.state()})
+        self.batch_size, self.max_kl = int(state["batch_size"]), float(state["max_kl"])
 
 
 class ReturnRule(StepRule):
@@ -56,6 +56,15 @@ class ReturnRule(StepRule):
             self._adapt(is_first or total >= self.last_sum + self.margin * abs(self.last_sum))
             self.last_sum, self.returns = total, []
         return {}
+
+    def state(self) -> State:
+        own = {"updates": self.updates, "last_sum": self.last_sum, "returns": self.returns}
+        return super().state() | {key: np.array(value) for key, value in own.items()}
+
+    def load_state(self, state: State) -> None:
+        super().load_state(state)
+        self.updates, self.last_sum = int(state["updates"]), float(state["last_sum"])
+        self.returns = state["returns"].tolist()
 
     def _adapt(self, is_better: bool) -> None:
         steps, kl = self.settings.batch_increment or 0, self.settings.kl_increment or 0.0
@@ -102,6 +111,16 @@ class NoiseRule(StepRule):
             self.batch_size = max(1, round(self.settings.batch_size * self.multiple))
             self.max_kl = self.settings.max_kl * self.multiple
         return {"signal_share": self.share}
+
+    def state(self) -> State:
+        return super().state() | {
+            "share": np.array(self.share),
+            "multiple": np.array(self.multiple),
+        }
+
+    def load_state(self, state: State) -> None:
+        super().load_state(state)
+        self.share, self.multiple = float(state["share"]), float(state["multiple"])
 
 
 STEP_RULES: dict[str | None, type[StepRule]] = {

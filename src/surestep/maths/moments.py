@@ -30,7 +30,8 @@ class Moments:
         return rows / (self.count + rows) if share is None else share
 
     def state(self) -> dict[str, np.ndarray]:
-        return {name: np.asarray(value) for name, value in vars(self).items()}
+        values = {"count": self.count, "mean": self.mean, "variance": self.variance}
+        return {key: np.asarray(value) for key, value in values.items()}
 
     @classmethod
     def from_state(cls, state: dict[str, np.ndarray]) -> "Moments":

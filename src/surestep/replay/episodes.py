@@ -9,6 +9,7 @@ from surestep.rollout.batch import Batch, Ending
 
 # So that an endless episode is learned from, and many copies do not keep their steps waiting.
 LONGEST_EPISODE, MOST_WAITING = 1000, 4096
+_KEYS = "observations", "states", "actions", "behaviour", "rewards", "stops"  # in a checkpoint
 
 
 class Episode(NamedTuple):
@@ -71,12 +72,12 @@ class OpenEpisodes:
     def state(self) -> dict[str, np.ndarray]:
         state = {"streams": np.array(list(self._open), np.int64)}
         for index, episode in enumerate(self._open.values()):
-            state |= {f"{index}/{name}": each for name, each in episode._asdict().items()}
+            state |= {f"{index}/{name}": each for name, each in zip(_KEYS, episode, strict=True)}
         return state
 
     def load_state(self, state: dict[str, np.ndarray]) -> None:
         self._open = {
-            stream: Episode(*(state[f"{index}/{name}"] for name in Episode._fields))
+            stream: Episode(*(state[f"{index}/{name}"] for name in _KEYS))
             for index, stream in enumerate(state["streams"].tolist())
         }
 

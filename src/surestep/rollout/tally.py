@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -39,6 +39,31 @@ class Tally:
         self.level = rollout.level
         for key, values in rollout.infos.items():
             self.infos.setdefault(key, []).extend(values)
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "steps": self.steps,
+            "reward": self.reward,
+            "episodes": self.episodes,
+            "episode_return": self.episode_return,
+            "episode_length": self.episode_length,
+            "infos": self.infos,
+            "level": self.level,
+            "exploration": self.exploration,
+        }
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> Self:
+        return cls(
+            steps=state.get("steps", 0),
+            reward=state.get("reward", 0.0),
+            episodes=state.get("episodes", 0),
+            episode_return=state.get("episode_return", 0.0),
+            episode_length=state.get("episode_length", 0),
+            infos=state.get("infos", {}),
+            level=state.get("level"),
+            exploration=state.get("exploration", {}),
+        )
 
     def row(
         self,

@@ -3,9 +3,9 @@
 import json
 import re
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from surestep.errors import InputError
 from surestep.reporting.comparison import as_text
@@ -37,6 +37,29 @@ class Trial:
         pairs = [f"{name}={as_text(value)}" for name, value in self.choice.items()]
         return " ".join(pairs) or "as given"
 
+    def state(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "choice": self.choice,
+            "settings": self.settings,
+            "reached": self.reached,
+            "failures": self.failures,
+            "interim_scores": self.interim_scores,
+            "is_pruned": self.is_pruned,
+        }
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> Self:
+        return cls(
+            name=state["name"],
+            choice=state["choice"],
+            settings=state["settings"],
+            reached=state["reached"],
+            failures=state["failures"],
+            interim_scores=state["interim_scores"],
+            is_pruned=state["is_pruned"],
+        )
+
 
 class Ledger:
     def __init__(self, path: Path) -> None:
@@ -56,7 +79,7 @@ class Ledger:
         try:
             stored = json.loads(self.file.read_bytes())
             is_newer = stored["format"] > FORMAT
-            self.trials = [] if is_newer else [Trial(**each) for each in stored["trials"]]
+            self.trials = [] if is_newer else [Trial.from_state(each) for each in stored["trials"]]
             if not all(_is_plain(trial.name) for trial in self.trials):
                 raise ValueError("a trial's name is no folder's")
         except (OSError, ValueError, TypeError, KeyError) as error:
@@ -65,7 +88,7 @@ class Ledger:
             raise InputError(f"{self.path} is from a newer surestep. Upgrade to continue it.")
 
     def save(self) -> None:
-        stored = {"format": FORMAT, "trials": list(map(asdict, self.trials))}
+        stored = {"format": FORMAT, "trials": [trial.state() for trial in self.trials]}
         write_atomically(self.file, json.dumps(stored, indent=1).encode())
 
     def find(self, settings: dict[str, Any]) -> Trial | None:

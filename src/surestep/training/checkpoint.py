@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -33,6 +33,37 @@ class RunState:
     tallies: dict[str, Tally] = field(default_factory=dict)  # by policy
     spent: Spent = field(default_factory=dict)
 
+    def state(self) -> dict[str, Any]:
+        """Return everything but the environments' checkpoints, which hold arrays, as JSON data."""
+        return {
+            "steps": self.steps,
+            "episodes": self.episodes,
+            "seconds": self.seconds,
+            "metrics_bytes": self.metrics_bytes,
+            "evaluated_at": self.evaluated_at,
+            "best_return": self.best_return,
+            "unfinished_row": self.unfinished_row,
+            "tallies": {policy: tally.state() for policy, tally in self.tallies.items()},
+            "spent": self.spent,
+        }
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any], positions: tuple[Position | None, ...]) -> Self:
+        # Format 1 lets a run with one policy store its statistics without the policy's name.
+        stored = state["tallies"] if "tallies" in state else {SHARED: state.get("tally", {})}
+        return cls(
+            positions,
+            steps=state["steps"],
+            episodes=state["episodes"],
+            seconds=state["seconds"],
+            metrics_bytes=state["metrics_bytes"],
+            evaluated_at=state.get("evaluated_at", 0),
+            best_return=state.get("best_return"),
+            unfinished_row=state.get("unfinished_row"),
+            tallies={policy: Tally.from_state(each) for policy, each in stored.items()},
+            spent=state.get("spent", {}),
+        )
+
 
 def write_checkpoint(path: Path, agents: Agents, state: RunState) -> None:
     named = {name: agent.to_archive(replay=True) for name, agent in agents.items()}
@@ -43,8 +74,7 @@ def write_checkpoint(path: Path, agents: Agents, state: RunState) -> None:
         position and _store_position(position, archive, f"run/{index}")
         for index, position in enumerate(state.positions)
     ]
-    tallies = {name: vars(tally) for name, tally in state.tallies.items()}
-    archive.facts["run"] = {**vars(state), "positions": positions, "tallies": tallies}
+    archive.facts["run"] = {"positions": positions, **state.state()}
     archive.write(path)
 
 
@@ -62,9 +92,7 @@ def read_checkpoint(path: Path, network: Any, algo: Any, device: str) -> tuple[A
         agents = {key: Agent.from_archive(parts[key], network, algo, device) for key in parts}
         for agent in agents.values() if len(agents) == 1 else ():
             agent.episodes = run["episodes"]  # format 1 lets an agent leave it out
-        stored = run.pop("tallies") if "tallies" in run else {SHARED: run.pop("tally", {})}
-        tallies = {name: Tally(**tally) for name, tally in stored.items()}
-        return agents, RunState(**{**run, "positions": positions, "tallies": tallies})
+        return agents, RunState.from_state(run, positions)
 
 
 def _store_position(position: Position, archive: Archive, prefix: str) -> dict[str, Any]:
