@@ -15,7 +15,7 @@ import gymnasium as gym
 import surestep as ss
 from benchmarks.measure import measure
 from benchmarks.speed import print_table
-from surestep.machine import usable_cores
+from surestep.util.machine import usable_cores
 
 TUNED = {"preset": "tape-tuned"}
 # Each task's settings, and its number of seeds.

@@ -8,7 +8,7 @@ import statistics
 from concurrent.futures import ProcessPoolExecutor
 
 import surestep as ss
-from surestep.machine import usable_cores
+from surestep.util.machine import usable_cores
 
 STEPS = {
     "CartPole-v1": 100_000,

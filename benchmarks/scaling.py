@@ -23,10 +23,10 @@ import surestep as ss
 from benchmarks import sleeper
 from benchmarks.measure import in_turns
 from benchmarks.speed import print_table
-from surestep.bridge.handout import CLIENTS, write_client
-from surestep.machine import one_thread
-from surestep.rollout.sampler import Order
-from surestep.user_code import pickled
+from surestep.rollout.sampler import RolloutRequest
+from surestep.serving.client_files import CLIENTS, write_client
+from surestep.util.machine import one_thread
+from surestep.util.user_code import pickled
 from tests.helpers import agent_for, collect, sampler_for
 from tests.ray_nodes import in_a_namespace, two_nodes
 
@@ -101,7 +101,7 @@ def learner(address: str, rounds: int) -> None:
                 rollout, start = collect(sampler, agent, COLUMNS), time.perf_counter()
                 agent.learn(rollout.batch, sampler.submit)
                 seconds.append(time.perf_counter() - start)
-            out = len(pickled(Order(agent.actor(), 0)))
+            out = len(pickled(RolloutRequest(agent.actor(), 0)))
             back = sum(len(pickle.dumps(reply.result())) for reply in sampler._pending)
         each = statistics.fmean(seconds[2:]) / len(rollout.batch)
         figures = out / 1e3, back / 1e3, each * 1e6, 1 / each

@@ -24,11 +24,11 @@ from typing import Any, NamedTuple
 from scipy import stats
 
 from benchmarks.measure import measure
-from surestep.api.training import resolve_settings
-from surestep.figures import clock, figure
-from surestep.machine import usable_cores
 from surestep.settings.presets import PRESETS
 from surestep.storage.atomic import write_atomically
+from surestep.training.train import resolve_settings
+from surestep.util.formatting import clock, figure
+from surestep.util.machine import usable_cores
 
 RESULTS = Path(__file__).with_name("scoreboard.jsonl")
 STEPS, EPISODES, SEEDS, PEER_SEEDS = 1_000_000, 20, 5, 2
@@ -107,9 +107,9 @@ def run(entry: Entry, steps: int, peers: Path) -> Result:
 
 def cpu_name() -> str:
     """With its family and model: a virtual machine gives several generations one name."""
-    facts = Path("/proc/cpuinfo")
+    metadata = Path("/proc/cpuinfo")
     pattern = r"cpu family\s*: (.*)\nmodel\s*: (.*)\nmodel name\s*: (.*)"
-    found = facts.exists() and re.search(pattern, facts.read_text())
+    found = metadata.exists() and re.search(pattern, metadata.read_text())
     return found.expand(r"\3 (family \1, model \2)") if found else platform.processor()
 
 

@@ -15,10 +15,10 @@ from multiprocessing.connection import Connection
 import gymnasium as gym
 
 import surestep as ss
-from surestep.envs.recipe import EnvRecipe
-from surestep.rollout.processes import ProcessSampler
-from surestep.rollout.sampler import Order, World
+from surestep.envs.factory import EnvFactory
+from surestep.rollout.sampler import EnvConfig, RolloutRequest
 from surestep.settings.run import EnvSettings
+from surestep.workers.processes import ProcessSampler
 
 PROCESSES = 2
 BATCH = ss.TRPO().batch_size
@@ -58,14 +58,14 @@ def start_bare(task: str, stack: ExitStack) -> Callable[[int], float]:
 
 
 def start_rollouts(task: str, stack: ExitStack) -> Callable[[int], float]:
-    world = World(EnvRecipe.of(EnvSettings(env=task)), ss.TRPO.default_envs, seed=0)
+    world = EnvConfig(EnvFactory.of(EnvSettings(env=task)), ss.TRPO.default_envs, seed=0)
     sampler = stack.enter_context(ProcessSampler(world, PROCESSES))
     agent = ss.Agent(ss.TRPO(), sampler.spaces.observations.space, sampler.spaces.actions.space)
 
     def seconds_for(steps: int) -> float:
         start = time.perf_counter()
         for before in range(0, steps, BATCH):
-            sampler.collect(Order(agent.actor(), before), BATCH)
+            sampler.collect(RolloutRequest(agent.actor(), before), BATCH)
         return time.perf_counter() - start
 
     return seconds_for

@@ -4,7 +4,7 @@ import time
 
 import gymnasium as gym
 
-from surestep.bridge.clients import surestep_client
+from surestep.serving.clients import surestep_client
 
 STEP_SECONDS = 0.01
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import surestep as ss
 from benchmarks.speed import print_table
-from surestep.machine import usable_cores
+from surestep.util.machine import usable_cores
 
 TASKS = "Reacher-v5", "HalfCheetah-v5", "Hopper-v5"
 # The rules of parallel-trpo start where its authors' runs did. All else is surestep's default.

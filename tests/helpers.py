@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 
 import surestep as ss
-from surestep.envs.recipe import EnvRecipe
-from surestep.rollout.placement import open_sampler
-from surestep.rollout.sampler import Order, World
+from surestep.envs.factory import EnvFactory
+from surestep.rollout.sampler import EnvConfig, RolloutRequest
 from surestep.settings.run import EnvSettings, Operation
+from surestep.workers.placement import open_sampler
 
 ROOT = Path(__file__).parent.parent
 WORLDS = ROOT / "tests" / "worlds.py"
@@ -32,7 +32,7 @@ def stop_at(steps):
 
 
 def sampler_for(env, envs=4, workers=1, seed=0, **operation):
-    world = World(EnvRecipe.of(EnvSettings(env=env)), envs, seed)
+    world = EnvConfig(EnvFactory.of(EnvSettings(env=env)), envs, seed)
     return open_sampler(world, Operation(workers=workers, **operation))
 
 
@@ -42,7 +42,9 @@ def agent_for(sampler, fast=True, algo=ss.TRPO, network=None, **settings):
 
 
 def collect(sampler, agent, steps_per_env):
-    return sampler.collect(Order(agent.actor(), agent.steps), steps_per_env * sampler.world.envs)
+    return sampler.collect(
+        RolloutRequest(agent.actor(), agent.steps), steps_per_env * sampler.env_config.envs
+    )
 
 
 def weights(agent):

@@ -11,10 +11,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import surestep as ss
-from surestep.bridge.clients import surestep_client
+from surestep.serving.clients import surestep_client
 from tests.helpers import ROOT
 
-CLIENTS = ROOT / "src/surestep/bridge/clients"
+CLIENTS = ROOT / "src/surestep/serving/clients"
 QUICK = {"batch_size": 64, "hidden": (8,), "critic_epochs": 1}
 POLE = {"box": 4}, {"discrete": 2}
 OK, DONE, ERROR = 64, 65, 66

@@ -39,8 +39,8 @@ def zipped(files, compression=zipfile.ZIP_STORED):
 
 def with_facts(content, **changes):
     files = members(content)
-    facts = {**json.loads(files["agent.json"]), **changes}
-    return zipped({**files, "agent.json": json.dumps(facts)})
+    metadata = {**json.loads(files["agent.json"]), **changes}
+    return zipped({**files, "agent.json": json.dumps(metadata)})
 
 
 def with_array(content, name, array):

@@ -17,17 +17,21 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import surestep as ss
-from surestep.settings.catalogue import ALGORITHMS
-from surestep.settings.plan import RUN_GROUPS, Plan, gather, setting_names
+from surestep.compat.smarties import DEFAULTS as SMARTIES_KEYS
+from surestep.config import RUN_GROUPS, RunConfig, gather, setting_names
+from surestep.settings.algorithms import (
+    listed_algorithms,
+)
 from surestep.settings.record import to_toml
 from surestep.settings.serving import Serving
-from surestep.settings.smarties import DEFAULTS as SMARTIES_KEYS
 from tests import worlds
 from tests.helpers import TINY, train
 from tests.test_agent_files import members, zipped
 
 many = settings(max_examples=300, suppress_health_check=list(HealthCheck))
-NAMES = sorted({*setting_names(*RUN_GROUPS, Serving, *ALGORITHMS.values()), *SMARTIES_KEYS})
+NAMES = sorted(
+    {*setting_names(*RUN_GROUPS, Serving, *listed_algorithms().values()), *SMARTIES_KEYS}
+)
 NAMES += ["algo", "preset", "out", "serve", "versions", "tau", "task"]
 WORDS = st.sampled_from(
     ["", "-1", "1e400", "nan", "a.py:b", "\0.py:a", "vracer", "<path> x", "9" * 5000]
@@ -42,7 +46,7 @@ VALUES = st.recursive(
 
 def plan_of(content, name):
     Path(name).write_bytes(content)
-    return Plan.from_values(gather({"config": name}))
+    return RunConfig.from_values(gather({"config": name}))
 
 
 @many
@@ -152,14 +156,14 @@ def loads_and_acts_or_is_refused(files):
 @given(st.data(), VALUES | st.just(...))
 def test_any_fact_of_an_agent_file_may_be_changed_or_lost(agents, data, value):
     files = data.draw(st.sampled_from(range(len(agents))).map(agents.__getitem__))
-    facts = json.loads(files["agent.json"])
-    *path, key = data.draw(st.sampled_from(list(places_in(facts))))
-    holder = reduce(lambda each, step: each[step], path, facts)
+    metadata = json.loads(files["agent.json"])
+    *path, key = data.draw(st.sampled_from(list(places_in(metadata))))
+    holder = reduce(lambda each, step: each[step], path, metadata)
     if value is ...:
         del holder[key]
     else:
         holder[key] = value
-    loads_and_acts_or_is_refused({**files, "agent.json": json.dumps(facts)})
+    loads_and_acts_or_is_refused({**files, "agent.json": json.dumps(metadata)})
 
 
 @pytest.mark.filterwarnings("ignore")

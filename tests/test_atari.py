@@ -101,7 +101,7 @@ def test_the_settings_record_the_preprocessing():
 def test_the_papers_network_has_its_size():
     agent = train("ALE/Breakout-v5", cnn="small", hidden=20, envs=1, steps=4)
     layers = 16 * (4 * 16 + 1), 16 * (16 * 16 + 1), 20 * (16 * 19 * 19 + 1), 4 * 21
-    assert len(agent.learner.policy.network.parameters()) == sum(layers)
+    assert len(agent.learner.policy.network.get_weights()) == sum(layers)
 
 
 @pytest.mark.parametrize(

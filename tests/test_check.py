@@ -103,7 +103,7 @@ def test_sound_environments_pass(env):
 
 
 def test_a_simulator_that_waits_gets_more_workers_than_cores(monkeypatch):
-    monkeypatch.setattr("surestep.api.checks.usable_cores", lambda: 3)
+    monkeypatch.setattr("surestep.checking.usable_cores", lambda: 3)
     waiting = ss.check(partial(Broken, "slow"), max_time=0.2)
     assert waiting.envs == waiting.workers > 12
     assert (waiting.steps < 25, waiting.findings[0].name) == (True, "slow")

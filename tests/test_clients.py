@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import surestep as ss
-from surestep.bridge.clients import surestep_client
+from surestep.serving.clients import surestep_client
 from tests.helpers import ROOT, rows_in
 from tests.serving import serve_to
 
@@ -93,7 +93,7 @@ def test_every_call_of_a_compiled_client_over_tcp(command, cli, monkeypatch):
     agents = ss.serve(launch="./team", steps=6, out="run", quiet=True, **options)
     (row,) = rows_in("run")
     assert (list(agents), row["episode_return"], row["info/fuel"]) == (["crew"], 1.75, 0.125)
-    assert agents["crew"].learner.policy.normalizer.state()["mean"].tolist() == [1.5, -3]
+    assert agents["crew"].learner.policy.normalizer.state_dict()["mean"].tolist() == [1.5, -3]
     with pytest.raises(ss.EnvError, match="surestep: This client cannot have the policy crew"):
         ss.serve("ddpg", launch="./team", quiet=True, **options)
 
@@ -122,7 +122,17 @@ def test_the_python_client_flattens_observations_and_shapes_actions():
     agent, _ = serve_to(behave, steps=1)
     assert repr(actions) == "[{'move': [1.0, 2.0], 'pick': (1, [0])}]"
     assert agent.observation_space["b"] == gym.spaces.Box(-np.inf, np.inf, (2, 2))
-    assert agent.learner.policy.normalizer.state()["mean"].tolist() == [0, 0, 1, 0, 1, 1, 1, 0, 0]
+    assert agent.learner.policy.normalizer.state_dict()["mean"].tolist() == [
+        0,
+        0,
+        1,
+        0,
+        1,
+        1,
+        1,
+        0,
+        0,
+    ]
 
 
 def test_a_client_says_when_no_server_answers():

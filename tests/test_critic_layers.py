@@ -67,7 +67,7 @@ def test_an_algorithm_of_your_own_may_use_the_names_otherwise():
 
 def test_a_huge_critic_is_refused_before_it_is_built(monkeypatch):
     archive = train("Pendulum-v1", **OWN_LAYERS).to_archive()
-    archive.facts["settings"]["critic_hidden"] = [4096] * 8
+    archive.metadata["settings"]["critic_hidden"] = [4096] * 8
     archive.write(Path("agent.zip"))
     with pytest.raises(ss.InputError, match="weights do not fit its settings"):
         ss.Agent.load("agent.zip")

@@ -8,8 +8,8 @@ from scipy.optimize import fmin_l_bfgs_b
 from torch import nn
 
 import surestep as ss
-from surestep.algorithms.critic_fits import LBFGSFit
-from surestep.nets.inputs import Inputs
+from surestep.algorithms.on_policy.critic import LBFGSFit
+from surestep.nets.network import Inputs
 from tests import worlds
 from tests.helpers import SMALL, random_rows, stop_at, train, train_with_rows, weights
 
@@ -29,9 +29,9 @@ def test_the_lbfgs_fit_equals_scipys_on_an_autograd_loss(fast):
         return value.item(), nn.utils.parameters_to_vector(gradient).numpy()
 
     network = critic.network
-    expected = fmin_l_bfgs_b(loss, np.asarray(network.parameters(), np.float64), maxiter=6)[0]
+    expected = fmin_l_bfgs_b(loss, np.asarray(network.get_weights(), np.float64), maxiter=6)[0]
     LBFGSFit(network, critic.optimizer, Inputs(network.array(inputs)), targets, 6, 0.01)()
-    np.testing.assert_allclose(network.parameters(), expected, atol=1e-4)
+    np.testing.assert_allclose(network.get_weights(), expected, atol=1e-4)
 
 
 @pytest.mark.parametrize("as_vector", [False, True])

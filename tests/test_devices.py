@@ -11,11 +11,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import surestep as ss
-from surestep.algorithms.surrogate import PolicySurrogate
+from surestep.algorithms.on_policy.surrogate import PolicySurrogate
 from surestep.maths.trust_region import conjugate_gradient
-from surestep.nets.devices import present_device
-from surestep.rollout.player import Match
-from surestep.rollout.sampler import Order
+from surestep.nets.factory import present_device
+from surestep.rollout.evaluation import EvaluationRequest
+from surestep.rollout.sampler import RolloutRequest
 from tests import networks, worlds
 from tests.helpers import (
     SMALL,
@@ -135,7 +135,7 @@ def test_no_operation_mixes_the_device_with_the_host(env, settings, monkeypatch)
     with OnMeta():
         agent = train(env, steps=4, envs=2, hidden=4, **short, **settings)
         assert agent.actor().is_central == (env is pictures)
-        assert agent.learner.policy.network.parameters().is_meta
+        assert agent.learner.policy.network.get_weights().is_meta
         assert agent.action_space.contains(agent.predict(agent.observation_space.sample()))
         assert agent.to_archive().under("policy")
 
@@ -150,8 +150,8 @@ def test_a_central_actor_gets_all_the_workers_rows_in_one_pass():
         with sampler_for(worlds.Drift, envs=5, workers=2) as sampler:
             local = agent_for(sampler).actor()
             actor = replace(local, think=think, is_central=True) if is_central else local
-            actions = sampler.collect(Order(actor, 0), 35).batch.actions
-            results.append((actions.tolist(), sampler.play(Match(actor, range(3), 0))))
+            actions = sampler.collect(RolloutRequest(actor, 0), 35).batch.actions
+            results.append((actions.tolist(), sampler.play(EvaluationRequest(actor, range(3), 0))))
     assert sizes[:8] == [5] * 7 + [2]
     assert results[0] == results[1]
 
@@ -160,7 +160,7 @@ def test_a_worker_that_dies_under_a_central_actor_is_replaced(tmp_path):
     env = partial(worlds.Faulty, "die", at=4, once=tmp_path / "once")
     with sampler_for(env, envs=2, workers=2) as sampler:
         actor = replace(agent_for(sampler).actor(), is_central=True)
-        rollout = sampler.collect(Order(actor, 0, restarts_left=1), 20)
+        rollout = sampler.collect(RolloutRequest(actor, 0, restarts_left=1), 20)
     assert (len(rollout.batch), len(rollout.failures)) == (16, 1)
 
 
@@ -169,7 +169,7 @@ def test_a_checkpoint_of_the_torch_path_opens_on_the_tuned_one(algo):
     """A device has the torch path, and the CPU by default the tuned one."""
     agent = train(worlds.Drift, algo, steps=512, fast=False, **SMALL)
     archive = agent.to_archive()
-    archive.facts["fast"] = True
+    archive.metadata["fast"] = True
     tuned = ss.Agent.from_archive(archive, None, None, "cpu")
     assert weights(tuned) == weights(agent)
     with sampler_for(worlds.Drift) as sampler:
@@ -184,7 +184,7 @@ def test_a_gpu_learns_as_the_cpu_does(env, settings):
         train_with_rows(env, steps=256, device=device, workers=2, **SMALL, **settings)
         for device in (GPU, "cpu")
     )
-    assert agent.learner.policy.network.parameters().device.type == GPU
+    assert agent.learner.policy.network.get_weights().device.type == GPU
     assert agent.actor().is_central == (env is pictures)
     for key in ("kl", "entropy", "reward_per_step"):
         assert rows[0][key] == pytest.approx(expected[0][key], rel=0.1)

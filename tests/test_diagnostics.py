@@ -154,7 +154,7 @@ def test_the_gauges_of_exploration_have_their_closed_forms():
     ],
 )
 def test_none_fires_at_any_time_in_a_healthy_run(env, algo, steps, caplog, monkeypatch):
-    monkeypatch.setattr("surestep.reporting.watch.GROWTH_BETWEEN_LOOKS", 1)
+    monkeypatch.setattr("surestep.reporting.console.GROWTH_BETWEEN_LOOKS", 1)
     train(env, algo, steps=steps, out="run", quiet=False)
     assert len(rows_in("run")) > 20
     assert [each.message for each in caplog.records if each.name == "surestep"] == []

@@ -5,10 +5,8 @@ import pytest
 import torch
 from torch import distributions as td
 
-from surestep.maths.beta import Beta
-from surestep.maths.distributions import MASKED, Categorical, Gaussian
-from surestep.maths.products import Product, Repeated
-from surestep.nets.torch_family import TorchFamily
+from surestep.maths.distributions import MASKED, Beta, Categorical, Gaussian, Product, Repeated
+from surestep.nets.torch.distributions import TorchDistribution
 
 
 def torch_parts(family, parameters):
@@ -100,7 +98,7 @@ def test_a_masked_choice_is_the_choice_among_the_allowed_options(kind):
 
 @KINDS
 def test_a_users_laplace_has_the_textbook_score_and_fisher_matrix(kind):
-    family = TorchFamily(td.Laplace(torch.zeros(3, 1), 1.0), rows=3, action_size=1)
+    family = TorchDistribution(td.Laplace(torch.zeros(3, 1), 1.0), rows=3, action_size=1)
     parameters, actions = kind([[1.0, 2.0]]), kind([[4.0]])
     np.testing.assert_allclose(family.log_prob(parameters, actions), [-np.log(4) - 1.5])
     np.testing.assert_allclose(family.score(parameters, actions), [[0.5, 0.25]])
@@ -124,5 +122,5 @@ def test_samples_follow_their_distributions():
     mixed = draws(Product([Repeated(Categorical(2), 2), Beta(1)]), np.log([1, 3, 9, 1, 1, 4]))
     np.testing.assert_allclose(mixed.mean(0), [0.75, 0.1, 2 / 7], atol=0.01)
     np.testing.assert_allclose(np.corrcoef(mixed.T), np.eye(3), atol=0.02)
-    laplace = draws(TorchFamily(td.Laplace(torch.zeros(3, 1), 1.0), 3, 1), [1.0, 2.0], 3000)
+    laplace = draws(TorchDistribution(td.Laplace(torch.zeros(3, 1), 1.0), 3, 1), [1.0, 2.0], 3000)
     assert (np.median(laplace), abs(laplace - 1).mean()) == pytest.approx((1, 2), abs=0.15)

@@ -9,7 +9,7 @@ import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple, flatten
 
 import surestep as ss
-from surestep.nets.fused import FusedMLP
+from surestep.nets.numpy.mlp import NumpyMLP
 from surestep.spaces.tree import leaves_of
 from tests.helpers import (
     ON_POLICY,
@@ -75,7 +75,7 @@ def test_train_save_load_predict(algo, observations, actions):
     own = {"critic_epochs": 1} if algo in ON_POLICY else {"warmup_steps": 40, "hidden": 8}
     agent, rows = train_with_rows(env, algo, **{"steps": 48, "batch_size": 24, "hidden": 4, **own})
     assert all(0 < row["kl"] < 1 for row in rows)
-    assert isinstance(agent.learner.policy.network, FusedMLP) == (observations in VECTORS)
+    assert isinstance(agent.learner.policy.network, NumpyMLP) == (observations in VECTORS)
     agent.save("agent.zip")
     loaded, observation = ss.Agent.load("agent.zip"), seen.sample()
     assert (loaded.observation_space, loaded.action_space) == (seen, space)

@@ -2,8 +2,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from surestep.maths.moments import Moments
 from surestep.maths.returns import explained_variance, generalized_advantages, standardized
+from surestep.maths.statistics import RunningMeanStd
 
 LENGTHS = st.lists(st.integers(1, 20), min_size=1, max_size=6)
 
@@ -26,7 +26,7 @@ def test_advantages_equal_a_brute_force_sum(lengths, gamma, lam, seed):
 @given(lengths=LENGTHS)
 def test_running_moments_equal_those_of_all_the_rows(lengths):
     rows = 1e6 + np.random.default_rng(0).normal(size=(sum(lengths), 2))
-    moments = Moments.empty(2)
+    moments = RunningMeanStd.empty(2)
     for chunk in np.split(rows, np.cumsum(lengths)[:-1]):
         moments = moments.including(chunk)
     np.testing.assert_allclose(moments.mean, rows.mean(0), rtol=1e-12)

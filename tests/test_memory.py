@@ -6,9 +6,9 @@ import torch
 from torch.distributions import kl_divergence
 
 import surestep as ss
-from surestep.algorithms.surrogate import PolicySurrogate
+from surestep.algorithms.on_policy.surrogate import PolicySurrogate
+from surestep.data.batch import Ending
 from surestep.maths.arrays import to_numpy
-from surestep.rollout.batch import Ending
 from tests import worlds
 from tests.helpers import (
     SMALL,
@@ -41,7 +41,7 @@ def test_without_memory_the_cue_task_stays_at_chance():
 def reference_states(agent, observations, first=None):
     """After each step of one episode, by torch's whole-sequence layer."""
     state = {
-        name: torch.tensor(each) for name, each in agent.learner.policy.network.state().items()
+        name: torch.tensor(each) for name, each in agent.learner.policy.network.state_dict().items()
     }
     is_gru, size = agent.algorithm.memory == "gru", agent.algorithm.memory_size
     layer = (torch.nn.GRU if is_gru else torch.nn.LSTM)(observations.shape[1], size)
@@ -94,14 +94,16 @@ def test_the_fisher_product_through_time_equals_finite_differences_of_the_kl(mem
         agent = agent_for(sampler, memory=memory, memory_size=3, hidden=())
         batch = collect(sampler, agent, 45).batch
     policy, network = agent.learner.policy, agent.learner.policy.network
-    start = torch.tensor(0.5 * random_rows(len(network.parameters())))
-    network.set_parameters(start)
+    start = torch.tensor(0.5 * random_rows(len(network.get_weights())))
+    network.set_weights(start)
     inputs = policy.inputs(batch)
     surrogate, old = PolicySurrogate(policy, inputs, batch, np.ones(90)), network.forward(inputs)
     for seed in range(3):
         direction = torch.tensor(random_rows(len(start), seed=seed + 1))
         kls = [
-            torch_kl(policy.family, old.double(), network.forward(inputs, start + step).double())
+            torch_kl(
+                policy.distribution, old.double(), network.forward(inputs, start + step).double()
+            )
             for step in (1e-3 * direction, -1e-3 * direction)
         ]
         curvature = direction @ surrogate.fisher_product(direction)

@@ -47,7 +47,7 @@ def test_the_weights_are_those_of_local_workers(env, settings, placed):
 
 
 def test_a_sweep_runs_on_nodes_that_see_neither_its_code_nor_its_folder(cluster, monkeypatch):
-    monkeypatch.setattr("surestep.sweeping.on_ray.LEG_SECONDS", 1.0)
+    monkeypatch.setattr("surestep.tuning.segments.SEGMENT_SECONDS", 1.0)
     (cluster.hidden / "swept.py").write_text(
         "import time, gymnasium as gym\n"
         "def make():\n"

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import surestep as ss
-from surestep.rollout.batch import Ending
+from surestep.data.batch import Ending
 from tests import worlds
 from tests.helpers import ON_POLICY, agent_for, collect, sampler_for, train_with_rows, weights
 
@@ -59,7 +59,7 @@ def test_it_learns_from_the_same_steps_what_train_does(algo, memory, monkeypatch
         sampled = agent_for(sampler, algo=algo, batch_size=150, memory=memory)
         noise = np.random.default_rng(0).normal(size=(300, 3)).astype(np.float32)
         feed = iter(noise)
-        family = type(sampled.actor().codec.family)
+        family = type(sampled.actor().codec.distribution)
         monkeypatch.setattr(
             family, "noise", lambda _, __, n: np.array([next(feed) for _ in range(n)])
         )

@@ -7,10 +7,10 @@ import torch
 from threadpoolctl import threadpool_info
 
 import surestep as ss
-from surestep import machine
-from surestep.nets import chunks
-from surestep.nets.autograd import AutogradLinearization
-from surestep.nets.inputs import Inputs
+from surestep.nets.network import Inputs
+from surestep.nets.torch import network as chunks
+from surestep.nets.torch.network import TorchLinearization
+from surestep.util import machine
 from tests.helpers import agent_for, collect, sampler_for, train, train_with_rows, weights
 
 
@@ -46,11 +46,11 @@ def test_chunks_give_the_products_of_one_pass(monkeypatch, memory, kept):
         policy = agent.learner.policy
         inputs = policy.inputs(collect(sampler, agent, 25).batch)
     network, random = policy.network, torch.Generator().manual_seed(0)
-    vector = torch.randn(len(network.parameters()), generator=random)
-    cotangent, moved = torch.randn(100, 2, generator=random), network.parameters() + 0.1 * vector
+    vector = torch.randn(len(network.get_weights()), generator=random)
+    cotangent, moved = torch.randn(100, 2, generator=random), network.get_weights() + 0.1 * vector
     forward = network.forward(inputs, moved)
-    network.set_parameters(moved)
-    chunked, whole = network.linearize(inputs), AutogradLinearization(network, inputs)
+    network.set_weights(moved)
+    chunked, whole = network.linearize(inputs), TorchLinearization(network, inputs)
     assert isinstance(chunked, chunks.ChunkedLinearization)
     close = {"atol": 1e-3, "rtol": 1e-3}
     torch.testing.assert_close(forward, whole.outputs, **close)
@@ -67,7 +67,7 @@ def test_the_written_out_convolutions_equal_autograd(cnn, shape):
         network = ss.Agent(ss.TRPO(cnn=cnn), *spaces, fast=fast).learner.policy.network
         linear = network.linearize(Inputs(torch.zeros(7, 0), pixels))
         tangent = linear.jvp(
-            torch.randn(len(network.parameters()), generator=random.manual_seed(1))
+            torch.randn(len(network.get_weights()), generator=random.manual_seed(1))
         )
         products.append((linear.outputs, tangent, linear.vjp(tangent)))
     torch.testing.assert_close(*products, atol=1e-3, rtol=1e-3)

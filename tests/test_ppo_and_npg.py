@@ -27,9 +27,13 @@ def test_a_ppo_update_is_torch_adam_on_the_clipped_loss(env, fast):
     with sampler_for(env) as sampler:
         agent = agent_for(sampler, fast, ss.PPO, hidden=(5,), clip_range=0.1, **settings)
         batch = collect(sampler, agent, 16).batch
-    policy, family, advantages = agent.learner.policy, agent.learner.policy.family, random_rows(64)
-    state, inputs = policy.network.state(), torch.tensor(batch.observations).double()
-    flat = torch.tensor(to_numpy(policy.network.parameters())).double().requires_grad_()
+    policy, family, advantages = (
+        agent.learner.policy,
+        agent.learner.policy.distribution,
+        random_rows(64),
+    )
+    state, inputs = policy.network.state_dict(), torch.tensor(batch.observations).double()
+    flat = torch.tensor(to_numpy(policy.network.get_weights())).double().requires_grad_()
     actions, old, gains = (
         torch.tensor(x).double() for x in (batch.actions, batch.behaviour, advantages)
     )
@@ -51,7 +55,7 @@ def test_a_ppo_update_is_torch_adam_on_the_clipped_loss(env, fast):
         torch.nn.utils.clip_grad_norm_([flat], 0.3)
         adam.step()
     metrics = agent.learner.improve_policy(batch, advantages)
-    np.testing.assert_allclose(policy.network.parameters(), flat.detach(), atol=1e-4)
+    np.testing.assert_allclose(policy.network.get_weights(), flat.detach(), atol=1e-4)
     new, ratios = outputs_and_ratios()
     assert metrics["kl"] == pytest.approx(torch_kl(family, old, new).mean().item(), rel=1e-3)
     assert 0 < metrics["clip_fraction"] == ((ratios - 1).abs() > 0.1).double().mean()
@@ -62,9 +66,9 @@ def test_npg_takes_the_full_step_that_trpo_has_to_shrink():
     for algo in (ss.NPG, ss.TRPO):
         with sampler_for(worlds.Drift) as sampler:
             agent = agent_for(sampler, algo=algo, max_kl=3, damping=1e-3)
-            start = agent.learner.policy.network.parameters()
+            start = agent.learner.policy.network.get_weights()
             row = agent.learn(collect(sampler, agent, 64).batch)
-        moves[algo] = row, agent.learner.policy.network.parameters() - start
+        moves[algo] = row, agent.learner.policy.network.get_weights() - start
     (npg, full), (trpo, shrunk) = moves.values()
     assert trpo["backtracks"] > 0 == npg["backtracks"]
     assert npg["kl"] != trpo["kl"] <= 3

@@ -17,12 +17,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import surestep as ss
-from surestep.bridge.conversation import Conversation
-from surestep.bridge.learning import Budget, LearningDesk
-from surestep.bridge.protocol import Refused
-from surestep.bridge.service import Service
-from surestep.bridge.wire import Wire
-from surestep.rollout.batch import Ending
+from surestep.data.batch import Ending
+from surestep.serving.protocol import Refused
+from surestep.serving.service import Service
+from surestep.serving.session import ClientSession
+from surestep.serving.training import Budget, LearningBatcher
+from surestep.serving.wire import Wire
 from surestep.settings.run import Operation
 from surestep.settings.serving import Serving
 from tests.serving import (
@@ -45,7 +45,7 @@ ACTIONS = [(OK, struct.pack("<d", each)) for each in (0, 1)]
 
 def new_desk(_, spaces, **settings):
     agent = ss.Agent(ss.TRPO(hidden=(4,), **settings), *(x.space for x in vars(spaces).values()))
-    return LearningDesk(agent, np.random.default_rng(0), Budget(10**9))
+    return LearningBatcher(agent, np.random.default_rng(0), Budget(10**9))
 
 
 def new_service(token=None, step_timeout=None, desk=new_desk, **serving):
@@ -55,7 +55,7 @@ def new_service(token=None, step_timeout=None, desk=new_desk, **serving):
 
 @pytest.fixture
 def opened(monkeypatch):
-    monkeypatch.setattr("surestep.bridge.server.WAIT_SECONDS", 0.002)
+    monkeypatch.setattr("surestep.serving.server.WAIT_SECONDS", 0.002)
     with ExitStack() as stack:
         yield lambda **options: stack.enter_context(new_service(**options))
 
@@ -70,7 +70,7 @@ def test_a_conversation_as_the_docs_give_it(listen, opened):
     assert client.ask(step([5, 6, 7, 8], reward=0.5, mask=b"\0\1")) == ACTIONS[1]
     assert client.ask(report("größe".encode(), 7)) == (OK, b"")
     assert client.ask(step([9, 9, 9, 9], reward=0.25, flags=3)) == (OK, b"")
-    rollout = service.desks[""].drain()
+    rollout = service.batchers[""].drain()
     assert rollout.batch.observations.tolist() == [[1, 2, 3, 4], [5, 6, 7, 8]]
     assert rollout.batch.rewards.tolist() == [0.5, 0.25]
     assert rollout.batch.last_observations.tolist() == [[9] * 4]
@@ -101,7 +101,7 @@ def test_an_episode_that_is_cut_counts_as_truncated_and_has_no_return(how, opene
         service.turn()
     else:
         client.ask(frame(5, bytes(8)) if how == "leaves" else step([math.nan] * 4, 1))
-    batch = service.desks[""].drain().batch
+    batch = service.batchers[""].drain().batch
     assert (batch.endings.tolist(), batch.lengths.tolist()) == ([Ending.TRUNCATED], [2])
     assert (batch.last_observations.tolist(), len(batch.episode_returns)) == ([[3] * 4], 0)
 
@@ -113,7 +113,7 @@ def test_each_agent_has_a_memory_of_its_own(opened):
     for tick in range(3):
         client.send(b"".join(step([10 * agent + tick + 1] * 4, agent=agent) for agent in (0, 1)))
         assert {client.reply(), client.reply()} <= set(ACTIONS)
-    batch = service.desks[""].drain().batch
+    batch = service.batchers[""].drain().batch
     assert batch.observations[:, 0].tolist() == [1, 2, 11, 12]
     assert batch.states[:, 1].tolist() == [0, 1, 0, 11]  # the previous observation
 
@@ -132,7 +132,7 @@ def test_nested_spaces_are_flat_in_the_order_of_their_declaration(opened):
     action = client.ask(step(numbers, mask=bytes([0, 1, 1, 0, 0, 0, 1])))[1]
     assert struct.unpack("<5d", action) == (1, 5, -7, 0, 2)
     client.ask(step(numbers, flags=1))
-    (row,) = service.desks[""].drain().batch.observations
+    (row,) = service.batchers[""].drain().batch.observations
     assert row[:5].tolist() == [0, 0, 1, 0.5, 1.5]
     assert row[5:].view(np.uint8).tolist() == list(range(192))
 
@@ -209,11 +209,11 @@ def test_a_client_may_not_run_ahead_of_its_actions_or_open_endless_episodes(open
         client.send(flood)
         *_, (kind, text) = iter(client.reply, None)
         assert (kind, cause in text) == (ERROR, True)
-    assert not service.desks[""].waiting
+    assert not service.batchers[""].waiting
 
 
 def test_a_client_that_does_not_read_is_dropped(opened, caplog, monkeypatch):
-    monkeypatch.setattr("surestep.bridge.server.MAX_UNREAD_BYTES", 10_000)
+    monkeypatch.setattr("surestep.serving.server.MAX_UNREAD_BYTES", 10_000)
     service = opened()
     good, deaf = Raw(service), Raw(service)
     deaf.ask(hello(), declare(action={"box": 10_000}, policy="wide"))
@@ -361,8 +361,8 @@ def test_arbitrary_and_cut_off_bytes_get_an_error_and_never_stop_the_server(open
         is_refused = kinds[-1:] == [ERROR] and set(kinds[:-1]) <= {OK} and len(kinds) <= count + 1
         assert is_refused or (kinds == [OK] * count and not is_cut_off)
         assert good.ask(step()) in ACTIONS
-        for name in service.desks.keys() - {""}:
-            del service.desks[name]
+        for name in service.batchers.keys() - {""}:
+            del service.batchers[name]
 
     check()
 
@@ -378,7 +378,7 @@ def test_arbitrary_and_cut_off_bytes_get_an_error_and_never_stop_the_server(open
 )
 def test_no_frame_takes_much_memory(space):
     content = hello() + (declare(space) if space else b"\xff" * 2**22)
-    conversation = Conversation(None, new_desk)
+    conversation = ClientSession(None, new_desk)
     tracemalloc.start()
     try:
         with pytest.raises(Refused):  # noqa: PT012

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 import surestep as ss
-from surestep import user_code
-from surestep.shipping import Shipment
+from surestep.util import user_code
+from surestep.util.user_code import CodeBundle
 from tests import worlds
 from tests.helpers import train
 from tests.ray_nodes import in_a_namespace
@@ -46,5 +46,5 @@ def test_a_shipment_holds_what_can_be_imported_and_no_data(monkeypatch):
     for name in (*names, "sim/mesh.vtk", "sim/.venv/lib/big.py"):
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(f"# {name}")
-    folders = Shipment.of(["sim/env.py:make", "Hopper-v5", len]).folders
+    folders = CodeBundle.of(["sim/env.py:make", "Hopper-v5", len]).folders
     assert folders[Path("sim").resolve()] == {name[4:]: f"# {name}".encode() for name in names}

@@ -11,7 +11,7 @@ from torch.distributions import Normal, kl_divergence
 
 import surestep as ss
 from surestep.maths import FarCount, ReFER, retrace
-from surestep.nets import kernels
+from surestep.nets.numpy import compiled as kernels
 from tests.helpers import random_rows
 
 

@@ -8,9 +8,9 @@ from torch.distributions import Categorical, Independent, Normal, kl_divergence
 from torch.nn import functional
 
 import surestep as ss
+from surestep.data.replay_buffer import Steps
 from surestep.maths.advantages import bump_advantage
 from surestep.maths.arrays import to_numpy
-from surestep.replay.memory import Steps
 from tests import worlds
 from tests.helpers import REPLAY, TINY, random_rows, train
 
@@ -25,7 +25,7 @@ class Reference:
         self.activation = getattr(functional, activation)
         self.weights = {
             name: torch.tensor(array, dtype=torch.float64, requires_grad=True)
-            for name, array in network.state().items()
+            for name, array in network.state_dict().items()
         }
 
     def __call__(self, values, frozen=False):
@@ -48,12 +48,12 @@ class Case:
         self.settings, self.learner = agent.algorithm, agent.learner
         self.learner.rules.beta = BETA
         for network in self.learner.networks.values():
-            shaken = to_numpy(network.parameters())
+            shaken = to_numpy(network.get_weights())
             shaken[3:] += 0.15 * random_rows(len(shaken) - 3)
-            network.set_parameters(network.array(shaken))
+            network.set_weights(network.array(shaken))
         networks = self.learner.networks.items()
         self.nets = {name: Reference(each, algorithm.activation) for name, each in networks}
-        family, stream = self.learner.policy.family, np.random.default_rng(1)
+        family, stream = self.learner.policy.distribution, np.random.default_rng(1)
         spread = 1.5 if space == Discrete(3) else 0.3
         behaviour = spread * random_rows(ROWS, family.parameter_size, seed=2)
         if space != Discrete(3):
@@ -199,6 +199,6 @@ def test_the_tuned_path_learns_what_autograd_does(algo, settings):
     untrained = ss.Agent(agents[0].algorithm, worlds.Drift.observation_space, BOX)
     for name in untrained.learner.networks:
         fast, plain, first = (
-            to_numpy(each.learner.networks[name].parameters()) for each in (*agents, untrained)
+            to_numpy(each.learner.networks[name].get_weights()) for each in (*agents, untrained)
         )
         assert np.linalg.norm(fast - plain) < 0.01 * np.linalg.norm(fast - first)

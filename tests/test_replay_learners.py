@@ -10,7 +10,7 @@ from PIL import Image
 
 import surestep as ss
 from surestep.maths import ReFER
-from surestep.rollout.processes import ProcessSampler
+from surestep.workers.processes import ProcessSampler
 from tests import networks, worlds
 from tests.helpers import REPLAY, TINY, WORLDS, rows_in, train, train_with_rows, weights
 from tests.test_devices import OnMeta
@@ -51,7 +51,7 @@ def test_without_learning_every_ratio_is_1_on_fresh_and_on_trained_weights(algo,
     still = {**TINY, "learning_rate": 0, "fast": fast, "steps": 1500 if fast else 400}
     agent, rows = train_with_rows(Wide, algo, **still)
     assert_on_policy(rows)
-    assert agent.learner.policy.normalizer.state()["mean"].min() > 10
+    assert agent.learner.policy.normalizer.state_dict()["mean"].min() > 10
     trained, rows = train_with_rows(Wide, algo, steps=600, **QUICK)
     assert rows[-1]["kl"] > 0.002
     assert_on_policy(train_with_rows(Wide, algo, init=trained, seed=1, **still)[1])
@@ -241,11 +241,11 @@ def test_target_networks_follow_by_their_delay(delay, share, fast):
 def test_slow_target_networks_follow_at_their_rate_though_in_groups():
     agent = train(worlds.Drift, "naf", steps=200, learning_rate=0, target_delay=0.002, **TINY)
     learner = agent.learner
-    gap = 1 + 0 * learner.policy.network.parameters()
-    learner.followers["policy"].set_parameters(learner.policy.network.parameters() + gap)
+    gap = 1 + 0 * learner.policy.network.get_weights()
+    learner.followers["policy"].set_weights(learner.policy.network.get_weights() + gap)
     learner.experience.owed, learner.experience.acting = 95, {}
     agent.work_ahead()
-    left = learner.followers["policy"].parameters() - learner.policy.network.parameters()
+    left = learner.followers["policy"].get_weights() - learner.policy.network.get_weights()
     assert left == pytest.approx(0.998**95 * gap, rel=1e-5)
 
 
@@ -346,7 +346,7 @@ def test_no_operation_mixes_the_device_with_the_host(algo, settings, monkeypatch
     monkeypatch.setattr("surestep.agent.present_device", lambda _: "meta")
     with OnMeta():
         agent = train(worlds.Drift, algo, **TINY | {"warmup_steps": 4, "steps": 6, **settings})
-        assert agent.learner.policy.network.parameters().is_meta
+        assert agent.learner.policy.network.get_weights().is_meta
         assert agent.learner.rules.steps == 2
 
 

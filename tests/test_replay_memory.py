@@ -5,17 +5,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from surestep.data.replay_buffer import Backup, Episode, Layout, OpenEpisodes, ReplayBuffer
+from surestep.data.trajectories import Decision, TrajectoryBuilder
 from surestep.maths import ReFER
-from surestep.replay.episodes import Episode, OpenEpisodes
-from surestep.replay.layout import Layout
-from surestep.replay.memory import Backup, ReplayMemory
-from surestep.rollout.journal import Journal, Move
 from tests.helpers import random_rows
 from tests.test_refer_rules import brute_force_retrace
 
 
 def memory_of(rows, state_size=0):
-    return ReplayMemory(Layout(rows, 1, state_size, 1, 1))
+    return ReplayBuffer(Layout(rows, 1, state_size, 1, 1))
 
 
 def refresh(memory, rows, values, advantages, ratios):
@@ -113,12 +111,12 @@ def test_every_step_is_as_likely_as_any_other(run):
 
 def feed(open_episodes, lengths, steps, chunk=7):
     """Streams whose observation is 1000 times their number, plus the step of their episode."""
-    journal, ready = Journal(), []
+    journal, ready = TrajectoryBuilder(), []
     for step in range(steps):
         for stream, length in enumerate(lengths):
             time, nothing = step % length, np.zeros(0, np.float32)
             row = np.float32([1000 * stream + time])
-            move = Move(row, nothing, row, row, nothing)
+            move = Decision(row, nothing, row, row, nothing)
             journal.record(stream, move, 1.0, row + 1, False, time == length - 1)
         if step % chunk == chunk - 1:
             ready += open_episodes.take(journal.drain().batch)

@@ -105,7 +105,7 @@ def test_a_damaged_memory_is_refused():
 
 def test_an_agent_file_opens_on_a_machine_too_small_for_its_memory(monkeypatch):
     agent = train(DRIFT, "naf", steps=300, out="run", **TINY)
-    monkeypatch.setattr("surestep.replay.layout.usable_memory", lambda: 1000)
+    monkeypatch.setattr("surestep.data.replay_buffer.usable_memory", lambda: 1000)
     assert (ss.Agent.load("run").predict([1, 2, 3]) == agent.predict([1, 2, 3])).all()
     with pytest.raises(ss.InputError, match="A replay memory of 1,000 steps needs"):
         resume("run", steps=400)

@@ -13,8 +13,7 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 
 import surestep as ss
 from surestep.diagnostics.history import KEYS
-from surestep.reporting.comparison import compare, run_folders
-from surestep.reporting.pooling import estimate, on_one_grid
+from surestep.reporting.comparison import compare, estimate, on_one_grid, run_folders
 from tests.browser import chromium, show
 from tests.helpers import SMALL, SMALL_FLAGS, TINY, rows_in, start, stop_at, train, wait_for_rows
 

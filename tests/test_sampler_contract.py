@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import surestep as ss
-from surestep.rollout.batch import Ending
+from surestep.data.batch import Ending
 from tests import worlds
 from tests.helpers import SMALL, agent_for, collect, rows_in, sampler_for, stop_at, train, weights
 

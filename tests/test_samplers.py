@@ -11,8 +11,8 @@ import pytest
 import threadpoolctl
 
 import surestep as ss
-from surestep import machine
 from surestep.rollout.grid_sampler import fitting_workers
+from surestep.util import machine
 from tests import worlds
 from tests.helpers import (
     agent_for,
@@ -91,7 +91,7 @@ def test_workers_start_from_a_script_with_no_main_guard():
 
 
 def test_an_environment_that_cannot_be_sent_stays_in_this_process(caplog, monkeypatch):
-    monkeypatch.setattr("surestep.rollout.placement.usable_cores", lambda: 2)
+    monkeypatch.setattr("surestep.workers.placement.usable_cores", lambda: 2)
     lock = threading.Lock()
 
     def make():

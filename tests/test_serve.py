@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 import surestep as ss
-from surestep.bridge.clients.surestep_client import ServerError
+from surestep.serving.clients.surestep_client import ServerError
 from surestep.settings.serving import Serving
 from tests.helpers import ON_POLICY, REPLAY, ROOT, TINY, rows_in, start, wait_for_rows, wait_until
 from tests.serving import QUICK, clients, private_address, script, serve_to, steady
@@ -217,7 +217,7 @@ def test_a_copy_is_restarted_a_bounded_number_of_times(ending, settings, starts,
 
 
 def test_a_copy_that_never_steps_ends_the_run_with_its_output(cli, monkeypatch):
-    monkeypatch.setattr("surestep.bridge.launcher.FIRST_PAUSE_SECONDS", 0)
+    monkeypatch.setattr("surestep.serving.launcher.FIRST_PAUSE_SECONDS", 0)
     line = "serve", "--launch", "sh -c 'echo no mesh'", "--out", "run", "--steps", 6, "--resume"
     status, _, error = cli(*line)
     assert (status, "6 times in a row" in error, "    no mesh" in error) == (1, True, True)
@@ -259,7 +259,7 @@ def test_a_run_that_is_killed_before_its_first_timed_checkpoint_resumes(cli):
 
 
 def test_an_evaluation_waits_for_late_copies_and_not_for_episodes_that_never_end(cli, monkeypatch):
-    monkeypatch.setattr("surestep.bridge.launcher.FIRST_PAUSE_SECONDS", 0)
+    monkeypatch.setattr("surestep.serving.launcher.FIRST_PAUSE_SECONDS", 0)
     agent, _ = serve_to(steady(), steps=1)
     late = "if os.environ['SURESTEP_COPY'] == '1':\n    time.sleep(1)\n"
     late += "    policy = server.declare({'box': 1}, {'discrete': 2}, 'late')\n"

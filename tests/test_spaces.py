@@ -7,7 +7,7 @@ import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
 import surestep as ss
-from surestep.spaces.pictures import Picture
+from surestep.spaces.observations import ImageShape
 from tests.helpers import agent_for, collect, sampler_for, train, train_with_rows, weights
 from tests.worlds import Bandit, Drift
 
@@ -163,5 +163,5 @@ def test_predict_says_what_is_wrong_with_an_observation(space, observation, word
     [((17, 9, 9), 17, 9, 9), ((8, 8, 17), 17, 8, 8), ((210, 160, 3), 3, 210, 160)],
 )
 def test_a_square_is_the_board_and_the_other_axis_its_planes(shape, channels, height, width):
-    picture = Picture.of(gym.spaces.Box(0, 1, shape))
+    picture = ImageShape.of(gym.spaces.Box(0, 1, shape))
     assert (picture.channels, picture.height, picture.width) == (channels, height, width)

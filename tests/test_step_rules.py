@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import surestep as ss
-from surestep.algorithms.step_rules import STEP_RULES
+from surestep.algorithms.on_policy.step_rules import STEP_RULES
 from surestep.settings.algorithms import Task
 from tests import worlds
 from tests.helpers import rows_in, stop_at, train, train_with_rows, weights

@@ -11,7 +11,7 @@ import pytest
 
 import surestep as ss
 from surestep.settings.sweeping import Range, space_of
-from surestep.sweeping.legs import Ending
+from surestep.tuning.segments import SegmentResult
 from tests.helpers import (
     SMALL,
     SMALL_FLAGS,
@@ -100,9 +100,9 @@ def pretend(monkeypatch):
     """Legs that write a known return in place of training: highest at a gamma of 0.3."""
     import pickle
 
-    def run_leg(leg, folder, stop):
-        values = pickle.loads(leg.training).args[0]
-        gamma, steps = values.get("gamma", 1), min(leg.until_steps, values["steps"])
+    def run_segment(segment, folder, stop):
+        values = pickle.loads(segment.training).args[0]
+        gamma, steps = values.get("gamma", 1), min(segment.until_steps, values["steps"])
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "checkpoint.zip").touch()
         (folder / "settings.toml").write_text(f"gamma = {gamma}\nsteps = 1000")
@@ -111,9 +111,9 @@ def pretend(monkeypatch):
             if steps == values.get("eval_every"):
                 row["eval_return"] = gamma
             print(json.dumps(row), file=file)
-        return Ending(steps, steps == values["steps"])
+        return SegmentResult(steps, steps == values["steps"])
 
-    monkeypatch.setattr("surestep.api.sweeps.run_leg", run_leg)
+    monkeypatch.setattr("surestep.tuning.sweep.run_segment", run_segment)
     return lambda **more: ss.sweep("CartPole-v1", steps=1000, out="sweep", quiet=True, **more)
 
 

@@ -9,12 +9,12 @@ import torch
 from torch.distributions import kl_divergence
 
 import surestep as ss
-from surestep.algorithms.critic_fits import AdamFit
-from surestep.algorithms.reward_scale import RewardScale
-from surestep.algorithms.surrogate import PolicySurrogate
+from surestep.algorithms.on_policy.critic import AdamFit
+from surestep.algorithms.on_policy.surrogate import PolicySurrogate
+from surestep.algorithms.reward_scaling import RewardScale
+from surestep.data.batch import Ending
 from surestep.maths.arrays import to_numpy
-from surestep.nets.inputs import Inputs
-from surestep.rollout.batch import Ending
+from surestep.nets.network import Inputs
 from tests import worlds
 from tests.helpers import agent_for, collect, random_rows, sampler_for, train, train_with_rows
 from tests.test_distributions import torch_kl, torch_log_prob
@@ -38,7 +38,7 @@ def reference_outputs(state, flat, inputs):
 
 
 def policy_bits(agent):
-    return to_numpy(agent.learner.policy.network.parameters()).tobytes()
+    return to_numpy(agent.learner.policy.network.get_weights()).tobytes()
 
 
 @PATHS
@@ -52,14 +52,16 @@ def test_gradient_and_fisher_product_equal_autograd_and_an_explicit_hessian(
         agent = agent_for(sampler, fast, hidden=hidden)
         batch = collect(sampler, agent, 8).batch
     policy, advantages = agent.learner.policy, random_rows(32)
-    network, family = policy.network, policy.family
-    start = 0.5 * random_rows(len(network.parameters()))  # away from the behaviour, too
-    network.set_parameters(network.array(start))
+    network, family = policy.network, policy.distribution
+    start = 0.5 * random_rows(len(network.get_weights()))  # away from the behaviour, too
+    network.set_weights(network.array(start))
     inputs = policy.inputs(batch)
     surrogate = PolicySurrogate(policy, inputs, batch, advantages, fisher_rows)
 
     double = partial(torch.tensor, dtype=torch.float64)
-    outputs = partial(reference_outputs, network.state(), inputs=double(to_numpy(inputs.vectors)))
+    outputs = partial(
+        reference_outputs, network.state_dict(), inputs=double(to_numpy(inputs.vectors))
+    )
     flat, actions = double(start), double(batch.actions)
     behaviour = torch_log_prob(family, double(batch.behaviour), actions)
 
@@ -86,8 +88,8 @@ def test_the_critic_fit_equals_torch_adam_on_the_mean_squared_error(fast):
     spaces = worlds.Drift.observation_space, worlds.Drift.action_space
     critic = ss.Agent(ss.TRPO(hidden=(8, 8)), *spaces, fast=fast).learner.critic
     inputs, targets = random_rows(50, 3), random_rows(50, seed=1)
-    state = critic.network.state()
-    flat = torch.tensor(to_numpy(critic.network.parameters())).double().requires_grad_()
+    state = critic.network.state_dict()
+    flat = torch.tensor(to_numpy(critic.network.get_weights())).double().requires_grad_()
     adam, order = torch.optim.Adam([flat], lr=0.01), np.random.default_rng(5)
     for _ in range(4):
         for rows in np.split(order.permutation(50), [16, 32, 48]):
@@ -101,7 +103,7 @@ def test_the_critic_fit_equals_torch_adam_on_the_mean_squared_error(fast):
             network, critic.optimizer, Inputs(network.array(inputs)), targets, 2, 16, 0.01, stream
         )
         fit()
-    np.testing.assert_allclose(critic.network.parameters(), flat.detach(), atol=1e-5)
+    np.testing.assert_allclose(critic.network.get_weights(), flat.detach(), atol=1e-5)
 
 
 @EACH_ENV
@@ -159,7 +161,9 @@ def test_degenerate_batches_are_rejected_and_make_no_nan(case, fast):
         agent = agent_for(sampler, fast)
         if case == "saturated softmax":
             network = agent.learner.policy.network
-            network.load_state({**network.state(), "layers.2.bias": np.float32([500, -500])})
+            network.load_state_dict(
+                {**network.state_dict(), "layers.2.bias": np.float32([500, -500])}
+            )
         before = policy_bits(agent)
         metrics = agent.learn(collect(sampler, agent, 1 if case == "batch of one" else 64).batch)
     assert (metrics["accepted"], metrics["rejection"]) == (False, "no_gradient")
@@ -178,7 +182,7 @@ def test_the_ratio_is_one_before_each_step_although_the_statistics_move(fast, mo
 
     monkeypatch.setattr(PolicySurrogate, "gradient", spy)
     agent = train(partial(worlds.Drift, offset=5), steps=2560, batch_size=512, fast=fast)
-    assert agent.learner.policy.normalizer.state()["mean"] == pytest.approx([5, 5, 5], abs=0.5)
+    assert agent.learner.policy.normalizer.state_dict()["mean"] == pytest.approx([5, 5, 5], abs=0.5)
     assert len(ratios) == 5
     np.testing.assert_allclose(ratios, 1, atol=1e-4)
 
@@ -216,7 +220,7 @@ def test_value_targets_weigh_later_rewards_by_lambda(target, expected):
             sampler, value_target=target, critic_epochs=500, learning_rate=0.02, **settings
         )
         network = agent.learner.critic.network
-        network.set_parameters(0 * network.parameters())
+        network.set_weights(0 * network.get_weights())
         agent.learn(collect(sampler, agent, 2).batch)
     assert agent.value(0) == pytest.approx(expected, abs=1e-3)
 

@@ -10,7 +10,7 @@ import pytest
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 import surestep as ss
-from surestep.rollout.batch import Ending
+from surestep.data.batch import Ending
 from tests import worlds
 from tests.helpers import agent_for, collect, rows_in, sampler_for, stop_at, train, train_with_rows
 from tests.test_every_space import MIXED, PICTURES

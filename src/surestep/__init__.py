@@ -3,97 +3,79 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from surestep.task_ids import register_with_gymnasium
+from surestep import registry
+from surestep.util.task_ids import register_with_gymnasium
 
 __version__ = "0.1.0"
 register_with_gymnasium()
 
 if TYPE_CHECKING:
-    from surestep.agent import Agent
-    from surestep.algorithms.own_learner import Learner
-    from surestep.api.checks import check
-    from surestep.api.environments import make_env
-    from surestep.api.evaluating import evaluate
-    from surestep.api.exporting import export
-    from surestep.api.reports import diagnose, report
-    from surestep.api.serving import serve
-    from surestep.api.sweeps import sweep
-    from surestep.api.training import resume, train
-    from surestep.errors import EnvError, InputError, Interrupted, StorageError, SurestepError
-    from surestep.evaluation import Evaluation
-    from surestep.rollout.batch import Batch
-    from surestep.settings.algorithms import NPG, PPO, TRPO, Algorithm
-    from surestep.settings.replay import DDPG, NAF, RACER, VRACER
+    from surestep.agent import Agent as Agent
+    from surestep.algorithms.custom import Learner as Learner
+    from surestep.checking import check as check
+    from surestep.data.batch import Batch as Batch
+    from surestep.envs.factory import make_env as make_env
+    from surestep.errors import EnvError as EnvError
+    from surestep.errors import InputError as InputError
+    from surestep.errors import Interrupted as Interrupted
+    from surestep.errors import StorageError as StorageError
+    from surestep.errors import SurestepError as SurestepError
+    from surestep.evaluation import Evaluation as Evaluation
+    from surestep.evaluation.evaluate import evaluate as evaluate
+    from surestep.exporting import export as export
+    from surestep.reporting.report import diagnose as diagnose
+    from surestep.reporting.report import report as report
+    from surestep.serving.serve import serve as serve
+    from surestep.settings.algorithms import Algorithm as Algorithm
+    from surestep.settings.off_policy import DDPG as DDPG
+    from surestep.settings.off_policy import NAF as NAF
+    from surestep.settings.off_policy import RACER as RACER
+    from surestep.settings.off_policy import VRACER as VRACER
+    from surestep.settings.on_policy import NPG as NPG
+    from surestep.settings.on_policy import PPO as PPO
+    from surestep.settings.on_policy import TRPO as TRPO
+    from surestep.training.train import resume as resume
+    from surestep.training.train import train as train
+    from surestep.tuning.sweep import sweep as sweep
 
-__all__ = [
-    "DDPG",
-    "NAF",
-    "NPG",
-    "PPO",
-    "RACER",
-    "TRPO",
-    "VRACER",
-    "Agent",
-    "Algorithm",
-    "Batch",
-    "EnvError",
-    "Evaluation",
-    "InputError",
-    "Interrupted",
-    "Learner",
-    "StorageError",
-    "SurestepError",
-    "check",
-    "diagnose",
-    "evaluate",
-    "export",
-    "make_env",
-    "report",
-    "resume",
-    "serve",
-    "sweep",
-    "train",
-]
-
-# Names load on first use, so that `--help` and worker processes import only what they need.
-_HOMES = {
-    "NPG": "settings.algorithms",
-    "PPO": "settings.algorithms",
-    "TRPO": "settings.algorithms",
-    "VRACER": "settings.replay",
-    "RACER": "settings.replay",
-    "DDPG": "settings.replay",
-    "NAF": "settings.replay",
-    "Agent": "agent",
-    "Algorithm": "settings.algorithms",
-    "Batch": "rollout.batch",
-    "EnvError": "errors",
-    "Evaluation": "evaluation",
-    "InputError": "errors",
-    "Interrupted": "errors",
-    "Learner": "algorithms.own_learner",
-    "StorageError": "errors",
-    "SurestepError": "errors",
-    "check": "api.checks",
-    "export": "api.exporting",
-    "evaluate": "api.evaluating",
-    "make_env": "api.environments",
-    "diagnose": "api.reports",
-    "report": "api.reports",
-    "sweep": "api.sweeps",
-    "resume": "api.training",
-    "serve": "api.serving",
-    "train": "api.training",
+# Public names load on first use, so that `--help` and worker processes import only what they need.
+_PUBLIC = {
+    path.rpartition(".")[2]: path
+    for path in (
+        *(settings for settings, _ in registry.BUILT_IN.values()),
+        "agent.Agent",
+        "algorithms.custom.Learner",
+        "checking.check",
+        "data.batch.Batch",
+        "envs.factory.make_env",
+        "errors.EnvError",
+        "errors.InputError",
+        "errors.Interrupted",
+        "errors.StorageError",
+        "errors.SurestepError",
+        "evaluation.Evaluation",
+        "evaluation.evaluate.evaluate",
+        "exporting.export",
+        "reporting.report.diagnose",
+        "reporting.report.report",
+        "serving.serve.serve",
+        "settings.algorithms.Algorithm",
+        "training.train.resume",
+        "training.train.train",
+        "tuning.sweep.sweep",
+    )
 }
+if not TYPE_CHECKING:  # a type checker cannot read this list, and takes the imports above
+    __all__ = sorted(_PUBLIC)
 
 
 def __getattr__(name: str) -> Any:
     if name == "maths":
         return importlib.import_module("surestep.maths")
-    if name not in _HOMES:
+    if name not in _PUBLIC:
         raise AttributeError(f"module 'surestep' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"surestep.{_HOMES[name]}"), name)
+    return registry.load(_PUBLIC[name])
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+    return [*_PUBLIC, "__version__"]

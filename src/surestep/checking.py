@@ -1,4 +1,7 @@
-"""Trying an environment with random actions, to find what would break or slow its training."""
+"""Trying an environment with random actions, to find what would break or slow its training.
+
+`check`.
+"""
 
 import copy
 import math
@@ -14,13 +17,17 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from surestep.config import merge, pick, setting_names
 from surestep.envs import contract
-from surestep.envs.recipe import EnvRecipe
-from surestep.envs.teams import Outcome, as_team_of_one, team_size
+from surestep.envs.factory import EnvFactory
+from surestep.envs.multi_agent import AgentStep, agent_count, as_one_agent
 from surestep.errors import EnvError, InputError, brief, log
-from surestep.rollout.actor import Actor, Present
+from surestep.nets.actor import Actor, Present
 from surestep.rollout.grid_sampler import fitting_workers
+from surestep.settings.base import unknown_setting
+from surestep.settings.run import CheckSettings, EnvSettings
 from surestep.spaces.tree import BadValue, name_of, part_of
+from surestep.util.machine import one_thread, usable_cores
 
 LARGE, TINY = 1e6, 1e-6
 WIDE_BOUNDS = 1e4
@@ -61,7 +68,7 @@ class _Walk:
 
     def __init__(self, env: gym.Env, label: str, checkup: Checkup) -> None:
         self._env, self._label, self._checkup = env, label, checkup
-        self.spaces, self._size = contract.spaces_of(env, label), team_size(env)
+        self.spaces, self._size = contract.spaces_of(env, label), agent_count(env)
         even = np.float32(self.spaces.actions.first_parameters(1.0))
         self._actor = Actor(lambda _, x, __: (np.tile(even, (len(x), 1)), x), self.spaces.actions)
         self._present = Present(np.zeros((self._size or 1, self.spaces.observations.size), "f"))
@@ -72,7 +79,7 @@ class _Walk:
         self.wall = self.cpu = self.largest_number = self.largest_reward = 0.0
 
     def episode(self, seed: int | None, actions_seed: int) -> Iterator[bytes]:
-        stream, first = np.random.default_rng(actions_seed), self.steps
+        rng, first = np.random.default_rng(actions_seed), self.steps
         with self._timed(f"in its reset before step {self.steps + 1:,}"):
             result = contract.reset(self._env, seed)
         outcomes, active = self._outcomes(*result), True
@@ -80,9 +87,7 @@ class _Walk:
             yield self._inspect(outcomes)
             members = [key for key, x in outcomes.items() if not (x.terminated or x.truncated)]
             if active := bool(members):
-                actions = self._actor.act(
-                    self._present, self._actor.noise(stream, self._size or 1)
-                )[0]
+                actions = self._actor.act(self._present, self._actor.noise(rng, self._size or 1))[0]
                 self.steps += 1
                 with self._timed(f"at step {self.steps:,}"):
                     action = {key: actions[key] for key in members} if self._size else actions[0]
@@ -119,9 +124,9 @@ class _Walk:
                 if np.size(flag) != 1 or np.ravel(flag)[0] not in (0, 1):
                     raise BadValue(f"an end flag of {brief(flag)}, which is no bool,")
             mask_method = contract.mask_method(self._env)
-            return as_team_of_one(self.spaces, mask_method, observation, info, reward, *ends)
+            return as_one_agent(self.spaces, mask_method, observation, info, reward, *ends)
 
-    def _inspect(self, outcomes: dict[int, Outcome]) -> bytes:
+    def _inspect(self, outcomes: dict[int, AgentStep]) -> bytes:
         codec, kept, record = self.spaces.observations, [], b""
         for line, outcome in outcomes.items():
             with contract.blamed(self._label, self._when), np.errstate(over="ignore"):
@@ -163,16 +168,16 @@ class _Walk:
                 )
 
 
-def examine(recipe: EnvRecipe, steps: int, seconds: float, seed: int, cores: int) -> Checkup:
+def examine(env_factory: EnvFactory, steps: int, seconds: float, seed: int, cores: int) -> Checkup:
     checkup = Checkup()
     try:
-        with _walk(recipe, checkup) as (walk, has_limit):
+        with _walk(env_factory, checkup) as (walk, has_limit):
             _wander(walk, steps, time.monotonic() + seconds, seed)
             checkup.steps, checkup.episodes = walk.steps, walk.episodes
             _judge(walk, has_limit, checkup)
             _recommend(walk, cores, checkup)
         affordable = seconds / 4 / max(checkup.step_seconds or 0, 1e-9)
-        _check_seeds(recipe, seed, int(min(max(affordable, 2), REPEATED_STEPS)), checkup)
+        _check_seeds(env_factory, seed, int(min(max(affordable, 2), REPEATED_STEPS)), checkup)
     except EnvError as error:
         name, text = "broken contract", str(error)
         if not error.user_traceback and re.search(r" (nan|-?inf) ", text):
@@ -185,17 +190,17 @@ def examine(recipe: EnvRecipe, steps: int, seconds: float, seed: int, cores: int
 
 
 @contextmanager
-def _walk(recipe: EnvRecipe, checkup: Checkup) -> Iterator[tuple[_Walk, bool]]:
-    env, done = recipe.make(), threading.Event()
+def _walk(env_factory: EnvFactory, checkup: Checkup) -> Iterator[tuple[_Walk, bool]]:
+    env, done = env_factory.make(), threading.Event()
     try:
         if contract.is_vector(env):
-            raise InputError(f"{recipe.label} is a VectorEnv. Check one of its copies.")
-        walk = _Walk(env, recipe.label, checkup)
+            raise InputError(f"{env_factory.label} is a VectorEnv. Check one of its copies.")
+        walk = _Walk(env, env_factory.label, checkup)
         threading.Thread(target=_tell_of_a_hang, args=(walk, done), daemon=True).start()
         yield walk, contract.has_time_limit(env)
     finally:
         done.set()
-        recipe.release(env)
+        env_factory.release(env)
 
 
 def _tell_of_a_hang(walk: _Walk, done: threading.Event) -> None:
@@ -233,7 +238,7 @@ def _judge(walk: _Walk, has_limit: bool, checkup: Checkup) -> None:
         scales.append(f"the largest observation is {walk.largest_number:.3g}")
     if walk.largest_reward > LARGE or 0 < walk.largest_reward < TINY:
         scales.append(f"the largest reward is {walk.largest_reward:.3g}")
-    for box in walk.spaces.actions.box_leaves.values():
+    for box in walk.spaces.actions.continuous_leaves.values():
         if box.scale.max() > WIDE_BOUNDS:
             scales.append(f"actions range over {2 * box.scale.max():.3g}, and exploration will too")
     if scales:
@@ -260,10 +265,10 @@ def _recommend(walk: _Walk, cores: int, checkup: Checkup) -> None:
         )
 
 
-def _check_seeds(recipe: EnvRecipe, seed: int, steps: int, checkup: Checkup) -> None:
+def _check_seeds(env_factory: EnvFactory, seed: int, steps: int, checkup: Checkup) -> None:
     def played(*seeds: int | None) -> list[Any]:
         """Each episode's ticks, and then the state of np_random."""
-        with _walk(recipe, checkup) as (walk, _):
+        with _walk(env_factory, checkup) as (walk, _):
             episodes = [list(islice(walk.episode(each, seed), steps)) for each in seeds]
             return [*episodes, walk.random_state]
 
@@ -276,16 +281,22 @@ def _check_seeds(recipe: EnvRecipe, seed: int, steps: int, checkup: Checkup) -> 
     elif first == other and is_random and all(played(seed + n)[0] == first for n in range(2, 8)):
         problem = "It is random, but every seed gives the same episode, so all copies will be alike"
     else:
-        return _check_sharing(recipe, seed, first, checkup)
+        return _check_sharing(env_factory, seed, first, checkup)
     way_out = "Call super().reset(seed=seed), and draw from self.np_random."
     checkup.note("ignored seed", f"{problem}. {way_out}", is_fault=True)
 
 
-def _check_sharing(recipe: EnvRecipe, seed: int, alone: list[bytes], checkup: Checkup) -> None:
+def _check_sharing(
+    env_factory: EnvFactory, seed: int, alone: list[bytes], checkup: Checkup
+) -> None:
     """Play the same episode again, while another copy plays beside it."""
-    if recipe.is_instance:
+    if env_factory.is_instance:
         return
-    with suppress(EnvError), _walk(recipe, checkup) as (one, _), _walk(recipe, checkup) as (two, _):
+    with (
+        suppress(EnvError),
+        _walk(env_factory, checkup) as (one, _),
+        _walk(env_factory, checkup) as (two, _),
+    ):
         ticks = zip(alone, one.episode(seed, seed), two.episode(seed + 1, seed), strict=False)
         if all(expected == tick for expected, tick, _ in ticks):
             return
@@ -294,3 +305,16 @@ def _check_sharing(recipe: EnvRecipe, seed: int, alone: list[bytes], checkup: Ch
         "Two copies in one process disturb each other. Keep state, and the random generator, in "
         "the instance; or give each copy a process, with as many --workers as --envs.",
     )
+
+
+def check(env: Any, **settings: Any) -> Checkup:
+    """Try an environment with random actions. Every flag of `surestep check` is a keyword.
+
+    The result has `passed`, the `findings`, and the `envs` and `workers` to use.
+    """
+    given, known = merge({"env": env}, settings), setting_names(EnvSettings, CheckSettings)
+    for name in given.keys() - known:
+        raise unknown_setting(name, known)
+    options, env_factory = pick(CheckSettings, given), EnvFactory.of(pick(EnvSettings, given))
+    with env_factory.reserved(), one_thread():
+        return examine(env_factory, options.steps, options.max_time, options.seed, usable_cores())

@@ -104,7 +104,7 @@ def test_with_no_way_to_get_python_it_says_what_to_install():
 def test_the_distribution_ships_suresteps_own_files():
     call(sys.executable, "-m", "build", "--no-isolation", "--outdir", "dist", HOME)
     (wheel,), (source,) = Path("dist").glob("*.whl"), Path("dist").glob("*.tar.gz")
-    for name in ("maths/trust_region.py", "bridge/clients/surestep_client.py"):
+    for name in ("maths/trust_region.py", "serving/clients/surestep_client.py"):
         original = ROOT / "src/surestep" / name
         assert (HOME / "src/surestep_maro" / original.name).samefile(original)
         assert (

@@ -12,33 +12,33 @@ import numpy as np
 
 from surestep.agent import arguments, saving
 from surestep.agent.sizes import refuse_if_too_large, task_of
-from surestep.algorithms import learner_class
-from surestep.algorithms.learner import Metrics, Submit, run_when_awaited
+from surestep.agent.streams import Streams
+from surestep.algorithms.learner import Metrics, Submit, learner_class, run_when_awaited
+from surestep.data.batch import Batch
 from surestep.envs.contract import as_reward
 from surestep.errors import InputError, as_path, brief
-from surestep.machine import one_thread
 from surestep.maths.arrays import to_numpy
-from surestep.nets.devices import present_device, with_autograd
-from surestep.nets.workshop import Workshop
-from surestep.rollout.actor import Actor, Present
-from surestep.rollout.batch import Batch
-from surestep.rollout.streams import Streams
-from surestep.rollout.tally import Tally
-from surestep.seeds import Purpose, random_stream
+from surestep.nets.actor import Actor, Present
+from surestep.nets.factory import NetworkFactory, present_device, with_autograd
+from surestep.rollout.statistics import EpisodeStatistics
 from surestep.settings.algorithms import Algorithm
-from surestep.settings.objects import written
-from surestep.settings.replay import Replay
+from surestep.settings.off_policy import OffPolicyAlgorithm
+from surestep.settings.record import written
 from surestep.settings.run import EnvSettings, Experiment, Operation
 from surestep.spaces import Spaces
 from surestep.spaces.observations import View
 from surestep.spaces.previous import PreviousStep, in_both_observations
 from surestep.storage.archive import Archive, damaged_if_unusable
+from surestep.storage.metrics import Row
+from surestep.storage.run_folder import SHARED
+from surestep.util.machine import one_thread
+from surestep.util.seeds import Purpose, rng_for
 
 if TYPE_CHECKING:
     from torch import nn
     from torch.distributions import Distribution
 
-    from surestep.algorithms.replaying import ReplayLearner
+    from surestep.algorithms.off_policy.base import ReplayLearner
 
 
 class Agent:
@@ -78,7 +78,9 @@ class Agent:
         self.algorithm = algorithm.resolved(task_of(self.spaces))
         self.network_name = None if network is None else written(checked.network)
         refuse_if_too_large(self.algorithm, self.spaces, batch_size=0)
-        workshop = Workshop(self.seed, self.fast, self.device, arguments.network_maker(network))
+        factory = NetworkFactory(
+            self.seed, self.fast, self.device, arguments.network_maker(network)
+        )
         self._view = View(self.spaces.observations, self.algorithm.critic_only)
         self._previous = PreviousStep(self.spaces) if self.algorithm.see_previous else None
         settings, spaces = self.algorithm, self.spaces
@@ -86,10 +88,10 @@ class Agent:
             settings = settings.replace(critic_only=in_both_observations(settings.critic_only))
             spaces = self._previous.spaces
         with one_thread(), with_autograd():
-            self.learner = learner_class(algorithm)(settings, spaces, workshop)
+            self.learner = learner_class(algorithm)(settings, spaces, factory)
         record_size = self._previous.record_size if self._previous else 0
         self._state_size = self.learner.policy.state_size + record_size
-        self._own_modules = workshop.made
+        self._own_modules = factory.made
         self._trainable = self._trainable_now()
         self.steps = self.episodes = 0
         self.curriculum_level: int | None = None  # the highest that training reached
@@ -97,8 +99,8 @@ class Agent:
         self.env_settings = EnvSettings()
         self.env_is_trusted = True
         self._actor: Actor | None = None
-        self._streams, self._tally = Streams(), Tally()
-        self._prediction_noise = random_stream(self.seed, Purpose.PREDICTION)
+        self._streams, self._statistics = Streams(), EpisodeStatistics()
+        self._prediction_noise = rng_for(self.seed, Purpose.PREDICTION)
         self._exploration_noise: np.random.Generator | None = None
         self._started = 0.0
 
@@ -114,13 +116,15 @@ class Agent:
     @property
     def replaying(self) -> "ReplayLearner | None":
         """The learner, if it has a replay memory."""
-        is_replay = isinstance(self.algorithm, Replay) and self.algorithm.learner is None
+        is_replay = (
+            isinstance(self.algorithm, OffPolicyAlgorithm) and self.algorithm.learner is None
+        )
         return cast("ReplayLearner", self.learner) if is_replay else None
 
     def act(self, observation: Any, mask: Any = None, stream: Hashable = 0) -> Any:
         """Sample an action, and remember it. `observe` must follow, with the same stream."""
         if self._exploration_noise is None:
-            self._exploration_noise = random_stream(self.seed, Purpose.OWN_LOOP, self.steps)
+            self._exploration_noise = rng_for(self.seed, Purpose.OWN_LOOP, self.steps)
             self._started = time.monotonic()
         present = self._present(observation, mask, stream, self.spaces.observations.encode)
         present.first = 0  # as the first copy in `train`, so that the two agree in every bit
@@ -143,17 +147,17 @@ class Agent:
             outcome = as_reward(reward), self.spaces.observations.encode(next_observation)
         flags = arguments.end_flags(terminated, truncated, life_lost)
         self._streams.observe(stream, *outcome, *flags)
-        if self._streams.journal.steps < self.learner.steps_wanted():
+        if self._streams.trajectories.steps < self.learner.steps_wanted():
             return None
-        rollout = self._streams.journal.drain()
+        rollout = self._streams.trajectories.drain()
         with one_thread():
             metrics = self.learn(rollout.batch)
         self.episodes += len(rollout.episode_returns)
-        self._tally.add(rollout, self.learner.policy.actions)
+        self._statistics.add(rollout, self.learner.policy.actions)
         if metrics is None:
             return None
-        tally, self._tally = self._tally, Tally()
-        return tally.row(self.steps, time.monotonic() - self._started, self.episodes, metrics)
+        statistics, self._statistics = self._statistics, EpisodeStatistics()
+        return statistics.row(self.steps, time.monotonic() - self._started, self.episodes, metrics)
 
     def predict(
         self, observation: Any, mask: Any = None, stream: Hashable = 0, stochastic: bool = False
@@ -182,19 +186,19 @@ class Agent:
         """
         import torch
 
-        from surestep.nets.torch_distribution import torch_distribution
+        from surestep.nets.torch.distributions import torch_distribution
 
         policy = self.learner.policy
         with arguments.checked():
             each = arguments.each_of(observations, self._view.codec.space)
             rows = np.stack(list(map(self._view.encode, each)))
-            blocked = arguments.blocked_outputs(masks, policy.actions, len(rows))
+            invalid = arguments.invalid_outputs(masks, policy.actions, len(rows))
         self._steady_own_modules()
         if self._previous:
-            parameters = self.actor().along(rows, blocked)
+            parameters = self.actor().along(rows, invalid)
         else:
             states = Present(rows, self._state_size).states
-            parameters = policy.network.forward(policy.inputs_of(rows, states, [0], blocked))
+            parameters = policy.network.forward(policy.inputs_of(rows, states, [0], invalid))
         parameters = policy.split(to_numpy(parameters))[1]
         return torch_distribution(torch.tensor(parameters), policy.actions)
 
@@ -275,18 +279,18 @@ class Agent:
 
     @classmethod
     def from_archive(cls, archive: Archive, network: Any, algo: Any, device: str) -> "Agent":
-        facts = archive.facts
+        metadata = archive.metadata
         algorithm, spaces = saving.stored_algorithm(archive, algo), saving.stored_spaces(archive)
         saving.check_network(archive, network, algorithm, Spaces.of(*spaces))
         agent = cls.__new__(cls)
-        agent._set_up(algorithm, spaces, facts["seed"], network, facts["fast"], device)
-        saving.load_parts(agent.learner.parts(), archive, is_users=network is not None)
+        agent._set_up(algorithm, spaces, metadata["seed"], network, metadata["fast"], device)
+        saving.load_parts(agent.learner.named_modules(), archive, is_users=network is not None)
         saving.load_replay(archive, agent.replaying)
-        agent.steps, agent.learner.updates = int(facts["steps"]), int(facts["updates"])
-        agent.episodes = int(facts.get("episodes", 0))
-        level = facts.get("curriculum_level")
+        agent.steps, agent.learner.updates = int(metadata["steps"]), int(metadata["updates"])
+        agent.episodes = int(metadata.get("episodes", 0))
+        level = metadata.get("curriculum_level")
         agent.curriculum_level = None if level is None else int(level)
-        agent.env_settings, agent.env_is_trusted = EnvSettings(**facts["environment"]), False
+        agent.env_settings, agent.env_is_trusted = EnvSettings(**metadata["environment"]), False
         return agent
 
     def _new_actor(self) -> Actor:
@@ -322,3 +326,10 @@ class Agent:
             present = Present(encode(observation)[None], self._state_size)
             present.set_mask(0, mask, self.spaces.actions)
         return present
+
+
+Agents = dict[str, Agent]  # by the name of their policy
+
+
+def agent_of(row: Row, agents: Agents) -> Agent:
+    return agents[row.get("policy", SHARED) if len(agents) > 1 else next(iter(agents))]

@@ -8,11 +8,10 @@ import gymnasium as gym
 import numpy as np
 
 from surestep.errors import InputError, brief
-from surestep.settings.objects import refuse_if_lost
-from surestep.spaces.actions import ActionCodec
-from surestep.spaces.masks import blocked_options
+from surestep.settings.record import refuse_if_lost
+from surestep.spaces.actions import ActionCodec, invalid_actions
 from surestep.spaces.tree import BadValue, assemble, leaves_of, part_of
-from surestep.user_code import load_callable
+from surestep.util.user_code import load_callable
 
 
 @contextmanager
@@ -71,11 +70,11 @@ def each_of(observations: Any, space: gym.Space) -> list[Any]:
     return each
 
 
-def blocked_outputs(masks: Any, actions: ActionCodec, rows: int) -> np.ndarray:
-    blocked = np.zeros((rows, actions.family.parameter_size), bool)
+def invalid_outputs(masks: Any, actions: ActionCodec, rows: int) -> np.ndarray:
+    invalid = np.zeros((rows, actions.distribution.parameter_size), bool)
     if masks is not None:
         masks = list(masks) if np.iterable(masks) else []
         if len(masks) != rows:
             raise BadValue(f"masks that are not one for each of {rows} observations")
-        blocked[:, : actions.options] = [blocked_options(actions, mask) for mask in masks]
-    return blocked
+        invalid[:, : actions.options] = [invalid_actions(actions, mask) for mask in masks]
+    return invalid

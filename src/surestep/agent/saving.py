@@ -10,19 +10,23 @@ import numpy as np
 from surestep.agent.sizes import least_parameters
 from surestep.algorithms.learner import Stateful
 from surestep.errors import InputError, as_path, brief, summary
-from surestep.nets.network import State
-from surestep.settings.algorithms import IF_NOT_STORED, Algorithm
-from surestep.settings.catalogue import algorithm_class, built_in_algorithm, is_built_in
-from surestep.settings.objects import PYTHON_OBJECT, lost_object, written
-from surestep.settings.record import written_settings
+from surestep.nets.network import StateDict
+from surestep.settings.algorithms import (
+    IF_NOT_STORED,
+    Algorithm,
+    algorithm_class,
+    built_in_algorithm,
+    is_built_in,
+)
+from surestep.settings.record import PYTHON_OBJECT, lost_object, written, written_settings
 from surestep.spaces import Spaces
-from surestep.spaces.description import describe, rebuild
+from surestep.spaces.tree import describe, rebuild
 from surestep.storage.archive import Archive
 from surestep.storage.run_folder import SHARED, RunFolder
 
 if TYPE_CHECKING:
     from surestep.agent import Agent
-    from surestep.algorithms.replaying import ReplayLearner
+    from surestep.algorithms.off_policy.base import ReplayLearner
 
 _SPACES = ("observation_space", "action_space")
 
@@ -46,7 +50,7 @@ def agent_file(run: str | os.PathLike[str], policy: str = SHARED) -> Path:
 
 def to_archive(agent: "Agent") -> Archive:
     kind = type(agent.algorithm)
-    facts = {
+    metadata = {
         "algo": kind.name if is_built_in(kind) else written(kind),
         "settings": written_settings(dict(agent.algorithm)),
         "network": agent.network_name,
@@ -58,37 +62,39 @@ def to_archive(agent: "Agent") -> Archive:
         "updates": agent.learner.updates,
         "environment": written_settings(dict(agent.env_settings)),
     }
-    archive = Archive(facts, {})
+    archive = Archive(metadata, {})
     for name in _SPACES:
-        facts[name], arrays = describe(getattr(agent, name))
+        metadata[name], arrays = describe(getattr(agent, name))
         archive.add(name, arrays)
-    for name, part in agent.learner.parts().items():
-        archive.add(name, part.state())
+    for name, part in agent.learner.named_modules().items():
+        archive.add(name, part.state_dict())
     return archive
 
 
 def add_replay(archive: Archive, learner: "ReplayLearner | None") -> None:
     if learner and learner.experience:
-        archive.add("replay", learner.experience.state())
+        archive.add("replay", learner.experience.state_dict())
         archive.bulk.update(learner.experience.memory.filled())
 
 
 def load_replay(archive: Archive, learner: "ReplayLearner | None") -> None:
     if learner and (state := archive.under("replay")):
-        learner.new_experience().load_state(state, archive.fill)
+        learner.new_experience().load_state_dict(state, archive.fill)
 
 
 def stored_spaces(archive: Archive) -> tuple[gym.Space, gym.Space]:
-    observations, actions = (rebuild(archive.facts[name], archive.under(name)) for name in _SPACES)
+    observations, actions = (
+        rebuild(archive.metadata[name], archive.under(name)) for name in _SPACES
+    )
     return observations, actions
 
 
 def stored_settings(archive: Archive) -> dict[str, Any]:
-    return {**IF_NOT_STORED, **archive.facts["settings"]}
+    return {**IF_NOT_STORED, **archive.metadata["settings"]}
 
 
 def stored_algorithm(archive: Archive, algo: Any) -> Algorithm:
-    name, settings = archive.facts["algo"], stored_settings(archive)
+    name, settings = archive.metadata["algo"], stored_settings(archive)
     own, given = lost_object(name), None if algo is None else algorithm_class(algo)
     if own and given is None:
         raise InputError(
@@ -114,7 +120,7 @@ def check_network(archive: Archive, network: Any, algorithm: Algorithm, spaces: 
 
 
 def refuse_unlike_network(archive: Archive, network: Any) -> None:
-    own = archive.facts.get("network")
+    own = archive.metadata.get("network")
     if own and network is None:
         raise InputError(
             f"The agent has a network of its own, {brief(own.removeprefix(PYTHON_OBJECT), 500)}. "
@@ -130,20 +136,20 @@ def load_parts(parts: dict[str, Stateful], archive: Archive, is_users: bool) -> 
         stored = archive.under(name)
         if name == "attributes":
             try:
-                part.load_state(stored)
+                part.load_state_dict(stored)
             except (ValueError, RuntimeError) as error:
                 raise InputError(
                     f"The learner does not fit what was saved: {summary(error)}"
                 ) from None
-        elif problem := _misfit(stored, part.state()):
+        elif problem := _misfit(stored, part.state_dict()):
             if is_users:
                 raise InputError(f"The network does not fit the saved weights: {name}/{problem}.")
             raise ValueError(f"{name}/{problem}")
         else:
-            part.load_state(stored)
+            part.load_state_dict(stored)
 
 
-def _misfit(stored: State, fresh: State) -> str | None:
+def _misfit(stored: StateDict, fresh: StateDict) -> str | None:
     for name in sorted(stored.keys() ^ fresh.keys()):
         return f"{name} is {'not in the network' if name in stored else 'not in the file'}"
     for name, expected in fresh.items():

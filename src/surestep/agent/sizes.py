@@ -1,43 +1,49 @@
 """How much memory settings will take, worked out before anything is built."""
 
-from surestep.algorithms.critic import critic_design
+from surestep.algorithms.on_policy.critic import critic_spec
 from surestep.errors import InputError
-from surestep.machine import usable_memory
-from surestep.nets.policy import policy_design
-from surestep.settings.algorithms import ActorCritic, Algorithm, Task
+from surestep.nets.policy import policy_spec
+from surestep.settings.algorithms import Algorithm, Task
+from surestep.settings.on_policy import OnPolicyAlgorithm
 from surestep.spaces import Spaces
+from surestep.util.machine import usable_memory
 
 # Weights, Adam's moments, conjugate gradient's vectors and their copies, all in float32.
 _BYTES_PER_PARAMETER = 80
 
 
 def task_of(spaces: Spaces) -> Task:
-    boxes = spaces.actions.box_leaves.values()
+    boxes = spaces.actions.continuous_leaves.values()
     has_bounds = bool(boxes) and all(box.has_bounds for box in boxes)
-    joints = sum(box.size for box in boxes)
-    return Task(spaces.observations.size, spaces.actions.family.action_size, has_bounds, joints)
+    action_dimensions = sum(box.size for box in boxes)
+    return Task(
+        spaces.observations.size,
+        spaces.actions.distribution.action_size,
+        has_bounds,
+        action_dimensions,
+    )
 
 
 def least_parameters(algorithm: Algorithm, spaces: Spaces) -> dict[str, int]:
     """Of the built-in networks that have a size of their own, by their part's name."""
-    sizes = {"policy": policy_design(algorithm, spaces)[0].shape().size}
-    if isinstance(algorithm, ActorCritic) and _critic_widths(algorithm):
-        sizes["critic"] = critic_design(algorithm, spaces).shape().size
+    sizes = {"policy": policy_spec(algorithm, spaces)[0].shape().size}
+    if isinstance(algorithm, OnPolicyAlgorithm) and _critic_widths(algorithm):
+        sizes["critic"] = critic_spec(algorithm, spaces).shape().size
     return sizes
 
 
 def _critic_widths(algorithm: Algorithm) -> tuple[int, ...]:
-    if isinstance(algorithm, ActorCritic) and algorithm.critic != "linear":
+    if isinstance(algorithm, OnPolicyAlgorithm) and algorithm.critic != "linear":
         return algorithm.critic_hidden or ()
     return ()
 
 
 def refuse_if_too_large(algorithm: Algorithm, spaces: Spaces, batch_size: int) -> None:
-    design, codec = policy_design(algorithm, spaces)[0], spaces.observations
-    shape = design.shape()
+    spec, codec = policy_spec(algorithm, spaces)[0], spaces.observations
+    shape = spec.shape()
     # The grid, the batch and the inputs; then the activations, their slopes and products.
     # Those of convolutions are left out, because chunks bound them.
-    kept = 8 * (codec.size * (3 if algorithm.see_previous else 1) + design.state_size)
+    kept = 8 * (codec.size * (3 if algorithm.see_previous else 1) + spec.state_size)
     units = sum(shape.widths[1:]) + 4 * shape.memory
     row_bytes = 4 * (kept + 5 * units + sum(_critic_widths(algorithm)) + 32)
     parameters = sum(least_parameters(algorithm, spaces).values())

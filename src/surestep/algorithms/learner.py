@@ -6,11 +6,13 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from surestep.errors import InputError
-from surestep.nets.network import State
+from surestep.data.batch import Batch
+from surestep.errors import InputError, brief
+from surestep.nets.factory import NetworkFactory
+from surestep.nets.network import StateDict
 from surestep.nets.policy import Adapt, Policy
-from surestep.nets.workshop import Workshop
-from surestep.rollout.batch import Batch
+from surestep.registry import BUILT_IN, load
+from surestep.settings.algorithms import Algorithm
 from surestep.spaces import Spaces
 
 Result = TypeVar("Result")
@@ -24,9 +26,9 @@ def run_when_awaited(job: Callable[[], Result]) -> Callable[[], Result]:
 
 
 class Stateful(Protocol):
-    def state(self) -> State: ...
+    def state_dict(self) -> StateDict: ...
 
-    def load_state(self, state: State) -> None: ...
+    def load_state_dict(self, state: StateDict) -> None: ...
 
 
 class BaseLearner(ABC):
@@ -37,10 +39,10 @@ class BaseLearner(ABC):
     submit: Submit = staticmethod(run_when_awaited)
 
     def __init__(
-        self, settings: Any, spaces: Spaces, workshop: Workshop, adapt: Adapt = None
+        self, settings: Any, spaces: Spaces, factory: NetworkFactory, adapt: Adapt = None
     ) -> None:
-        self.settings, self.seed = settings, workshop.seed
-        self.policy = Policy(settings, spaces, workshop, adapt)
+        self.settings, self.seed = settings, factory.seed
+        self.policy = Policy(settings, spaces, factory, adapt)
         self.normalizers = [self.policy.normalizer]
 
     @abstractmethod
@@ -67,10 +69,25 @@ class BaseLearner(ABC):
         """Of rows of raw observations and the policy's memory, in the environment's units."""
         raise InputError(f"{type(self).__name__} has no critic: it does not define `values`.")
 
-    def parts(self) -> dict[str, Stateful]:
+    def named_modules(self) -> dict[str, Stateful]:
         """Everything that is saved, by name."""
         return {"policy": self.policy.network, "normalizer": self.policy.normalizer}
 
     def scheduled(self, first: float, final_fraction: float) -> float:
         """A value that falls linearly over the run, to `final_fraction` of its first."""
         return first * (1 - (1 - final_fraction) * self.progress)
+
+
+def learner_class(algorithm: Algorithm) -> type[BaseLearner]:
+    """Return the learner that the settings name, or else the one registered under their name."""
+    found = algorithm.learner
+    if not found and (paths := BUILT_IN.get(getattr(algorithm, "name", ""))):
+        found = load(paths[1])
+    if not (isinstance(found, type) and issubclass(found, BaseLearner)):
+        raise InputError(
+            f"{type(algorithm).__name__}.learner must be a subclass of surestep.Learner; "
+            f"got {brief(found)}."
+        )
+    if missing := sorted(found.__abstractmethods__):
+        raise InputError(f"{found.__name__} must define {' and '.join(missing)}.")
+    return found

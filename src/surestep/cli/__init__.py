@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from surestep.cli import commands
 from surestep.cli.parser import parse
 from surestep.errors import SurestepError
-from surestep.machine import one_thread_environment
+from surestep.util.machine import one_thread_environment
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -1,25 +1,31 @@
-"""Each command: call the API, print the result, return the exit status."""
+"""Each command: call the API, print the result, return the exit status.
 
+Keeping stdout for results.
+"""
+
+import ctypes
 import json
+import os
 import shlex
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import asdict
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
-from surestep.cli.output import chatter_to_stderr
 from surestep.errors import InputError, as_path, printable
-from surestep.figures import clock, figure
+from surestep.util.formatting import clock, figure
 
 if TYPE_CHECKING:
-    from surestep.api.conducting import Outcome
     from surestep.evaluation import Evaluation
+    from surestep.training.conducting import RunResult
 
 INTERRUPTED = 130
 
 
 def train(flags: dict[str, Any]) -> int:
-    from surestep.api.training import resolve_settings, start_run
+    from surestep.training.train import resolve_settings, start_run
 
     quiet, resume = flags.pop("quiet", False), flags.pop("resume", False)
     if flags.pop("dry_run", False):
@@ -31,14 +37,14 @@ def train(flags: dict[str, Any]) -> int:
 
 
 def resume(flags: dict[str, Any]) -> int:
-    from surestep.api.training import resume_run
+    from surestep.training.train import resume_run
 
     run, quiet = flags.pop("run"), flags.pop("quiet", False)
     return _tell(resume_run(run, flags, quiet=quiet))
 
 
 def evaluate(flags: dict[str, Any]) -> int:
-    from surestep.api import evaluating
+    from surestep.evaluation import evaluate as evaluating
 
     as_json = flags.pop("json", False)
     with chatter_to_stderr():
@@ -48,7 +54,7 @@ def evaluate(flags: dict[str, Any]) -> int:
 
 
 def serve(flags: dict[str, Any]) -> int:
-    from surestep.api.serving import act_for_clients, for_learning
+    from surestep.serving.serve import act_for_clients, for_learning
 
     if "policy" not in flags:
         return train(for_learning(flags))
@@ -67,7 +73,7 @@ def serve(flags: dict[str, Any]) -> int:
 
 
 def check(flags: dict[str, Any]) -> int:
-    from surestep.api import checks
+    from surestep import checking as checks
 
     as_json = flags.pop("json", False)
     with chatter_to_stderr():
@@ -91,7 +97,7 @@ def check(flags: dict[str, Any]) -> int:
 
 
 def export(flags: dict[str, Any]) -> int:
-    from surestep.api import exporting
+    from surestep import exporting
 
     exporting.export(flags.pop("run"), **flags)
     print(f"Wrote {flags['out']}")
@@ -99,14 +105,14 @@ def export(flags: dict[str, Any]) -> int:
 
 
 def report(flags: dict[str, Any]) -> int:
-    from surestep.api import reports
+    from surestep.reporting import report as reports
 
     print(f"Wrote {printable(reports.report(**flags))}")
     return 0
 
 
 def sweep(flags: dict[str, Any]) -> int:
-    from surestep.api import sweeps
+    from surestep.tuning import sweep as sweeps
 
     flags.pop("resume", None)  # it always does
     result = sweeps.sweep(**flags)
@@ -116,7 +122,7 @@ def sweep(flags: dict[str, Any]) -> int:
 
 
 def client(flags: dict[str, Any]) -> int:
-    from surestep.bridge.handout import CLIENTS, write_client
+    from surestep.serving.client_files import CLIENTS, write_client
 
     folder = as_path(flags.get("out", "."), "--out")
     for path, is_ours in write_client(flags["language"], folder):
@@ -138,8 +144,8 @@ def _sentence(result: "Evaluation") -> str:
     ) + "".join(f" Mean {name} {figure(fmean(values))}." for name, values in reports.items())
 
 
-def _tell(outcome: "Outcome") -> int:
-    from surestep.training.stopping import Reason
+def _tell(outcome: "RunResult") -> int:
+    from surestep.util.stopping import Reason
 
     assert outcome.folder is not None
     state, path = outcome.state, outcome.folder.path
@@ -174,3 +180,19 @@ COMMANDS = {
     "serve": serve,
     "client": client,
 }
+
+
+@contextmanager
+def chatter_to_stderr() -> Iterator[None]:
+    """Whatever a simulator prints meanwhile: from Python, from native code, or in a worker."""
+    sys.stdout.flush()
+    results = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        if sys.platform != "win32":
+            ctypes.CDLL(None).fflush(None)
+        os.dup2(results, 1)
+        os.close(results)

@@ -10,13 +10,18 @@ from typing import Any, NoReturn
 from pydantic.fields import FieldInfo
 
 from surestep import __version__
+from surestep.compat.aliases import ALIASES
+from surestep.config import RUN_GROUPS, setting_names
 from surestep.errors import InputError, nearest
-from surestep.settings.aliases import ALIASES
-from surestep.settings.arguments import typed_argument
+from surestep.registry import BUILT_IN
+from surestep.settings.algorithms import (
+    Algorithm,
+    algorithm_class,
+    listed_algorithms,
+)
 from surestep.settings.base import Settings
-from surestep.settings.catalogue import ALGORITHMS, algorithm_class
-from surestep.settings.plan import RUN_GROUPS, setting_names
 from surestep.settings.presets import PRESETS
+from surestep.settings.record import typed_argument
 from surestep.settings.run import (
     ATARI_STANDARD,
     CheckSettings,
@@ -181,7 +186,7 @@ def _add_client(parser: _Parser) -> None:
 
 
 def _add_starting(parser: _Parser) -> None:
-    parser.add_argument("--algo", help=f"{', '.join(ALGORITHMS)}, or file.py:Class. Default: trpo.")
+    parser.add_argument("--algo", help=f"{', '.join(BUILT_IN)}, or file.py:Class. Default: trpo.")
     parser.add_argument("--out", metavar="DIR", help="The run folder. Default: a new one in runs/.")
     parser.add_argument("--config", metavar="FILE", help="Settings in TOML or JSON. Flags win.")
     presets = ", ".join(PRESETS)
@@ -192,7 +197,7 @@ def _add_starting(parser: _Parser) -> None:
 
 
 def _add_algorithms(parser: _Parser) -> None:
-    for title, fields in algorithm_groups().items():
+    for title, fields in algorithm_groups(listed_algorithms()).items():
         _add_fields(parser, title, fields)
     group = parser.add_argument_group("the names of pytorch-trpo, parallel-trpo and smarties")
     for alias, name in ALIASES.items():
@@ -200,11 +205,11 @@ def _add_algorithms(parser: _Parser) -> None:
         group.add_argument(flag_for(alias), dest=alias, metavar="X", help=f"The same as {meaning}.")
 
 
-def algorithm_groups() -> dict[str, dict[str, FieldInfo]]:
+def algorithm_groups(algorithms: dict[str, type[Algorithm]]) -> dict[str, dict[str, FieldInfo]]:
     """Each setting once, under the names of the algorithms that have it."""
     groups: dict[str, dict[str, FieldInfo]] = {}
-    for name in dict.fromkeys(setting_names(*ALGORITHMS.values())):
-        fields = {key: each.model_fields.get(name) for key, each in ALGORITHMS.items()}
+    for name in dict.fromkeys(setting_names(*algorithms.values())):
+        fields = {key: each.model_fields.get(name) for key, each in algorithms.items()}
         owned = {key: field for key, field in fields.items() if field}
         title = "every algorithm" if len(owned) == len(fields) else ", ".join(owned)
         groups.setdefault(title, {})[name] = _as_one(owned)
@@ -229,10 +234,11 @@ def _as_one(fields: dict[str, FieldInfo]) -> FieldInfo:
 def _add_own_algorithm(parser: _Parser, arguments: Sequence[str]) -> None:
     words = [word for each in arguments for word in re.split("(?<=^--algo)=", each)]
     named = [value for flag, value in itertools.pairwise(words) if flag == "--algo"]
-    if not (named and ":" in named[-1]):
+    unlisted = BUILT_IN.keys() - listed_algorithms().keys()
+    if not (named and (":" in named[-1] or named[-1].lower() in unlisted)):
         return
     algorithm = algorithm_class(named[-1])
-    shared = [*setting_names(*ALGORITHMS.values(), *RUN_GROUPS), *ALIASES]
+    shared = [*setting_names(*listed_algorithms().values(), *RUN_GROUPS), *ALIASES]
     fields = {name: field for name, field in algorithm.model_fields.items() if name not in shared}
     for name in fields:
         if flag_for(name) in parser.flags():

@@ -11,10 +11,9 @@ from functools import cached_property
 
 import numpy as np
 
-from surestep.diagnostics.history import History, training_measure_for
-from surestep.diagnostics.trend import LEAST_ROWS, Trend
-from surestep.figures import figure
+from surestep.diagnostics.history import LEAST_ROWS, History, Trend, training_measure_for
 from surestep.storage.run_folder import SHARED
+from surestep.util.formatting import figure
 
 MOST_RECENT_ROWS = 100
 Verdict = tuple[str, str] | None

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from surestep.compiler import compiled
 from surestep.maths.arrays import Array
-from surestep.maths.distributions import Family, Gaussian
+from surestep.maths.distributions import ActionDistribution, Gaussian
 from surestep.maths.refer import ReFER, ratios_of
+from surestep.util.compiler import compiled
 
 
-class Drift(NamedTuple):
+class ImportanceStatistics(NamedTuple):
     """One row per step. The gradients are in the policy's parameters."""
 
     ratios: Array
@@ -21,19 +21,26 @@ class Drift(NamedTuple):
     kl_gradient: Array
 
 
-def drift_of(
-    family: Family, policy: Array, behaviour: Array, actions: Array, rules: ReFER, is_reverse: bool
-) -> Drift:
+def importance_statistics(
+    distribution: ActionDistribution,
+    policy: Array,
+    behaviour: Array,
+    actions: Array,
+    rules: ReFER,
+    is_reverse: bool,
+) -> ImportanceStatistics:
     """The KL is KL(behaviour || policy), or if `is_reverse`, KL(policy || behaviour)."""
-    if type(family) is Gaussian and isinstance(policy, np.ndarray):
+    if type(distribution) is Gaussian and isinstance(policy, np.ndarray):
         log_ratios, *rest = _gaussian(np.ascontiguousarray(policy), behaviour, actions, is_reverse)
     else:
-        log_ratios = family.log_prob(policy, actions) - family.log_prob(behaviour, actions)
+        log_ratios = distribution.log_prob(policy, actions) - distribution.log_prob(
+            behaviour, actions
+        )
         pair = (policy, behaviour) if is_reverse else (behaviour, policy)
-        kl_gradient = family.kl_gradient(*pair, of_new=not is_reverse)
-        rest = [family.kl(*pair), family.score(policy, actions), kl_gradient]
+        kl_gradient = distribution.kl_gradient(*pair, of_new=not is_reverse)
+        rest = [distribution.kl(*pair), distribution.score(policy, actions), kl_gradient]
     ratios = ratios_of(log_ratios)
-    return Drift(ratios, rules.near(ratios), *rest)
+    return ImportanceStatistics(ratios, rules.near(ratios), *rest)
 
 
 @compiled

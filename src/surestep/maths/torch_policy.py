@@ -10,7 +10,7 @@ from torch.distributions import Distribution, kl_divergence
 
 from surestep.errors import InputError, brief
 from surestep.maths.trust_region import Step, TrustRegion, trust_region_step
-from surestep.settings.algorithms import TRPO
+from surestep.settings.on_policy import TRPO
 
 # Gives the action distributions of a fixed batch of states, from the present parameters.
 PolicyFunction = Callable[[], Distribution]

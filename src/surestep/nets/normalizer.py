@@ -1,15 +1,39 @@
-"""Rows of observations to the inputs of a network: picked, split and standardised."""
+"""Standardised pixels that still take one byte each: int8, in sixteenths of a std.
+
+Rows of observations to the inputs of a network: picked, split and standardised.
+"""
 
 from collections.abc import Callable
 
 import numpy as np
 
 from surestep.maths.arrays import Tiles
-from surestep.maths.moments import Moments
-from surestep.nets.network import State
-from surestep.nets.pixels import SAMPLED_ROWS, PixelScale
+from surestep.maths.statistics import RunningMeanStd
+from surestep.nets.network import StateDict
 from surestep.settings.algorithms import Algorithm
 from surestep.spaces.observations import View
+
+STEPS_PER_STD = 16
+# In grey levels. A pixel that never changed would otherwise be blown up without bound.
+LEAST_STD = 4.0
+# Of each batch, for the statistics. Neighbouring frames are much alike.
+SAMPLED_ROWS = 128
+_ROWS_AT_ONCE = 16  # their floats stay in the cache
+
+
+class PixelScale:
+    def __init__(self, moments: RunningMeanStd) -> None:
+        std = np.hypot(np.sqrt(moments.variance), LEAST_STD if moments.count else 255.0)
+        self.mean, self.scale = moments.mean.astype(np.float32), np.float32(STEPS_PER_STD / std)
+
+    def __call__(self, pixels: np.ndarray) -> np.ndarray:
+        scaled = np.empty(pixels.shape, np.int8)
+        for first in range(0, len(pixels), _ROWS_AT_ONCE):
+            values = pixels[first : first + _ROWS_AT_ONCE] - self.mean
+            values *= self.scale
+            scaled[first : first + _ROWS_AT_ONCE] = np.rint(values.clip(-127, 127, values), values)
+        return scaled
+
 
 # Rows, the means, the inverse stds, and the low and high limits, to the standardised rows.
 Standardize = Callable[..., np.ndarray] | None
@@ -21,7 +45,7 @@ class Reader:
     def __init__(
         self,
         view: View,
-        moments: Moments,
+        moments: RunningMeanStd,
         scaled: np.ndarray,
         clip: float,
         pixels: PixelScale | None,
@@ -62,10 +86,10 @@ class Normalizer:
         self.view, self._clip = view, settings.observation_clip
         self._scaled = view.codec.continuous & settings.normalize_observations
         pixels = 4 * (view.codec.size - view.codec.numbers) * settings.normalize_pixels
-        self._pixel_moments = Moments.empty(pixels) if pixels else None
+        self._pixel_moments = RunningMeanStd.empty(pixels) if pixels else None
         self._muting = settings.mute_sparse
         self._zero_shares = np.zeros(view.codec.numbers)
-        self._adopt(Moments.empty(view.codec.numbers))
+        self._adopt(RunningMeanStd.empty(view.codec.numbers))
 
     def update(self, rows: np.ndarray, share: float | None = None) -> None:
         """The rows weigh by their number, or by `share`."""
@@ -84,22 +108,24 @@ class Normalizer:
         elif self._pixel_moments:
             self._adopt(self._moments)
 
-    def state(self) -> State:
-        pixels = self._pixel_moments.state() if self._pixel_moments else {}
-        numbers = self._moments.state() | ({"zeros": self._zero_shares} if self._muting else {})
+    def state_dict(self) -> StateDict:
+        pixels = self._pixel_moments.state_dict() if self._pixel_moments else {}
+        numbers = self._moments.state_dict() | (
+            {"zeros": self._zero_shares} if self._muting else {}
+        )
         return numbers | {f"pixels/{name}": each for name, each in pixels.items()}
 
-    def load_state(self, state: State) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         if self._pixel_moments:
-            names = self._pixel_moments.state()
-            self._pixel_moments = Moments.from_state(
+            names = self._pixel_moments.state_dict()
+            self._pixel_moments = RunningMeanStd.from_state_dict(
                 {name: state[f"pixels/{name}"] for name in names}
             )
         if self._muting:
             self._zero_shares = state["zeros"]
-        self._adopt(Moments.from_state(state))
+        self._adopt(RunningMeanStd.from_state_dict(state))
 
-    def _adopt(self, moments: Moments) -> None:
+    def _adopt(self, moments: RunningMeanStd) -> None:
         self._moments = moments
         pixels = PixelScale(self._pixel_moments) if self._pixel_moments else None
         gains = (1 - self._zero_shares.clip(0, 1)) ** (self._muting or 0)

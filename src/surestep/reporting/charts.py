@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from surestep.diagnostics.history import training_measure_for
-from surestep.reporting.comparison import Contest, Group
-from surestep.reporting.pooling import estimate, on_one_grid
-from surestep.storage.timing import ACTIVITIES
+from surestep.reporting.comparison import Contest, Group, estimate, on_one_grid
+from surestep.storage.metrics import ACTIVITIES
 
 # Paul Tol's "muted" scheme, which colour-blind readers can tell apart.
 COLOURS = "#332288 #CC6677 #117733 #DDAA33 #44AA99 #AA4499 #88CCEE #882255 #999933".split()  # noqa: SIM905

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from surestep.envs.recipe import label_of
-from surestep.settings.plan import Plan
-from surestep.settings.replay import Replay
+from surestep.config import RunConfig
+from surestep.envs.factory import label_of
+from surestep.reporting import Observer
+from surestep.settings.off_policy import ReFERSettings
 from surestep.storage.atomic import write_atomically
 from surestep.storage.metrics import read_rows
 from surestep.storage.run_folder import SHARED, RunFolder
-from surestep.training.loop import Observer
 
 _RETURNS = ("episode_return", "reward_per_step", "eval_return")
 REFER_TITLES = {"beta": "beta", "far_fraction": "far fraction", "c_max": "c_max", "kl": "KL"}
@@ -22,12 +22,12 @@ Points = dict[str, list[tuple[int, float]]]
 
 
 class Curve(Observer):
-    def __init__(self, folder: RunFolder, plan: Plan) -> None:
-        self._folder, self._is_served, algorithm = folder, bool(plan.serving), plan.algorithm
-        name = plan.serving.label if plan.serving else label_of(plan.env.env)
-        self._title = f"{name}, {algorithm.name.upper()}, seed {plan.experiment.seed}"
+    def __init__(self, folder: RunFolder, config: RunConfig) -> None:
+        self._folder, self._is_served, algorithm = folder, bool(config.serving), config.algorithm
+        name = config.serving.label if config.serving else label_of(config.env.env)
+        self._title = f"{name}, {algorithm.name.upper()}, seed {config.experiment.seed}"
         self._tolerance = None
-        if isinstance(algorithm, Replay) and algorithm.learner is None:
+        if isinstance(algorithm, ReFERSettings) and algorithm.learner is None:
             self._tolerance = algorithm.far_tolerance
 
     def on_save(self) -> None:
@@ -68,11 +68,11 @@ def _draw(policies: dict[str, Points], title: str, far_tolerance: float | None) 
     if len(lines) <= MOST_IN_LEGEND:
         names = [str(line.get_gid()) for line in lines]
         figure.legend(lines, names, loc="lower center", ncols=4, frameon=False)
-    picture = io.BytesIO()
+    image = io.BytesIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # a title in a script that the font lacks
-        figure.savefig(picture, format="png")
-    return picture.getvalue()
+        figure.savefig(image, format="png")
+    return image.getvalue()
 
 
 def _draw_returns(axes: Any, policies: dict[str, Points]) -> None:

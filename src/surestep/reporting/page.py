@@ -16,9 +16,9 @@ from matplotlib.lines import Line2D
 
 from surestep import __version__
 from surestep.diagnostics.rules import Diagnosis
-from surestep.figures import clock, figure
 from surestep.reporting.charts import COLOURS, MEASURES, Chart, charts_of, drawn_groups
 from surestep.reporting.comparison import Contest, Seed
+from surestep.util.formatting import clock, figure
 
 WIDTH, HEIGHT = 4.2, 2.7  # inches: narrow enough that a phone shows the text at a readable size
 PICTURE_COLUMNS = 3
@@ -68,9 +68,9 @@ def as_png(contests: list[Contest]) -> bytes:
             ]
             lines = [Line2D([], [], color=colour) for colour in COLOURS[: len(groups)]]
             part.legend(lines, names, loc="outside lower center", frameon=False)
-        picture = io.BytesIO()
-        whole.savefig(picture, format="png", dpi=100)
-    return picture.getvalue()
+        image = io.BytesIO()
+        whole.savefig(image, format="png", dpi=100)
+    return image.getvalue()
 
 
 @contextmanager

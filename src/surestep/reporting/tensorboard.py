@@ -6,10 +6,10 @@ from collections.abc import Iterable
 
 from surestep.diagnostics.history import number
 from surestep.errors import missing_extra
+from surestep.reporting import Observer
 from surestep.storage.atomic import writing
 from surestep.storage.metrics import Row, read_rows
 from surestep.storage.run_folder import RunFolder
-from surestep.training.loop import Observer
 
 
 def require_tensorboard() -> None:

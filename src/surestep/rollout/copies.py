@@ -7,13 +7,13 @@ import gymnasium as gym
 import numpy as np
 
 from surestep.envs import contract
-from surestep.envs.teams import core_of, team_size
+from surestep.envs.checkpoint import Bookmark
+from surestep.envs.heartbeat import HeartbeatWrapper, Monitor
+from surestep.envs.multi_agent import agent_count, core_of
 from surestep.errors import USER_ERRORS, EnvError, InputError
-from surestep.rollout.player import Episode, Match, play
-from surestep.rollout.position import Bookmark
-from surestep.rollout.pulse import Heartbeat, Monitor
-from surestep.rollout.sampler import Order, World
-from surestep.seeds import Purpose, draw_reset_seed, random_stream
+from surestep.rollout.evaluation import Episode, EvaluationRequest, play
+from surestep.rollout.sampler import EnvConfig, RolloutRequest
+from surestep.util.seeds import Purpose, draw_reset_seed, rng_for
 
 MAX_FAILURES_IN_A_ROW = 5
 
@@ -33,8 +33,10 @@ class Report:
 
 
 class Copies:
-    def __init__(self, world: World, indices: range, pulse: Monitor | None = None) -> None:
-        self.world, self.indices, self._pulse = world, indices, pulse
+    def __init__(
+        self, env_config: EnvConfig, indices: range, heartbeat: Monitor | None = None
+    ) -> None:
+        self.env_config, self.indices, self._heartbeat = env_config, indices, heartbeat
         self._open: list[gym.Env] = []
         self._evaluation_env: gym.Env | None = None
         self.salt: tuple[int, ...] = ()  # for other random numbers than a predecessor's
@@ -42,35 +44,39 @@ class Copies:
         try:
             self.first_made = [self._make() for _ in indices]
             first = self.first_made[0] if indices else self._env_for_evaluation()
-            self.spaces = contract.spaces_of(first, world.recipe.label)
-            self.team_size = team_size(first)
-            self.width = self.team_size or 1  # a copy's lines in the grid
+            self.spaces = contract.spaces_of(first, env_config.env_factory.label)
+            self.agent_count = agent_count(first)
+            self.width = self.agent_count or 1  # a copy's lines in the grid
             for env in self.first_made[1:]:
-                if mismatch := self.spaces.mismatch(contract.spaces_of(env, world.recipe.label)):
-                    raise unequal_copies(world, mismatch)
+                if mismatch := self.spaces.mismatch(
+                    contract.spaces_of(env, env_config.env_factory.label)
+                ):
+                    raise unequal_copies(env_config, mismatch)
         except BaseException:
             self.close()
             raise
 
-    def noise(self, order: Order, columns: int) -> np.ndarray:
+    def noise(self, order: RolloutRequest, columns: int) -> np.ndarray:
         """[columns, lines, size]. Each line has a stream of its own."""
         streams = (
-            random_stream(self.world.seed, Purpose.ACTIONS, line, order.steps_before, *self.salt)
+            rng_for(self.env_config.seed, Purpose.ACTIONS, line, order.steps_before, *self.salt)
             for line in range(self.indices.start * self.width, self.indices.stop * self.width)
         )
-        return np.stack([order.actor.codec.family.noise(each, columns) for each in streams], 1)
+        return np.stack(
+            [order.actor.codec.distribution.noise(each, columns) for each in streams], 1
+        )
 
     def start(
         self,
         index: int,
-        order: Order,
+        order: RolloutRequest,
         column: int,
         reset: Callable[[int], None],
         replace: Callable[[BaseException, str], None],
     ) -> int:
         """Begin a new copy's first episode, on further copies if that fails. Returns its seed."""
         place = index, order.steps_before, column, *self.salt
-        stream = random_stream(self.world.seed, Purpose.ENVIRONMENT, *place)
+        stream = rng_for(self.env_config.seed, Purpose.ENVIRONMENT, *place)
         while True:
             try:
                 reset(seed := draw_reset_seed(stream))
@@ -80,14 +86,16 @@ class Copies:
                     error, f"in its reset before step {self.step_number(index, order, column):,}"
                 )
 
-    def step_number(self, index: int, order: Order, column: int) -> int:
-        return step_number(self.world, self.width, index, order, column)
+    def step_number(self, index: int, order: RolloutRequest, column: int) -> int:
+        return step_number(self.env_config, self.width, index, order, column)
 
     def blame(self, error: BaseException, index: int, when: str) -> EnvError:
-        return contract.failure(error, f"Environment {index} of {self.world.recipe.label}", when)
+        return contract.failure(
+            error, f"Environment {index} of {self.env_config.env_factory.label}", when
+        )
 
     def successor(
-        self, env: gym.Env, index: int, failure: EnvError, order: Order, report: Report
+        self, env: gym.Env, index: int, failure: EnvError, order: RolloutRequest, report: Report
     ) -> gym.Env:
         """A new copy for one that failed. Raises the failure if that is not allowed any more."""
         while True:
@@ -102,11 +110,11 @@ class Copies:
             except EnvError as next_failure:
                 failure = next_failure
 
-    def play(self, match: Match) -> list[Episode]:
+    def play(self, match: EvaluationRequest) -> list[Episode]:
         """Play on a copy apart from those that train."""
         env = self._env_for_evaluation()
         try:
-            return play(env, match, self.world.recipe.label)
+            return play(env, match, self.env_config.env_factory.label)
         except EnvError:
             self._release(env)
             self._evaluation_env = None
@@ -117,22 +125,24 @@ class Copies:
             self._release(env)
 
     def _make(self) -> gym.Env:
-        env = self.world.recipe.make()
+        env = self.env_config.env_factory.make()
         if contract.is_vector(env):
-            self.world.recipe.release(env)
-            raise IsVector(f"{self.world.recipe.label} makes a vector environment.")
+            self.env_config.env_factory.release(env)
+            raise IsVector(f"{self.env_config.env_factory.label} makes a vector environment.")
         if any(core_of(env) is core_of(other) for other in self._open):
             raise InputError(
-                f"{self.world.recipe.label} returns the same environment every time. "
+                f"{self.env_config.env_factory.label} returns the same environment every time. "
                 "It must make a new one, so that the copies are independent."
             )
-        self._open.append(env if self._pulse is None else Heartbeat(env, self._pulse))
+        self._open.append(
+            env if self._heartbeat is None else HeartbeatWrapper(env, self._heartbeat)
+        )
         return self._open[-1]
 
     def _release(self, env: gym.Env) -> None:
         if env in self._open:
             self._open.remove(env)
-            self.world.recipe.release(env)
+            self.env_config.env_factory.release(env)
 
     def _env_for_evaluation(self) -> gym.Env:
         if self._evaluation_env is None:
@@ -140,9 +150,11 @@ class Copies:
         return self._evaluation_env
 
 
-def step_number(world: World, width: int, index: int, order: Order, column: int) -> int:
-    return order.steps_before + (column * world.envs + index) * width + 1
+def step_number(
+    env_config: EnvConfig, width: int, index: int, order: RolloutRequest, column: int
+) -> int:
+    return order.steps_before + (column * env_config.envs + index) * width + 1
 
 
-def unequal_copies(world: World, mismatch: str) -> InputError:
-    return InputError(f"The copies of {world.recipe.label} differ: one's {mismatch}.")
+def unequal_copies(env_config: EnvConfig, mismatch: str) -> InputError:
+    return InputError(f"The copies of {env_config.env_factory.label} differ: one's {mismatch}.")

@@ -8,21 +8,21 @@ from dataclasses import replace
 
 import numpy as np
 
+from surestep.data.batch import Batch, Ending
+from surestep.data.rollout_buffer import ABSENT, RUNNING, GridLayout, RolloutBuffer
+from surestep.envs.checkpoint import MAX_ACTION_LOG_BYTES, Bookmark, Position
 from surestep.envs.contract import highest
 from surestep.errors import log
-from surestep.rollout.actor import Actor
-from surestep.rollout.batch import Batch, Ending
+from surestep.nets.actor import Actor
 from surestep.rollout.copies import Report, unequal_copies
-from surestep.rollout.grid import ABSENT, RUNNING, Grid, GridLayout
+from surestep.rollout.evaluation import Episode, EvaluationRequest
 from surestep.rollout.group import EnvGroup, open_group
-from surestep.rollout.player import Episode, Match
-from surestep.rollout.position import MAX_ACTION_LOG_BYTES, Bookmark, Position
 from surestep.rollout.sampler import (
+    EnvConfig,
     Meanwhile,
-    Order,
     Rollout,
+    RolloutRequest,
     Sampler,
-    World,
     warn_of_fresh_episodes,
 )
 from surestep.spaces import Spaces
@@ -37,22 +37,22 @@ def fitting_workers(envs: int, cores: int) -> int:
 
 
 class GridSampler(Sampler):
-    team_size: int | None = None  # the agents of a copy, if it is a multi-agent environment
+    agent_count: int | None = None  # the agents of a copy, if it is a multi-agent environment
 
-    def __init__(self, world: World) -> None:
-        self.world = world
+    def __init__(self, env_config: EnvConfig) -> None:
+        self.env_config = env_config
         self._positions: list[Position | None] = []
         self._layout: GridLayout | None = None
-        self._grid: Grid | None = None
+        self._grid: RolloutBuffer | None = None
 
     @property
     def width(self) -> int:
         """The lines of a copy."""
-        return self.team_size or 1
+        return self.agent_count or 1
 
-    def collect(self, order: Order, steps: int, meanwhile: Meanwhile = None) -> Rollout:
+    def collect(self, order: RolloutRequest, steps: int, meanwhile: Meanwhile = None) -> Rollout:
         rollout = self._collect_once(order, steps, meanwhile)
-        if not self.team_size:
+        if not self.agent_count:
             return rollout
         while rollout.steps < steps:  # some agents were absent
             done, left = order.steps_before + rollout.steps, order.restarts_left
@@ -61,10 +61,10 @@ class GridSampler(Sampler):
         if rollout.steps > order.steps_left:
             last = int(order.steps_left)
             rollout = replace(rollout, batch=rollout.batch[:last], steps=last)
-        return replace(rollout, positions=(None,) * self.world.envs)
+        return replace(rollout, positions=(None,) * self.env_config.envs)
 
     def restore(self, positions: Sequence[Position | None], actor: Actor) -> None:
-        if self.team_size:
+        if self.agent_count:
             return warn_of_fresh_episodes("A multi-agent environment")
         reasons = self._restore(list(positions), actor.codec)
         self._positions = [
@@ -78,8 +78,8 @@ class GridSampler(Sampler):
                 "an uninterrupted one. get_state() and set_state() methods would make it exact."
             )
 
-    def _collect_once(self, order: Order, steps: int, meanwhile: Meanwhile) -> Rollout:
-        lines = self.world.envs * self.width
+    def _collect_once(self, order: RolloutRequest, steps: int, meanwhile: Meanwhile) -> Rollout:
+        lines = self.env_config.envs * self.width
         layout = GridLayout.of(self.spaces, order.actor, lines, -(-steps // lines))
         if self._grid is None or layout != self._layout:
             self._grid, self._layout = self._allocate(layout), layout
@@ -91,27 +91,31 @@ class GridSampler(Sampler):
         return rollout
 
     def _shares(self, workers: int) -> list[range]:
-        edges = [self.world.envs * share // workers for share in range(workers + 1)]
+        edges = [self.env_config.envs * share // workers for share in range(workers + 1)]
         return list(itertools.starmap(range, itertools.pairwise(edges)))
 
     def _adopt(self, openings: list[Opening]) -> None:
         """What the workers found when they made their copies."""
-        (self.spaces, self.team_size), *others = openings
-        for spaces, team_size in others:
+        (self.spaces, self.agent_count), *others = openings
+        for spaces, agent_count in others:
             if mismatch := self.spaces.mismatch(spaces):
-                raise unequal_copies(self.world, mismatch)
-            if team_size != self.team_size:
-                raise unequal_copies(self.world, f"agents are {team_size}, not {self.team_size}")
+                raise unequal_copies(self.env_config, mismatch)
+            if agent_count != self.agent_count:
+                raise unequal_copies(
+                    self.env_config, f"agents are {agent_count}, not {self.agent_count}"
+                )
 
     def steps_in_flight(self) -> int:
         grid = self._grid
         return 0 if grid is None else int(grid.filled[:, 0].sum())
 
-    def _allocate(self, layout: GridLayout) -> Grid:
+    def _allocate(self, layout: GridLayout) -> RolloutBuffer:
         return layout.zeros()
 
     @abstractmethod
-    def _fill(self, grid: Grid, order: Order, meanwhile: Meanwhile) -> list[Report]: ...
+    def _fill(
+        self, grid: RolloutBuffer, order: RolloutRequest, meanwhile: Meanwhile
+    ) -> list[Report]: ...
 
     @abstractmethod
     def _restore(
@@ -122,18 +126,20 @@ class GridSampler(Sampler):
 class LocalSampler(GridSampler):
     """All environments in the calling process."""
 
-    def __init__(self, world: World) -> None:
-        super().__init__(world)
-        self._group = open_group(world, range(world.envs))
-        self._adopt([(self._group.copies.spaces, self._group.copies.team_size)])
+    def __init__(self, env_config: EnvConfig) -> None:
+        super().__init__(env_config)
+        self._group = open_group(env_config, range(env_config.envs))
+        self._adopt([(self._group.copies.spaces, self._group.copies.agent_count)])
 
-    def play(self, match: Match) -> list[Episode]:
+    def play(self, match: EvaluationRequest) -> list[Episode]:
         return self._group.copies.play(match)
 
     def close(self) -> None:
         self._group.copies.close()
 
-    def _fill(self, grid: Grid, order: Order, meanwhile: Meanwhile) -> list[Report]:
+    def _fill(
+        self, grid: RolloutBuffer, order: RolloutRequest, meanwhile: Meanwhile
+    ) -> list[Report]:
         return [self._group.fill(grid, order)]
 
     def _restore(self, positions: list[Position | None], codec: ActionCodec) -> list[str | None]:
@@ -141,7 +147,7 @@ class LocalSampler(GridSampler):
         return self._group.restore(positions, codec)
 
 
-def _harvest(grid: Grid, reports: list[Report], before: list[Position | None]) -> Rollout:
+def _harvest(grid: RolloutBuffer, reports: list[Report], before: list[Position | None]) -> Rollout:
     """Copy a full grid out as a batch, and carry each environment's episode across its edges."""
     columns = grid.rewards.shape[1]
     streams, last_columns = np.nonzero(grid.endings)

@@ -8,14 +8,10 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from surestep.data.batch import Ending
+from surestep.data.rollout_buffer import FAILED, RUNNING, RolloutBuffer
 from surestep.envs import contract
-from surestep.envs.contract import LARGEST_REWARD, LIFE_LOST
-from surestep.errors import USER_ERRORS, summary
-from surestep.rollout.actor import Present
-from surestep.rollout.batch import Ending
-from surestep.rollout.copies import Copies, Report
-from surestep.rollout.grid import FAILED, RUNNING, Grid
-from surestep.rollout.position import (
+from surestep.envs.checkpoint import (
     MAX_REPLAY_SECONDS,
     Bookmark,
     NotRestored,
@@ -23,8 +19,12 @@ from surestep.rollout.position import (
     Snapshot,
     StateAccess,
 )
-from surestep.rollout.pulse import Monitor
-from surestep.rollout.sampler import Order, World
+from surestep.envs.contract import LARGEST_REWARD, LIFE_LOST
+from surestep.envs.heartbeat import Monitor
+from surestep.errors import USER_ERRORS, summary
+from surestep.nets.actor import Present
+from surestep.rollout.copies import Copies, Report
+from surestep.rollout.sampler import EnvConfig, RolloutRequest
 from surestep.rollout.team_group import TeamGroup
 from surestep.spaces.actions import ActionCodec
 from surestep.spaces.tree import BadValue
@@ -45,13 +45,13 @@ class _Copy:
 
 class EnvGroup:
     def __init__(self, copies: Copies) -> None:
-        self.copies, self.world, self.spaces = copies, copies.world, copies.spaces
+        self.copies, self.env_config, self.spaces = copies, copies.env_config, copies.spaces
         envs, indices = copies.first_made, copies.indices
         rows = np.zeros((len(envs), self.spaces.observations.size), np.float32)
         self._present = Present(rows, first=indices.start)
         self._copies = list(map(_Copy, envs, indices, range(len(envs)), rows))
 
-    def fill(self, grid: Grid, order: Order) -> Report:
+    def fill(self, grid: RolloutBuffer, order: RolloutRequest) -> Report:
         """Step every copy once per column of its line."""
         report, present, act = Report(), self._present, order.actor.act
         current, remembers = present.observations, order.actor.state_size
@@ -98,7 +98,9 @@ class EnvGroup:
             if FAILED not in grid.endings[line]:
                 self.copies.failures_in_a_row[copy.index] = 0
             report.bookmarks.append(self._bookmark(copy))
-        with contract.blamed(self.world.recipe.label, f"when asked for its {contract.LEVEL}"):
+        with contract.blamed(
+            self.env_config.env_factory.label, f"when asked for its {contract.LEVEL}"
+        ):
             report.level = contract.highest(contract.level_of(copy.env) for copy in self._copies)
         return report
 
@@ -133,10 +135,16 @@ class EnvGroup:
         self._present.set_mask(copy.line, mask, self.spaces.actions)
 
     def _end_episode(
-        self, copy: _Copy, grid: Grid, column: int, terminated: Any, info: Any, report: Report
+        self,
+        copy: _Copy,
+        grid: RolloutBuffer,
+        column: int,
+        terminated: Any,
+        info: Any,
+        report: Report,
     ) -> None:
         self.spaces.observations.check_finite(copy.row)
-        for key, value in contract.info_numbers(info, self.world.info_keys):
+        for key, value in contract.info_numbers(info, self.env_config.info_keys):
             report.infos.append((copy.index, key, value))
         ending = Ending.TERMINATED if terminated else Ending.TRUNCATED
         grid.end(copy.line, column, ending, self._present)
@@ -144,7 +152,7 @@ class EnvGroup:
         copy.before_reset = copy.state.before_reset()
         self._reset(copy, None)
 
-    def _start(self, copy: _Copy, order: Order, column: int, report: Report) -> None:
+    def _start(self, copy: _Copy, order: RolloutRequest, column: int, report: Report) -> None:
         reset, replace = partial(self._reset, copy), partial(self._replace, copy, order, report)
         copy.seed = self.copies.start(copy.index, order, column, reset, replace)
 
@@ -152,8 +160,8 @@ class EnvGroup:
         self,
         error: BaseException,
         copy: _Copy,
-        grid: Grid,
-        order: Order,
+        grid: RolloutBuffer,
+        order: RolloutRequest,
         column: int,
         report: Report,
     ) -> None:
@@ -164,7 +172,9 @@ class EnvGroup:
         self._replace(copy, order, report, error, when)
         self._start(copy, order, column + 1, report)
 
-    def _recover_from_bad_rows(self, grid: Grid, order: Order, column: int, report: Report) -> None:
+    def _recover_from_bad_rows(
+        self, grid: RolloutBuffer, order: RolloutRequest, column: int, report: Report
+    ) -> None:
         for copy in self._copies:
             try:
                 self.spaces.observations.check_finite(copy.row)
@@ -172,7 +182,7 @@ class EnvGroup:
                 self._recover(error, copy, grid, order, column, report)
 
     def _replace(
-        self, copy: _Copy, order: Order, report: Report, error: BaseException, when: str
+        self, copy: _Copy, order: RolloutRequest, report: Report, error: BaseException, when: str
     ) -> None:
         failure = self.copies.blame(error, copy.index, when)
         copy.adopt(self.copies.successor(copy.env, copy.index, failure, order, report))
@@ -180,8 +190,8 @@ class EnvGroup:
     def _bookmark(self, copy: _Copy) -> Bookmark:
         assert copy.seed is not None
         present = self._present
-        blocked = None if present.blocked is None else present.blocked[copy.line].copy()
-        seen = copy.row.copy(), present.states[copy.line].copy(), blocked
+        invalid = None if present.invalid is None else present.invalid[copy.line].copy()
+        seen = copy.row.copy(), present.states[copy.line].copy(), invalid
         try:
             return Bookmark(copy.seed, copy.before_reset, copy.state.now(), *seen)
         except USER_ERRORS as error:
@@ -190,15 +200,15 @@ class EnvGroup:
     def _go_to(self, bookmark: Bookmark, copy: _Copy) -> None:
         copy.seed, copy.before_reset = bookmark.seed, bookmark.before_reset
         copy.row[:] = bookmark.observation
-        copy.is_masked = bookmark.blocked is not None or copy.mask_method is not None
+        copy.is_masked = bookmark.invalid is not None or copy.mask_method is not None
         self._present.make_room_for_states(len(bookmark.state))
         self._present.states[copy.line] = bookmark.state
-        self._present.block(copy.line, bookmark.blocked)
+        self._present.block(copy.line, bookmark.invalid)
 
 
-def open_group(world: World, indices: range, pulse: Monitor | None = None) -> "Group":
-    copies = Copies(world, indices, pulse)
-    return TeamGroup(copies) if copies.team_size else EnvGroup(copies)
+def open_group(env_config: EnvConfig, indices: range, heartbeat: Monitor | None = None) -> "Group":
+    copies = Copies(env_config, indices, heartbeat)
+    return TeamGroup(copies) if copies.agent_count else EnvGroup(copies)
 
 
 Group = EnvGroup | TeamGroup

@@ -7,12 +7,12 @@ from typing import Self, TypeVar
 
 import numpy as np
 
-from surestep.envs.recipe import EnvRecipe
+from surestep.data.batch import Batch
+from surestep.envs.checkpoint import Position
+from surestep.envs.factory import EnvFactory
 from surestep.errors import log
-from surestep.rollout.actor import Actor
-from surestep.rollout.batch import Batch
-from surestep.rollout.player import Episode, Match
-from surestep.rollout.position import Position
+from surestep.nets.actor import Actor
+from surestep.rollout.evaluation import Episode, EvaluationRequest
 from surestep.spaces import Spaces
 
 Result = TypeVar("Result")
@@ -20,17 +20,17 @@ Meanwhile = Callable[[], None] | None
 
 
 @dataclass(frozen=True)
-class World:
+class EnvConfig:
     """A run's environments."""
 
-    recipe: EnvRecipe
+    env_factory: EnvFactory
     envs: int
     seed: int
     info_keys: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
-class Order:
+class RolloutRequest:
     """One batch to collect."""
 
     actor: Actor
@@ -70,11 +70,11 @@ class Rollout:
 class Sampler(ABC):
     """Steps a world's environments. What it returns does not depend on where they run."""
 
-    world: World
+    env_config: EnvConfig
     spaces: Spaces
 
     @abstractmethod
-    def collect(self, order: Order, steps: int, meanwhile: Meanwhile = None) -> Rollout:
+    def collect(self, order: RolloutRequest, steps: int, meanwhile: Meanwhile = None) -> Rollout:
         """That many steps. Copies that step in lockstep may take a few more, up to steps_left.
 
         `meanwhile` is called if this process would otherwise wait for others.
@@ -93,7 +93,7 @@ class Sampler(ABC):
         return job
 
     @abstractmethod
-    def play(self, match: Match) -> list[Episode]:
+    def play(self, match: EvaluationRequest) -> list[Episode]:
         """Play evaluation episodes without disturbing the training ones."""
 
     @abstractmethod

@@ -7,14 +7,14 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from surestep.data.batch import Ending
+from surestep.data.rollout_buffer import ABSENT, FAILED, RUNNING, RolloutBuffer
 from surestep.envs import contract
 from surestep.errors import USER_ERRORS
-from surestep.rollout.actor import Present
-from surestep.rollout.batch import Ending
+from surestep.nets.actor import Present
 from surestep.rollout.copies import Copies, Report
-from surestep.rollout.grid import ABSENT, FAILED, RUNNING, Grid
-from surestep.rollout.player import see
-from surestep.rollout.sampler import Order
+from surestep.rollout.evaluation import see
+from surestep.rollout.sampler import RolloutRequest
 
 
 @dataclass
@@ -36,7 +36,7 @@ class TeamGroup:
         self._present = Present(rows, first=copies.indices.start * width)
         self._is_active = np.zeros(len(rows), bool)
 
-    def fill(self, grid: Grid, order: Order) -> Report:
+    def fill(self, grid: RolloutBuffer, order: RolloutRequest) -> Report:
         present, columns = self._present, grid.rewards.shape[1]
         report = Report([None] * len(self._is_active))
         present.make_room_for_states(order.actor.state_size)
@@ -61,7 +61,13 @@ class TeamGroup:
         return report
 
     def _advance(
-        self, copy: _Copy, actions: Any, grid: Grid, order: Order, column: int, report: Report
+        self,
+        copy: _Copy,
+        actions: Any,
+        grid: RolloutBuffer,
+        order: RolloutRequest,
+        column: int,
+        report: Report,
     ) -> None:
         when = "at"
         try:
@@ -75,7 +81,9 @@ class TeamGroup:
             self._replace(copy, order, report, error, when)
             self._start(copy, order, column + 1, report)
 
-    def _step(self, copy: _Copy, actions: Any, grid: Grid, column: int, report: Report) -> bool:
+    def _step(
+        self, copy: _Copy, actions: Any, grid: RolloutBuffer, column: int, report: Report
+    ) -> bool:
         """Returns whether the episode is over for all."""
         first, present = copy.lines.start, self._present
         active = np.flatnonzero(self._is_active[copy.lines]).tolist()
@@ -89,7 +97,9 @@ class TeamGroup:
             grid.rewards[line, column] = outcome.reward
             grid.life_lost[line, column] = outcome.info.get(contract.LIFE_LOST, False)
             if not self._is_active[line]:
-                for key, value in contract.info_numbers(outcome.info, self.copies.world.info_keys):
+                for key, value in contract.info_numbers(
+                    outcome.info, self.copies.env_config.info_keys
+                ):
                     report.infos.append((copy.index, key, value))
                 ending = Ending.TERMINATED if outcome.terminated else Ending.TRUNCATED
                 grid.end(line, column, ending, present)
@@ -101,14 +111,14 @@ class TeamGroup:
             line = copy.lines.start + member
             self._is_active[line] = see(self._present, line, outcome, False, self._spaces)
 
-    def _start(self, copy: _Copy, order: Order, column: int, report: Report) -> None:
+    def _start(self, copy: _Copy, order: RolloutRequest, column: int, report: Report) -> None:
         if not copy.has_started:
             reset, replace = partial(self._reset, copy), partial(self._replace, copy, order, report)
             self.copies.start(copy.index, order, column, reset, replace)
             copy.has_started = True
 
     def _replace(
-        self, copy: _Copy, order: Order, report: Report, error: BaseException, when: str
+        self, copy: _Copy, order: RolloutRequest, report: Report, error: BaseException, when: str
     ) -> None:
         failure = self.copies.blame(error, copy.index, when)
         copy.env = self.copies.successor(copy.env, copy.index, failure, order, report)

@@ -8,22 +8,22 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
+from surestep.data.trajectories import Decision, TrajectoryBuilder
 from surestep.envs import contract
-from surestep.envs.vector import Tick, VectorDriver, info_of
+from surestep.envs.checkpoint import Position
+from surestep.envs.gym_vector import Tick, VectorDriver, info_of
 from surestep.errors import USER_ERRORS, log
-from surestep.rollout.actor import Actor, Present
-from surestep.rollout.journal import Journal, Move
-from surestep.rollout.player import EPISODE_CAP, Episode, Match
-from surestep.rollout.position import Position
+from surestep.nets.actor import Actor, Present
+from surestep.rollout.evaluation import EPISODE_CAP, Episode, EvaluationRequest
 from surestep.rollout.sampler import (
+    EnvConfig,
     Meanwhile,
-    Order,
     Rollout,
+    RolloutRequest,
     Sampler,
-    World,
     warn_of_fresh_episodes,
 )
-from surestep.seeds import Purpose, draw_reset_seed, random_stream
+from surestep.util.seeds import Purpose, draw_reset_seed, rng_for
 
 
 class _Copies:
@@ -39,11 +39,15 @@ class _Copies:
         self.present = Present(self._rows(self.driver.observations), state_size)
         self._read_masks()
 
-    def step(self, actor: Actor, noise: np.ndarray | None) -> tuple[list[Move], Tick, np.ndarray]:
+    def step(
+        self, actor: Actor, noise: np.ndarray | None
+    ) -> tuple[list[Decision], Tick, np.ndarray]:
         """Each copy's move, what came of it, and the rows of the observations that it led to."""
         present, before = self.present, self.present.states
         actions, samples, parameters = actor.act(present, noise)
-        moves = list(map(Move, present.observations, before, samples, parameters, present.states))
+        moves = list(
+            map(Decision, present.observations, before, samples, parameters, present.states)
+        )
         with self.blamed():
             tick = self.driver.step(actions)
         present.observations = rows = self._rows(self.driver.observations)
@@ -82,7 +86,7 @@ class _Copies:
 
     def _read_masks(self) -> None:
         for index, mask in enumerate(self.driver.masks):
-            if mask is not None or self.present.blocked is not None:
+            if mask is not None or self.present.invalid is not None:
                 with self.blamed(index):
                     self.present.set_mask(index, mask, self.driver.spaces.actions)
 
@@ -90,16 +94,16 @@ class _Copies:
 class VectorSampler(Sampler):
     """It runs in the calling process: a vector environment places its own copies."""
 
-    def __init__(self, world: World) -> None:
-        self._envs = [world.recipe.make()]
-        self.world = replace(world, envs=self._envs[0].num_envs)
+    def __init__(self, env_config: EnvConfig) -> None:
+        self._envs = [env_config.env_factory.make()]
+        self.env_config = replace(env_config, envs=self._envs[0].num_envs)
         try:
-            self._copies = _Copies(self._envs[0], world.recipe.label)
+            self._copies = _Copies(self._envs[0], env_config.env_factory.label)
         except BaseException:
             self.close()
             raise
         self.spaces = self._copies.driver.spaces
-        self._journal = Journal()
+        self._trajectories = TrajectoryBuilder()
         self._has_started = False
         # Only these make a copy of a last observation before the reset can overwrite it.
         driver = self._copies.driver
@@ -107,46 +111,53 @@ class VectorSampler(Sampler):
             driver.env.unwrapped, SyncVectorEnv
         )
 
-    def collect(self, order: Order, steps: int, meanwhile: Meanwhile = None) -> Rollout:
-        world, journal, copies, actor = self.world, self._journal, self._copies, order.actor
+    def collect(self, order: RolloutRequest, steps: int, meanwhile: Meanwhile = None) -> Rollout:
+        env_config, trajectories, copies, actor = (
+            self.env_config,
+            self._trajectories,
+            self._copies,
+            order.actor,
+        )
         if not self._has_started:
             copies.when = f"in its reset before step {order.steps_before + 1:,}"
-            starts = random_stream(world.seed, Purpose.ENVIRONMENT, order.steps_before)
+            starts = rng_for(env_config.seed, Purpose.ENVIRONMENT, order.steps_before)
             copies.reset(draw_reset_seed(starts), actor.state_size)
             self._has_started = True
-        random = random_stream(world.seed, Purpose.ACTIONS, order.steps_before)
+        random = rng_for(env_config.seed, Purpose.ACTIONS, order.steps_before)
         infos: dict[str, list[float]] = {}
-        while journal.steps < steps:
-            copies.when = f"at step {order.steps_before + journal.steps + 1:,}"
-            moves, tick, rows = copies.step(actor, actor.noise(random, world.envs))
-            room = int(min(order.steps_left - journal.steps, world.envs))
+        while trajectories.steps < steps:
+            copies.when = f"at step {order.steps_before + trajectories.steps + 1:,}"
+            moves, tick, rows = copies.step(actor, actor.noise(random, env_config.envs))
+            room = int(min(order.steps_left - trajectories.steps, env_config.envs))
             for index in np.flatnonzero(~tick.fillers)[:room].tolist():
                 ends = tick.terminated[index], tick.truncated[index]
                 outcome = copies.reward(tick, index), rows[index], *ends, _lost_a_life(tick, index)
-                journal.record(index, moves[index], *outcome)
+                trajectories.record(index, moves[index], *outcome)
                 if any(ends):
                     self._note(tick, index, infos)
                     self._check_last(moves[index].observation, rows[index], tick, index)
-        positions = (None,) * world.envs
-        return replace(journal.drain(), infos=infos, positions=positions, level=copies.driver.level)
+        positions = (None,) * env_config.envs
+        return replace(
+            trajectories.drain(), infos=infos, positions=positions, level=copies.driver.level
+        )
 
     def restore(self, positions: Sequence[Position | None], actor: Actor) -> None:
         warn_of_fresh_episodes("A vector environment")
 
     def steps_in_flight(self) -> int:
-        return self._journal.steps
+        return self._trajectories.steps
 
-    def play(self, match: Match) -> list[Episode]:
+    def play(self, match: EvaluationRequest) -> list[Episode]:
         if len(self._envs) == 1:
-            self._envs.append(self.world.recipe.make())
-        return play_vector(self._envs[1], match, self.world.recipe.label)
+            self._envs.append(self.env_config.env_factory.make())
+        return play_vector(self._envs[1], match, self.env_config.env_factory.label)
 
     def close(self) -> None:
         while self._envs:
-            self.world.recipe.release(self._envs.pop())
+            self.env_config.env_factory.release(self._envs.pop())
 
     def _note(self, tick: Tick, index: int, infos: dict[str, list[float]]) -> None:
-        if keys := self.world.info_keys:
+        if keys := self.env_config.info_keys:
             with self._copies.blamed(index):
                 for key, value in contract.info_numbers(info_of(tick.info, index, keys), keys):
                     infos.setdefault(key, []).append(value)
@@ -168,13 +179,13 @@ def _lost_a_life(tick: Tick, index: int) -> bool:
     return bool(info_of(tick.own_info, index, (contract.LIFE_LOST,)).get(contract.LIFE_LOST))
 
 
-def play_vector(env: Any, match: Match, label: str) -> list[Episode]:
+def play_vector(env: Any, match: EvaluationRequest, label: str) -> list[Episode]:
     """In rounds of one episode per copy, so that short episodes are not favoured."""
     copies, actor, episodes = _Copies(env, label), match.actor, []
     size, cap = copies.driver.size, None if copies.driver.has_time_limit else EPISODE_CAP
     for first in range(0, len(match.episodes), size):
         numbers = match.episodes[first : first + size]
-        random = random_stream(match.seed, Purpose.EVALUATION, numbers[0])
+        random = rng_for(match.seed, Purpose.EVALUATION, numbers[0])
         copies.when = "in its reset for evaluation"
         copies.driver.set_level(match.level)
         copies.reset(draw_reset_seed(random), actor.state_size)

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator
 
-from surestep.settings.arguments import untagged
 from surestep.settings.base import Settings, setting
+from surestep.settings.record import untagged
 from surestep.settings.values import (
     AnyCase,
     Count,
@@ -18,7 +18,7 @@ from surestep.settings.values import (
     Text,
     within,
 )
-from surestep.user_code import anchored
+from surestep.util.user_code import anchored
 
 MAX_ENVS = 4096
 Copies = Annotated[Count, within(1, MAX_ENVS)]

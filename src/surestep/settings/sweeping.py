@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from typing import Annotated, Any
 
 from surestep.errors import InputError, brief, nearest
-from surestep.settings.arguments import typed_argument
 from surestep.settings.base import Settings, setting
-from surestep.settings.objects import lost_object, written
+from surestep.settings.record import lost_object, typed_argument, written
 from surestep.settings.run import INCIDENTAL
 from surestep.settings.values import Count, letters, parse_count, parse_number, within
 

@@ -1,4 +1,6 @@
-"""Observations to flat rows.
+"""Which boxes are pictures, and which of their axes are channels.
+
+Observations to flat rows.
 
 A row is float32: first all the numbers, then the bytes of any uint8 pictures, four to a column.
 So pictures stay small, and whatever stores or moves observations handles one plain array.
@@ -6,6 +8,7 @@ So pictures stay small, and whatever stores or moves observations handles one pl
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import gymnasium as gym
@@ -13,10 +16,9 @@ import numpy as np
 
 from surestep.errors import InputError, brief, nearest
 from surestep.maths.arrays import to_numpy
-from surestep.spaces.choices import Choices
-from surestep.spaces.pictures import Picture
 from surestep.spaces.tree import (
     BadValue,
+    DiscreteDimensions,
     Path,
     key_names,
     leaves_of,
@@ -25,13 +27,38 @@ from surestep.spaces.tree import (
     without,
 )
 
+MIN_SIDE = 8
+
+
+@dataclass(frozen=True)
+class ImageShape:
+    channels: int  # of all stacked frames together
+    height: int
+    width: int
+    channels_last: bool
+
+    @classmethod
+    def of(cls, space: gym.Space) -> "ImageShape | None":
+        """A square is height and width. Without one, the shorter outer axis is the channels."""
+        shape = space.shape or ()
+        fewest_axes = 2 if space.dtype == np.uint8 else 3
+        if not (isinstance(space, gym.spaces.Box) and fewest_axes <= len(shape) <= 4):
+            return None
+        channels_last = len(shape) > 2 and shape[-1] < shape[-3]
+        if len(shape) > 2 and (shape[-3] == shape[-2]) != (shape[-2] == shape[-1]):
+            channels_last = shape[-3] == shape[-2]
+        height, width = shape[-3:-1] if channels_last else shape[-2:]
+        if min(height, width) < MIN_SIDE or 0 in shape:
+            return None
+        return cls(math.prod(shape) // (height * width), height, width, channels_last)
+
 
 class Leaf:
     """One array of an observation, and its columns in a row."""
 
     def __init__(self, path: Path, space: gym.Space) -> None:
         self.path, self.space, self.shape = path, space, space.shape or ()
-        self.picture = Picture.of(space)
+        self.image = ImageShape.of(space)
         self.width = self.count = math.prod(self.shape)
         self.columns = slice(0)  # until the codec has placed it
 
@@ -72,7 +99,7 @@ class Bits(Leaf):
 class OneHot(Leaf):
     def __init__(self, path: Path, space: gym.Space) -> None:
         super().__init__(path, space)
-        self._choices = Choices.of(space)
+        self._choices = DiscreteDimensions.of(space)
         self._offsets = self._choices.offsets
         self.width = int(self._choices.counts.sum())
 
@@ -106,7 +133,7 @@ class Pixels(Leaf):
 
 def _leaf(path: Path, space: gym.Space) -> Leaf:
     if isinstance(space, gym.spaces.Box):
-        return (Pixels if space.dtype == np.uint8 and Picture.of(space) else Leaf)(path, space)
+        return (Pixels if space.dtype == np.uint8 and ImageShape.of(space) else Leaf)(path, space)
     return (Bits if isinstance(space, gym.spaces.MultiBinary) else OneHot)(path, space)
 
 
@@ -120,7 +147,7 @@ class ObservationCodec:
             leaf.columns = slice(self.size, self.size + leaf.width)
             self.size += leaf.width
         self.numbers = sum(leaf.width for leaf in leaves if not isinstance(leaf, Pixels))
-        self.has_pictures = any(leaf.picture for leaf in leaves)
+        self.has_images = any(leaf.image for leaf in leaves)
         # The columns that are measurements, worth standardising, and not codes.
         self.continuous = np.zeros(self.numbers, bool)
         for leaf in leaves:

@@ -19,16 +19,16 @@ class PreviousStep:
 
     def __init__(self, spaces: Spaces) -> None:
         seen, actions = spaces.observations, spaces.actions
-        counts = [n for leaf in actions.choice_leaves.values() for n in leaf.choices.counts]
+        counts = [n for leaf in actions.discrete_leaves.values() for n in leaf.choices.counts]
         self._offsets = (np.cumsum(counts) - counts).astype(np.int64)
         self._size, self._options = seen.size, actions.options
-        self.record_size = 1 + seen.size + actions.options + actions.box_size
+        self.record_size = 1 + seen.size + actions.options + actions.continuous_size
 
         parts: dict[str, gym.Space] = {}
         if actions.options:
             parts["choices"] = gym.spaces.MultiBinary(actions.options)
-        if actions.box_size:
-            parts["boxes"] = gym.spaces.Box(-np.inf, np.inf, (actions.box_size,))
+        if actions.continuous_size:
+            parts["boxes"] = gym.spaces.Box(-np.inf, np.inf, (actions.continuous_size,))
         space = {NOW: seen.space, BEFORE: seen.space, ACTION: gym.spaces.Dict(parts)}
         self.spaces = Spaces(ObservationCodec(gym.spaces.Dict(space)), actions)
 
@@ -36,7 +36,7 @@ class PreviousStep:
         boxes = 2 * seen.size + actions.options
         places = {
             (ACTION, "choices"): np.arange(2 * seen.size, boxes),
-            (ACTION, "boxes"): boxes + np.arange(actions.box_size),
+            (ACTION, "boxes"): boxes + np.arange(actions.continuous_size),
         }
         for key, shift in ((NOW, 0), (BEFORE, seen.size)):
             places |= {(key, *leaf.path): np.r_[leaf.columns] + shift for leaf in seen.leaves}  # type: ignore[misc]

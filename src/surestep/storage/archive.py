@@ -17,9 +17,9 @@ from surestep.storage.atomic import replacing
 
 FORMAT = "surestep"
 FORMAT_VERSION = 1
-FACTS, ARRAYS = "agent.json", "arrays.safetensors"
+METADATA, ARRAYS = "agent.json", "arrays.safetensors"
 NESTED = "policies"
-MAX_FACTS_BYTES = 16 * 2**20
+MAX_METADATA_BYTES = 16 * 2**20
 # surestep does not compress, but a user may have zipped a file anew.
 MAX_GROWTH, ALWAYS_ALLOWED_BYTES = 20, 32 * 2**20
 PIECE_BYTES = 2**20
@@ -27,7 +27,7 @@ PIECE_BYTES = 2**20
 
 @dataclass(frozen=True)
 class Archive:
-    facts: dict[str, Any]
+    metadata: dict[str, Any]
     arrays: dict[str, np.ndarray]
     # Arrays too large to copy. Each is a member of raw bytes, written and read in pieces.
     bulk: dict[str, np.ndarray] = field(default_factory=dict)
@@ -45,23 +45,27 @@ class Archive:
         }
 
     def nest(self, name: str, other: "Archive") -> None:
-        self.facts.setdefault(NESTED, {})[name] = other.facts
+        self.metadata.setdefault(NESTED, {})[name] = other.metadata
         self.add(f"{NESTED}/{name}", other.arrays)
         self.bulk.update({f"{NESTED}/{name}/{key}": array for key, array in other.bulk.items()})
 
     def nested(self) -> dict[str, "Archive"]:
         return {
-            name: Archive(facts, self.under(f"{NESTED}/{name}"), {}, self.path, f"{NESTED}/{name}/")
-            for name, facts in self.facts.get(NESTED, {}).items()
+            name: Archive(
+                metadata, self.under(f"{NESTED}/{name}"), {}, self.path, f"{NESTED}/{name}/"
+            )
+            for name, metadata in self.metadata.get(NESTED, {}).items()
         }
 
     def write(self, path: Path) -> None:
         header = {"format": FORMAT, "format_version": FORMAT_VERSION, "written_by": __version__}
-        facts = json.dumps({**header, **self.facts}, indent=1, default=lambda array: array.tolist())
+        metadata = json.dumps(
+            {**header, **self.metadata}, indent=1, default=lambda array: array.tolist()
+        )
         arrays = {name: np.asarray(array, order="C") for name, array in self.arrays.items()}
         with replacing(path) as content, zipfile.ZipFile(content, "w") as file:
             # A ZipInfo carries no date, so equal agents make equal files.
-            file.writestr(zipfile.ZipInfo(FACTS), facts)
+            file.writestr(zipfile.ZipInfo(METADATA), metadata)
             file.writestr(zipfile.ZipInfo(ARRAYS), safetensors.numpy.save(arrays))
             for name, array in self.bulk.items():
                 with file.open(zipfile.ZipInfo(f"bulk/{name}"), "w", force_zip64=True) as member:
@@ -93,9 +97,9 @@ class Archive:
                 raise _foreign(path)
             with zipfile.ZipFile(source) as file:
                 _check_contents(file, path)
-                facts = json.loads(_member(file, FACTS))
-                _check_format(facts, path)
-                return cls(facts, safetensors.numpy.load(_member(file, ARRAYS)), path=path)
+                metadata = json.loads(_member(file, METADATA))
+                _check_format(metadata, path)
+                return cls(metadata, safetensors.numpy.load(_member(file, ARRAYS)), path=path)
 
 
 @contextmanager
@@ -117,23 +121,23 @@ def _foreign(path: Path) -> InputError:
 
 def _check_contents(file: zipfile.ZipFile, path: Path) -> None:
     sizes = {member.filename: member.file_size for member in file.infolist()}
-    if FACTS not in sizes:
+    if METADATA not in sizes:
         raise _foreign(path)
     unpacked = sum(sizes.values())
     allowed = max(ALWAYS_ALLOWED_BYTES, MAX_GROWTH * path.stat().st_size)
-    if unpacked > allowed or sizes[FACTS] > MAX_FACTS_BYTES:
+    if unpacked > allowed or sizes[METADATA] > MAX_METADATA_BYTES:
         raise InputError(
             f"{path} would unpack to {unpacked / 1e6:,.0f} MB: too large to be an agent."
         )
 
 
-def _check_format(facts: Any, path: Path) -> None:
-    if not isinstance(facts, dict) or facts.get("format") != FORMAT:
+def _check_format(metadata: Any, path: Path) -> None:
+    if not isinstance(metadata, dict) or metadata.get("format") != FORMAT:
         raise _foreign(path)
-    if facts["format_version"] > FORMAT_VERSION:
+    if metadata["format_version"] > FORMAT_VERSION:
         raise InputError(
-            f"{path} has the newer format {brief(facts['format_version'])}; surestep {__version__} "
-            f"reads up to {FORMAT_VERSION}. Upgrade surestep."
+            f"{path} has the newer format {brief(metadata['format_version'])}; "
+            f"surestep {__version__} reads up to {FORMAT_VERSION}. Upgrade surestep."
         )
 
 

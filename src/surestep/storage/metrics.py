@@ -1,4 +1,7 @@
-"""metrics.jsonl: strict JSON, a row per line."""
+"""metrics.jsonl: strict JSON, a row per line.
+
+timing.json: a run's seconds by activity, as of its last checkpoint.
+"""
 
 import json
 import math
@@ -6,9 +9,9 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args
 
-from surestep.storage.atomic import writing
+from surestep.storage.atomic import write_atomically, writing
 
 Row = dict[str, Any]
 
@@ -63,3 +66,22 @@ def _strict(value: Any) -> Any:
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     return value if value is None or isinstance(value, int | str) else str(value)
+
+
+Activity = Literal["collecting", "learning", "evaluating", "saving"]
+ACTIVITIES: tuple[Activity, ...] = get_args(Activity)
+Spent = dict[Activity, float]
+
+
+def write_timing(path: Path, spent: Spent) -> None:
+    write_atomically(path, json.dumps(spent).encode() + b"\n")
+
+
+def read_timing(path: Path) -> Spent:
+    """Empty if there is none to read: nothing depends on it."""
+    try:
+        table = json.loads(path.read_bytes())
+        spent = {name: float(table[name]) for name in ACTIVITIES if name in table}
+    except (OSError, ValueError, TypeError, OverflowError):
+        return {}
+    return {name: seconds for name, seconds in spent.items() if 0 < seconds < math.inf}

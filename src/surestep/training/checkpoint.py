@@ -6,14 +6,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from surestep.agent import Agent
-from surestep.rollout.position import Bookmark, Position, Snapshot
-from surestep.rollout.tally import Tally
+from surestep.agent import Agent, Agents
+from surestep.envs.checkpoint import Bookmark, Position, Snapshot
+from surestep.rollout.statistics import EpisodeStatistics
 from surestep.storage.archive import Archive, damaged_if_unusable
+from surestep.storage.metrics import Spent
 from surestep.storage.run_folder import SHARED
-from surestep.storage.timing import Spent
 
-Agents = dict[str, Agent]  # by the name of their policy
 _SNAPSHOTS = ("before_reset", "now")
 
 
@@ -30,10 +29,10 @@ class RunState:
     best_return: float | None = None
     # The last update's row, if a stop came before its evaluation was done.
     unfinished_row: dict[str, Any] | None = None
-    tallies: dict[str, Tally] = field(default_factory=dict)  # by policy
+    episode_statistics: dict[str, EpisodeStatistics] = field(default_factory=dict)  # by policy
     spent: Spent = field(default_factory=dict)
 
-    def state(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         """Return everything but the environments' checkpoints, which hold arrays, as JSON data."""
         return {
             "steps": self.steps,
@@ -43,12 +42,15 @@ class RunState:
             "evaluated_at": self.evaluated_at,
             "best_return": self.best_return,
             "unfinished_row": self.unfinished_row,
-            "tallies": {policy: tally.state() for policy, tally in self.tallies.items()},
+            "tallies": {
+                policy: statistics.state_dict()
+                for policy, statistics in self.episode_statistics.items()
+            },
             "spent": self.spent,
         }
 
     @classmethod
-    def from_state(cls, state: dict[str, Any], positions: tuple[Position | None, ...]) -> Self:
+    def from_state_dict(cls, state: dict[str, Any], positions: tuple[Position | None, ...]) -> Self:
         # Format 1 lets a run with one policy store its statistics without the policy's name.
         stored = state["tallies"] if "tallies" in state else {SHARED: state.get("tally", {})}
         return cls(
@@ -60,7 +62,9 @@ class RunState:
             evaluated_at=state.get("evaluated_at", 0),
             best_return=state.get("best_return"),
             unfinished_row=state.get("unfinished_row"),
-            tallies={policy: Tally.from_state(each) for policy, each in stored.items()},
+            episode_statistics={
+                policy: EpisodeStatistics.from_state_dict(each) for policy, each in stored.items()
+            },
             spent=state.get("spent", {}),
         )
 
@@ -74,56 +78,56 @@ def write_checkpoint(path: Path, agents: Agents, state: RunState) -> None:
         position and _store_position(position, archive, f"run/{index}")
         for index, position in enumerate(state.positions)
     ]
-    archive.facts["run"] = {"positions": positions, **state.state()}
+    archive.metadata["run"] = {"positions": positions, **state.state_dict()}
     archive.write(path)
 
 
 def read_checkpoint(path: Path, network: Any, algo: Any, device: str) -> tuple[Agents, RunState]:
     archive = Archive.read(path)
     with damaged_if_unusable(path):
-        run = archive.facts["run"]
+        run = archive.metadata["run"]
         positions = tuple(
-            facts and _load_position(facts, archive.under(f"run/{index}"))
-            for index, facts in enumerate(run["positions"])
+            metadata and _load_position(metadata, archive.under(f"run/{index}"))
+            for index, metadata in enumerate(run["positions"])
         )
         parts = archive.nested()
-        if "algo" in archive.facts or not parts:
+        if "algo" in archive.metadata or not parts:
             parts = {SHARED: archive, **parts}
         agents = {key: Agent.from_archive(parts[key], network, algo, device) for key in parts}
         for agent in agents.values() if len(agents) == 1 else ():
             agent.episodes = run["episodes"]  # format 1 lets an agent leave it out
-        return agents, RunState.from_state(run, positions)
+        return agents, RunState.from_state_dict(run, positions)
 
 
 def _store_position(position: Position, archive: Archive, prefix: str) -> dict[str, Any]:
     bookmark = position.bookmark
     assert bookmark is not None
-    facts: dict[str, Any] = {
+    metadata: dict[str, Any] = {
         "seed": bookmark.seed,
         "length": position.length,
         "reward": position.reward,
     }
     arrays = {"observation": bookmark.observation, "state": bookmark.state}
-    if bookmark.blocked is not None:
-        arrays["blocked"] = bookmark.blocked
+    if bookmark.invalid is not None:
+        arrays["blocked"] = bookmark.invalid
     if position.actions is not None:
         arrays["actions"] = position.actions
     for name in _SNAPSHOTS:
         if snapshot := getattr(bookmark, name):
-            facts[name] = snapshot.random_state
+            metadata[name] = snapshot.random_state
             if snapshot.own_state is not None:
                 arrays[name] = np.frombuffer(snapshot.own_state, np.uint8)
     archive.add(prefix, arrays)
-    return facts
+    return metadata
 
 
-def _load_position(facts: dict[str, Any], arrays: dict[str, np.ndarray]) -> Position:
+def _load_position(metadata: dict[str, Any], arrays: dict[str, np.ndarray]) -> Position:
     before_reset, now = (
-        Snapshot(facts[name], arrays[name].tobytes() if name in arrays else None)
-        if name in facts
+        Snapshot(metadata[name], arrays[name].tobytes() if name in arrays else None)
+        if name in metadata
         else None
         for name in _SNAPSHOTS
     )
     seen = arrays["observation"], arrays.get("state", np.zeros(0, np.float32))
-    bookmark = Bookmark(facts["seed"], before_reset, now, *seen, arrays.get("blocked"))
-    return Position(bookmark, arrays.get("actions"), facts["length"], facts["reward"])
+    bookmark = Bookmark(metadata["seed"], before_reset, now, *seen, arrays.get("blocked"))
+    return Position(bookmark, arrays.get("actions"), metadata["length"], metadata["reward"])

@@ -7,37 +7,27 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from surestep.agent import Agent
+from surestep.agent import Agent, Agents, agent_of
 from surestep.algorithms.learner import Submit, run_when_awaited
+from surestep.config import RunConfig
 from surestep.errors import EnvError, log
+from surestep.reporting import Observer
 from surestep.rollout.sampler import Rollout
-from surestep.rollout.tally import Tally
-from surestep.settings.plan import Plan
+from surestep.rollout.statistics import EpisodeStatistics
 from surestep.storage.metrics import Row
-from surestep.storage.run_folder import SHARED
-from surestep.training.checkpoint import Agents, RunState
+from surestep.training.checkpoint import RunState
 from surestep.training.recorder import Recorder
-from surestep.training.stopping import Reason, Stop, Stopper
 from surestep.training.stopwatch import Stopwatch
+from surestep.util.stopping import Reason, Stop, Stopper
 
 Callback = Callable[[Row, Agent], object]
-
-
-class Observer:
-    """Hears what the loop has done. Override what is of interest."""
-
-    def on_row(self, row: Row) -> None:
-        """After each update."""
-
-    def on_save(self) -> None:
-        """After each checkpoint that has rows to show."""
 
 
 @dataclass
 class Run:
     """What a loop works on, and whom it tells."""
 
-    plan: Plan
+    config: RunConfig
     agents: Agents
     state: RunState
     stopper: Stopper
@@ -51,7 +41,7 @@ class Loop(ABC):
 
     def __init__(self, run: Run, total: int) -> None:
         self._run, self.total = run, total
-        self.plan, self.state, self.stopper = run.plan, run.state, run.stopper
+        self.config, self.state, self.stopper = run.config, run.state, run.stopper
         self._started = time.monotonic() - self.state.seconds
         self._timing = Stopwatch(self.state.spent).timing
         self._at_boundary = True
@@ -100,21 +90,25 @@ class Loop(ABC):
         agent.episodes += ended
         state.positions, agent.curriculum_level = rollout.positions, rollout.level
         if len(rollout.batch):  # empty if every episode in it failed
-            state.tallies.setdefault(policy, Tally()).add(rollout, agent.learner.policy.actions)
+            state.episode_statistics.setdefault(policy, EpisodeStatistics()).add(
+                rollout, agent.learner.policy.actions
+            )
             with self._timing("learning"):
                 metrics = agent.learn(rollout.batch, submit, progress, is_last)
             if metrics is not None:
-                state.unfinished_row = self._row(policy, state.tallies.pop(policy), metrics)
+                state.unfinished_row = self._row(
+                    policy, state.episode_statistics.pop(policy), metrics
+                )
         self._at_boundary = True
 
-    def _row(self, policy: str, tally: Tally, metrics: Row) -> Row:
-        keys = self.plan.experiment.log_info
+    def _row(self, policy: str, statistics: EpisodeStatistics, metrics: Row) -> Row:
+        keys = self.config.experiment.log_info
         for key in keys:
-            if tally.episodes and not tally.infos.get(key):
+            if statistics.episodes and not statistics.infos.get(key):
                 self._notice_once(f"Episodes ended without {key!r} in their info.")
         totals = self.state.steps, time.monotonic() - self._started, self.state.episodes
-        row = tally.row(*totals, metrics, [*keys, *tally.infos])
-        if self.plan.serving:
+        row = statistics.row(*totals, metrics, [*keys, *statistics.infos])
+        if self.config.serving:
             row.pop("policy", None)  # a user's learner cannot change whose row it is
         return {"policy": policy} | row if policy else row
 
@@ -133,7 +127,7 @@ class Loop(ABC):
         return answer is not False and answer is not np.False_
 
     def _checkpoint_is_due(self) -> bool:
-        every, recorder = self.plan.operation.checkpoint_steps, self._run.recorder
+        every, recorder = self.config.operation.checkpoint_steps, self._run.recorder
         is_due = bool(every and self.state.steps - self._saved_steps >= every)
         return bool(recorder and (is_due or recorder.checkpoint_is_due))
 
@@ -150,7 +144,3 @@ class Loop(ABC):
         if text not in self._notices:
             self._notices.add(text)
             log.warning(text)
-
-
-def agent_of(row: Row, agents: Agents) -> Agent:
-    return agents[row.get("policy", SHARED) if len(agents) > 1 else next(iter(agents))]

@@ -3,13 +3,12 @@
 import time
 from contextlib import suppress
 
-from surestep.agent import Agent
+from surestep.agent import Agent, Agents
 from surestep.errors import InputError
 from surestep.storage.archive import Archive
-from surestep.storage.metrics import MetricsLog, Row
+from surestep.storage.metrics import MetricsLog, Row, write_timing
 from surestep.storage.run_folder import RunFolder
-from surestep.storage.timing import write_timing
-from surestep.training.checkpoint import Agents, RunState, write_checkpoint
+from surestep.training.checkpoint import RunState, write_checkpoint
 
 
 def save_agents(folder: RunFolder, agents: Agents) -> None:
@@ -25,7 +24,7 @@ class Recorder:
         self._saved_at = time.monotonic()
         if folder.best.exists():  # after a kill, it may be newer than the checkpoint
             with suppress(InputError):
-                state.best_return = Archive.read(folder.best).facts.get("eval_return")
+                state.best_return = Archive.read(folder.best).metadata.get("eval_return")
 
     @property
     def checkpoint_is_due(self) -> bool:
@@ -36,7 +35,7 @@ class Recorder:
 
     def save_best(self, agent: Agent, eval_return: float) -> None:
         archive = agent.to_archive()
-        archive.facts["eval_return"] = eval_return
+        archive.metadata["eval_return"] = eval_return
         archive.write(self.folder.best)
 
     def save(self, agents: Agents, state: RunState) -> None:

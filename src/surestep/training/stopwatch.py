@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from surestep.storage.timing import Activity, Spent
+from surestep.storage.metrics import Activity, Spent
 
 
 class Stopwatch:

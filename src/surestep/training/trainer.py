@@ -2,8 +2,8 @@
 
 from surestep.errors import EnvError, log
 from surestep.evaluation import CAP_NOTICE, Evaluation
-from surestep.rollout.player import Match
-from surestep.rollout.sampler import Order, Sampler
+from surestep.rollout.evaluation import EvaluationRequest
+from surestep.rollout.sampler import RolloutRequest, Sampler
 from surestep.storage.metrics import Row
 from surestep.storage.run_folder import SHARED
 from surestep.training.loop import Loop, Run
@@ -11,15 +11,15 @@ from surestep.training.loop import Loop, Run
 
 class Trainer(Loop):
     def __init__(self, run: Run, sampler: Sampler) -> None:
-        steps = run.plan.experiment.steps
-        super().__init__(run, steps - steps % sampler.world.envs)
+        steps = run.config.experiment.steps
+        super().__init__(run, steps - steps % sampler.env_config.envs)
         self._agent, self._sampler, self._restarts = run.agents[SHARED], sampler, 0
 
     def steps_so_far(self) -> int:
         return self.state.steps + self._sampler.steps_in_flight()
 
     def _update(self) -> None:
-        left, envs = self.total - self.state.steps, self._sampler.world.envs
+        left, envs = self.total - self.state.steps, self._sampler.env_config.envs
         steps = min(max(1, self._agent.learner.steps_wanted() // envs) * envs, left)
         with self.stopper.interruptible():
             rollout = self._sampler.collect(self._order(), steps, self._work_ahead)
@@ -39,24 +39,24 @@ class Trainer(Loop):
         self._restarts += 1
         log.warning(f"{failure} {consequence}")
 
-    def _order(self) -> Order:
-        operation = self.plan.operation
+    def _order(self) -> RolloutRequest:
+        operation = self.config.operation
         allowed = operation.max_env_restarts if operation.on_env_error == "restart" else 0
         done = self.state.steps
-        return Order(
+        return RolloutRequest(
             self._agent.collecting_actor(), done, allowed - self._restarts, self.total - done
         )
 
     def _complete(self, row: Row) -> None:
         """Evaluate, if that is due."""
-        experiment, state, agent = self.plan.experiment, self.state, self._agent
+        experiment, state, agent = self.config.experiment, self.state, self._agent
         every = experiment.eval_every
         if not every:
             return
         if state.steps // every == state.evaluated_at // every and state.steps < self.total:
             return
         episodes, level = range(experiment.eval_episodes), agent.curriculum_level
-        match = Match(agent.actor(), episodes, experiment.seed, level=level)
+        match = EvaluationRequest(agent.actor(), episodes, experiment.seed, level=level)
         try:
             with self._timing("evaluating"), self.stopper.interruptible():
                 result = Evaluation.of(self._sampler.play(match))

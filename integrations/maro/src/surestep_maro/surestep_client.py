@@ -1,1 +1,1 @@
-../../../../src/surestep/bridge/clients/surestep_client.py
+../../../../src/surestep/serving/clients/surestep_client.py

@@ -1,0 +1,1 @@
+"""The algorithms that learn from each batch once: TRPO, NPG and PPO."""

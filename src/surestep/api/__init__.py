@@ -1,1 +1,0 @@
-"""The public functions. They pick the parts from the layers below and put them together."""

@@ -1,0 +1,268 @@
+"""How to make one copy of an environment, in this process or another.
+
+Finding a Gymnasium id, or the one that has replaced it.
+
+`make_env`.
+"""
+
+import dataclasses
+import inspect
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec, load_env_creator
+
+from surestep.envs import atari
+from surestep.envs.atari import register_games
+from surestep.envs.contract import is_vector
+from surestep.envs.multi_agent import MultiAgentEnv, is_parallel, registered
+from surestep.errors import (
+    USER_ERRORS,
+    EnvError,
+    InputError,
+    SurestepError,
+    brief,
+    log,
+    missing_extra,
+    nearest,
+    summary,
+)
+from surestep.settings.record import refuse_if_lost
+from surestep.settings.run import EnvSettings
+from surestep.util.task_ids import NAMESPACE
+from surestep.util.user_code import anchored, load_callable, load_module
+
+_reserved: set[int] = set()  # the ids of users' instances that are in the middle of a run
+
+
+@dataclass(frozen=True)
+class EnvFactory:
+    # As given, but with names that will mean the same later and elsewhere.
+    settings: EnvSettings
+    # A plain id's entry in this process's registry, which a worker's registry may lack.
+    spec: EnvSpec | None
+
+    @classmethod
+    def of(cls, settings: EnvSettings) -> "EnvFactory":
+        for name, value in settings:
+            refuse_if_lost(name, value)
+        env, spec = settings.env, None
+        if env is None:
+            raise InputError("No environment was named. Try: surestep train CartPole-v1")
+        if isinstance(env, str):
+            env = re.sub("^ale_py:", "", env)  # needless, and it would hide the game
+            if ":" not in env and not env.endswith(".py"):
+                spec = find_spec(env)
+            env = spec.id if spec else anchored(env)
+        elif not callable(env):
+            _require_env(env, "env")
+            if settings.env_args:
+                raise InputError("env_args cannot reach an environment that is already made.")
+        for wrapper in settings.wrappers:
+            if not (isinstance(wrapper, str) or callable(wrapper)):
+                raise InputError(f"A wrapper must be a callable or its name; got {brief(wrapper)}.")
+        wrappers = list(map(anchored, settings.wrappers))
+        settings = atari.with_preprocessing(settings, spec)
+        return cls(settings.replace(env=env, wrappers=wrappers), spec)
+
+    @property
+    def is_instance(self) -> bool:
+        """Whether the user made the environment, and keeps it."""
+        return _is_env(self.settings.env)
+
+    @property
+    def label(self) -> str:
+        return label_of(self.settings.env)
+
+    @contextmanager
+    def reserved(self) -> Iterator[None]:
+        """Stepping a user's instance from a callback would derail the episodes that train."""
+        if not self.is_instance:
+            yield
+            return
+        key = id(self.settings.env.unwrapped)
+        if key in _reserved:
+            raise InputError(
+                f"This instance of {self.label} is in the middle of training. Pass another one, "
+                "or train on a function that makes it."
+            )
+        _reserved.add(key)
+        try:
+            yield
+        finally:
+            _reserved.discard(key)
+
+    def make(self, **extra_args: Any) -> Any:
+        """One environment, or a VectorEnv if that is what the user gave."""
+        try:
+            env = self._make_bare({**self.settings.env_args, **extra_args})
+            for wrapper in self.settings.wrappers:
+                wrap = load_callable(wrapper) if isinstance(wrapper, str) else wrapper
+                env = _require_env(wrap(env), f"The result of the wrapper {brief(wrapper)}")
+            return (
+                MultiAgentEnv(env, self.label, self.settings.max_episode_steps)
+                if is_parallel(env)
+                else env
+            )
+        except SurestepError:
+            raise
+        except gym.error.DependencyNotInstalled as error:
+            if "mujoco" in str(error).lower():
+                raise missing_extra(self.label, "mujoco") from None
+            raise InputError(f"{self.label} cannot be made: {error}") from None
+        except USER_ERRORS as error:
+            unknown = re.search(r"unexpected keyword argument '(\w+)'", str(error))
+            if unknown and unknown[1] in {**self.settings.env_args, **extra_args}:
+                raise self._unknown_argument(unknown[1]) from None
+            failure = EnvError(f"Making {self.label} raised {summary(error)}")
+            raise failure.caused_by(error) from error
+
+    def release(self, env: Any) -> None:
+        """Close a copy, unless it is the user's own. A broken one must not hide why it broke."""
+        if not self.is_instance:
+            with suppress(*USER_ERRORS):
+                env.close()
+
+    def _source(self) -> Any:
+        """An EnvSpec, a callable or an environment."""
+        env = self.settings.env
+        if self.spec or not isinstance(env, str):
+            return self.spec or env
+        source, _, name = env.rpartition(":")
+        is_attribute = not source or hasattr(load_module(source), name.partition(".")[0])
+        if not is_attribute and (make := registered(name)):
+            return make
+        could_be_id = name in gym.registry or not name.replace(".", "").isidentifier()
+        return find_spec(name) if could_be_id and not is_attribute else load_callable(env)
+
+    def _make_bare(self, arguments: dict[str, Any]) -> gym.Env:
+        source, limit = self._source(), self.settings.max_episode_steps
+        if isinstance(source, EnvSpec):
+            _creator(source)  # imports MuJoCo, if it is needed, in time to quieten it
+            arguments = {"max_episode_steps": limit, "disable_env_checker": True, **arguments}
+            if atari.is_game(source):
+                return atari.make_game(source, self.settings, arguments)
+            with _quiet_mujoco():
+                return gym.make(replace(source, order_enforce=False), **arguments)
+        with _quiet_mujoco():
+            env = source if self.is_instance else source(**arguments)
+        _require_env(env, f"The result of {self.label}")
+        if limit and is_vector(env):
+            self.release(env)
+            raise InputError(
+                "max_episode_steps cannot reach a VectorEnv's copies. Limit them there."
+            )
+        return gym.wrappers.TimeLimit(env, limit) if limit and not is_parallel(env) else env
+
+    def _unknown_argument(self, name: str) -> InputError:
+        source = self._source()
+        known = inspect.signature(_creator(source) if isinstance(source, EnvSpec) else source)
+        return InputError(f"{self.label} has no argument {name}.{nearest(name, known.parameters)}")
+
+
+def label_of(env: Any) -> str:
+    """A short name for messages and pictures."""
+    if isinstance(env, str):
+        return Path(env).name if ".py:" in env else env
+    if _is_env(env):
+        spec = getattr(env.unwrapped, "spec", None)
+        return str(getattr(spec, "id", type(env.unwrapped).__name__))
+    return getattr(env, "__name__", type(env).__name__)
+
+
+def _creator(spec: EnvSpec) -> Any:
+    entry = spec.entry_point
+    return load_env_creator(entry) if isinstance(entry, str) else entry
+
+
+def _is_env(env: object) -> bool:
+    return isinstance(env, gym.Env | gym.vector.VectorEnv) or is_parallel(env)
+
+
+def _require_env(env: object, what: str) -> Any:
+    if not _is_env(env):
+        raise InputError(
+            f"{what} must be a gymnasium.Env or VectorEnv, or a PettingZoo ParallelEnv; "
+            f"it is {brief(env)}."
+        )
+    return env
+
+
+@contextmanager
+def _quiet_mujoco() -> Iterator[None]:
+    """MuJoCo warns about Gymnasium's own models for every copy, on screen and in a log file."""
+    mujoco = sys.modules.get("mujoco")
+    if mujoco is None:
+        yield
+        return
+
+    def warn(message: str) -> None:
+        if "settotalmass" not in message:
+            log.warning(f"MuJoCo: {message}")
+
+    previous = mujoco.get_mju_user_warning()
+    mujoco.set_mju_user_warning(warn)
+    try:
+        yield
+    finally:
+        mujoco.set_mju_user_warning(previous)
+
+
+def find_spec(env_id: str) -> EnvSpec:
+    spec = gym.registry.get(env_id) or gym.registry.get(f"{NAMESPACE}/{env_id}")
+    if spec is None and _split(env_id)[0] not in _latest():
+        register_games(env_id)
+        spec = gym.registry.get(env_id)
+    if spec is None and f"ALE/{env_id}" in gym.registry:
+        raise InputError(f"There is no environment {brief(env_id)}. Did you mean ALE/{env_id}?")
+    if spec is None or _is_retired(spec):
+        spec = _successor(env_id)
+    if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
+        # A worker has another __main__, so it needs the object and not the name.
+        creator: Any = load_env_creator(spec.entry_point)
+        return dataclasses.replace(spec, entry_point=creator)
+    return spec
+
+
+def _is_retired(spec: EnvSpec) -> bool:
+    """Gymnasium keeps some retired ids, with an entry point of its own that only raises."""
+    return getattr(spec.entry_point, "__module__", None) == "gymnasium.envs"
+
+
+def _latest() -> dict[str, EnvSpec]:
+    working = [spec for spec in gym.registry.values() if not _is_retired(spec)]
+    return {_split(spec.id)[0]: spec for spec in sorted(working, key=lambda s: s.version or 0)}
+
+
+def _successor(env_id: str) -> EnvSpec:
+    latest, (name, version) = _latest(), _split(env_id)
+    spec = latest.get(name) or latest.get(f"{NAMESPACE}/{name}")
+    if spec is None or (version or 0) > (spec.version or 0):
+        ids = [spec.id.removeprefix(f"{NAMESPACE}/") for spec in latest.values()]
+        hint = nearest(env_id, ids) or (
+            " Name a Gymnasium id, module:Id-v0, package.module:callable or file.py:callable."
+        )
+        raise InputError(f"There is no environment {brief(env_id)}.{hint}")
+    reason = "has no version" if version is None else "is retired"
+    log.warning(f"{env_id} {reason}; using {spec.id}.")
+    return spec
+
+
+def _split(env_id: str) -> tuple[str, int | None]:
+    match = re.fullmatch(r"(.*)-v(\d{1,9})", env_id)
+    return (match[1], int(match[2])) if match else (env_id, None)
+
+
+def make_env(env: Any, *, render_mode: str | None = None, **settings: Any) -> Any:
+    """One copy of an environment as `train` makes it: with Atari's preprocessing, for example.
+
+    The keywords are `train`'s for the environment, such as `env_args` and `frame_size`.
+    """
+    env_factory = EnvFactory.of(EnvSettings(env=env, **settings))
+    return env_factory.make(render_mode=render_mode) if render_mode else env_factory.make()

@@ -1,1 +1,0 @@
-"""A policy alone, for places without surestep."""

@@ -1,0 +1,1 @@
+"""The NumPy back end: plain MLPs on the CPU, with their derivatives written out."""

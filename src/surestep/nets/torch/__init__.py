@@ -1,0 +1,1 @@
+"""The torch back end: any module on any device, differentiated by autograd."""

@@ -1,1 +1,0 @@
-"""The replay memory, and the episodes on their way into it."""

@@ -1,0 +1,170 @@
+"""Continuing the run that a folder holds."""
+
+import inspect
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from surestep.agent import Agents
+from surestep.config import RunConfig, merge, read_config, setting_names
+from surestep.envs.factory import EnvFactory
+from surestep.errors import InputError, brief, log
+from surestep.nets.factory import present_device
+from surestep.registry import BUILT_IN
+from surestep.reporting.curve import Curve
+from surestep.serving.training import ServedJob
+from surestep.settings.algorithms import (
+    algorithm_class,
+    is_built_in,
+)
+from surestep.settings.record import lost_object, refuse_if_lost, written_settings
+from surestep.settings.run import Operation
+from surestep.settings.serving import Serving, without_the_unused
+from surestep.storage.run_folder import RunFolder
+from surestep.training.checkpoint import RunState, read_checkpoint
+from surestep.training.conducting import RunResult
+from surestep.training.loop import Callback
+from surestep.training.recorder import save_agents
+from surestep.training.running import Job
+from surestep.util.stopping import Reason
+
+# Code may have moved, or may never have been a name.
+_MAY_MOVE = ["env", "env_args", "wrappers", "network", "algo"]
+
+
+def continue_run(
+    folder: RunFolder,
+    given: dict[str, Any],
+    callback: Callback | None,
+    quiet: bool,
+    *,
+    is_resubmission: bool = False,
+) -> RunResult:
+    """A resubmission repeats the command that began the run, and must agree with it."""
+    if not folder.settings.is_file():
+        raise InputError(f"{folder.path} holds no run to resume: it has no settings.toml.")
+    folder.refuse_users_own_settings()
+    with folder.claimed():
+        stored = read_config(folder.settings, given.get("algo"))
+        stored.pop("out", None)
+        token = given.pop("token", None) if stored.get("serve") else None
+        if is_resubmission and stored.get("serve") != given.get("serve"):
+            command = "serve" if stored.get("serve") else "train"
+            raise InputError(f"{folder.path} holds a run of `{command}`. Choose another --out.")
+        _check_algorithm(folder, stored.get("algo", "trpo"), given.get("algo"))
+        if stored.get("serve"):
+            given = without_the_unused(given, given)
+        config = RunConfig.from_values(merge(stored, given))
+        # The stored algorithm's code may be gone, so the given one's class reads its settings.
+        before = replace(
+            RunConfig.from_values({**stored, "algo": config.algo}), algo=stored.get("algo")
+        )
+        _check_changes(folder, before, config, is_resubmission)
+        if is_resubmission and config.experiment.steps < before.experiment.steps:
+            config = replace(config, experiment=before.experiment)  # it has been extended since
+        checkpoint = _read_checkpoint(folder, config)
+        if checkpoint:
+            agents, state = checkpoint
+            steps = config.experiment.steps
+            if steps < state.steps:
+                raise InputError(
+                    f"The run has taken {state.steps:,} steps. steps is its new total, so it must "
+                    f"be at least that; got {steps:,}."
+                )
+            if steps - state.steps < max(len(state.positions), 1) and not state.unfinished_row:
+                return _already_finished(folder, config, agents, state)
+
+        # A Python object may stand in for a name, but the folder should keep the name.
+        names = {
+            name: stored[name]
+            for name in ("env", "network", "algo")
+            if lost_object(written_settings(config.values()).get(name))
+            and not lost_object(stored[name])
+        }
+        if "env" in names:
+            names |= dict(before.env)
+            if not _accepts(config.env.env, config.env.env_args):  # they are built in
+                config = replace(config, env=config.env.replace(env_args=given.get("env_args", {})))
+        kind = partial(ServedJob, token=token) if config.serving else Job
+        return kind(
+            config,
+            folder,
+            callback,
+            quiet,
+            is_claimed=True,
+            checkpoint=checkpoint,
+            names_to_record=names,
+        ).run()
+
+
+def _check_algorithm(folder: RunFolder, stored: str, given: Any) -> None:
+    """One of the user's own may stand in for another; a built-in one for none but itself."""
+    if given is None:
+        return
+    kind = algorithm_class(given)
+    if stored != kind.name if is_built_in(kind) else stored in BUILT_IN:
+        raise _changed(folder, "algo", stored, kind.name)
+
+
+def _changed(folder: RunFolder, name: str, was: Any, now: Any) -> InputError:
+    return InputError(
+        f"{folder.path} holds a run with {name} = {brief(was)}, not {brief(now)}. "
+        "A run keeps its settings; start another for new ones."
+    )
+
+
+def _check_changes(
+    folder: RunFolder, before: RunConfig, config: RunConfig, is_resubmission: bool
+) -> None:
+    with suppress(InputError):  # the job will say what is wrong with the environment
+        config = replace(config, env=EnvFactory.of(config.env).settings)
+    old, new = (written_settings(each.values()) for each in (before, config))
+    for name in config.values():
+        was, now = old.get(name), new.get(name)
+        if was == now or name in ("steps", *setting_names(Operation, Serving)):
+            continue
+        if is_resubmission or name not in _MAY_MOVE or was is None:
+            raise _changed(folder, name, was, now)
+        if not lost_object([was, now]):
+            log.warning(f"The run goes on with {name} = {now!r}, in place of {was!r}.")
+
+
+def _accepts(env: Any, arguments: dict[str, Any]) -> bool:
+    try:
+        inspect.signature(env).bind_partial(**arguments)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def _read_checkpoint(folder: RunFolder, config: RunConfig) -> tuple[Agents, RunState] | None:
+    if not folder.checkpoint.exists():
+        if folder.saved_policies() or (folder.metrics.exists() and folder.metrics.stat().st_size):
+            raise InputError(f"{folder.path} cannot be resumed: its checkpoint.zip is missing.")
+        return None  # it was killed as it began
+    refuse_if_lost("network", network := config.experiment.network)
+    device = present_device(config.operation.device)
+    agents, state = read_checkpoint(folder.checkpoint, network, config.algorithm, device)
+    agent = next(iter(agents.values()))
+    saved = {**dict(agent.algorithm), "seed": agent.seed, "fast": agent.fast}
+    saved["envs"] = len(state.positions)
+    for name, value in config.values().items():
+        if name in saved and value not in (None, saved[name]):
+            raise InputError(
+                f"{folder.path}/settings.toml has {name} = {brief(value)}, but the run was made "
+                f"with {brief(saved[name])}. Put that back, or start another run."
+            )
+    return agents, state
+
+
+def _already_finished(
+    folder: RunFolder, config: RunConfig, agents: Agents, state: RunState
+) -> RunResult:
+    """A kill between the last checkpoint and the files made from it leaves those behind."""
+    for agent in agents.values():
+        agent.env_settings, agent.env_is_trusted = config.env, True
+    save_agents(folder, agents)
+    if folder.metrics.exists():
+        Curve(folder, config).on_save()
+    return RunResult(agents, Reason.FINISHED, state, folder)

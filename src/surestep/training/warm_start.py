@@ -1,0 +1,179 @@
+"""Starting a run from another agent's weights."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from surestep.agent import Agent, saving
+from surestep.config import merge, pick
+from surestep.envs.atari import is_game
+from surestep.envs.factory import EnvFactory
+from surestep.errors import InputError, brief
+from surestep.registry import BUILT_IN
+from surestep.settings.algorithms import (
+    NETWORK_SETTINGS,
+    Algorithm,
+    algorithm_class,
+    built_in_algorithm,
+)
+from surestep.settings.files import read_settings_file
+from surestep.settings.off_policy import OffPolicyAlgorithm
+from surestep.settings.on_policy import CRITIC_SETTINGS, OnPolicyAlgorithm
+from surestep.settings.record import lost_object, refuse_if_lost
+from surestep.settings.run import ATARI_STANDARD, EnvSettings
+from surestep.spaces import Spaces
+from surestep.storage.archive import Archive, damaged_if_unusable
+from surestep.storage.run_folder import SHARED, RunFolder
+
+# The reward scale is the unit of the critic's values.
+_KEPT_PARTS = (
+    "policy",
+    "normalizer",
+    "critic",
+    "linear_critic",
+    "critic_normalizer",
+    "reward_scale",
+)
+
+
+@dataclass(frozen=True)
+class WarmStart:
+    archive: Archive
+    path: Path
+
+    @classmethod
+    def of(cls, init: Any, policy: str | None = None) -> "WarmStart":
+        """Without a `policy`, any of the run's."""
+        refuse_if_lost("init", init)
+        if isinstance(init, Agent):
+            return cls(init.to_archive(), Path("init"))
+        if not isinstance(init, str | os.PathLike):
+            raise InputError(
+                f"init must be a run folder, an agent file or an Agent; got {brief(init)}."
+            )
+        path = saving.agent_file(init, _first_policy(init) if policy is None else policy)
+        return cls(Archive.read(path), path)
+
+    @property
+    def replay_algorithm(self) -> str | None:
+        """Each has networks of its own kind. All other algorithms share theirs."""
+        name = str(self.archive.metadata.get("algo"))
+        return (
+            name
+            if name in BUILT_IN and issubclass(built_in_algorithm(name), OffPolicyAlgorithm)
+            else None
+        )
+
+    def network_settings(self, algorithm: type[Algorithm]) -> dict[str, Any]:
+        """Those that the new run's algorithm has too."""
+        names = [*NETWORK_SETTINGS, "initial_std", "encoder"]
+        kind = (
+            built_in_algorithm(self.replay_algorithm)
+            if self.replay_algorithm
+            else OnPolicyAlgorithm
+        )
+        with damaged_if_unusable(self.path):
+            stored = saving.stored_settings(self.archive)
+            # In a user's own algorithm, which has no value_target, these names may mean anything.
+            if issubclass(algorithm, OnPolicyAlgorithm) and "value_target" in stored:
+                names += CRITIC_SETTINGS if self.archive.under("critic") else ()
+            kept = dict(pick(kind, {name: stored[name] for name in names if name in stored}))
+        return {
+            name: kept[name] for name in names if name in kept and name in algorithm.model_fields
+        }
+
+    def beneath(self, algorithm: Algorithm) -> Algorithm:
+        """Defaults that depend on the spaces are each policy's own, so each inherits its own."""
+        stored = self.network_settings(type(algorithm))
+        return algorithm.replace(**{x: stored[x] for x in stored if getattr(algorithm, x) is None})
+
+    def check_algorithm(self, algo: Any) -> None:
+        kind = algorithm_class(algo)
+        if self.replay_algorithm != (kind.name if issubclass(kind, OffPolicyAlgorithm) else None):
+            raise InputError(
+                f"{self.path} was trained by {brief(self.archive.metadata.get('algo'))}, so it "
+                f"cannot start a run of {kind.name}, whose networks have other outputs."
+            )
+
+    def preprocessing(self, env: Any) -> dict[str, Any]:
+        """How it saw its Atari game, if the new run plays one too."""
+        with damaged_if_unusable(self.path):
+            stored = dict(self.archive.metadata["environment"])
+        kept = {name: stored[name] for name in ATARI_STANDARD if name in stored}
+        return kept if kept and is_game(EnvFactory.of(EnvSettings(env=env)).spec) else {}
+
+    def hand_over(self, agent: Agent) -> None:
+        """Another initial_std than the origin's sets the stds anew, where they are parameters."""
+        kept_settings = self.network_settings(type(agent.algorithm))
+        policy = agent.learner.policy.network
+        fresh_stds = policy.state_dict()["free"]
+        resets_stds = (
+            len(fresh_stds) and kept_settings.pop("initial_std") != agent.algorithm.initial_std
+        )
+        self._refuse_changes(kept_settings, dict(agent.algorithm))
+        with damaged_if_unusable(self.path):
+            saving.refuse_unlike_network(self.archive, agent.network)
+            parts = agent.learner.named_modules()
+            kept = {
+                name: parts[name]
+                for name in _KEPT_PARTS
+                if name in parts and self.archive.under(name)
+            }
+            saving.load_parts(kept, self.archive, is_users=agent.network is not None)
+        if resets_stds:
+            policy.load_state_dict({**policy.state_dict(), "free": fresh_stds})
+
+    def _refuse_changes(self, stored: dict[str, Any], wanted: dict[str, Any]) -> None:
+        changed = [
+            name
+            for name in stored
+            if _in_force(name, stored) != _in_force(name, wanted)
+            and not (stored[name] is None and wanted[name] is None)  # it only follows another
+        ]
+        if changed:
+            had = " and ".join(f"{name} = {_in_force(name, stored)!r}" for name in changed)
+            asked = " and ".join(repr(_in_force(name, wanted)) for name in changed)
+            raise InputError(
+                f"{self.path} has {had}, so it cannot start a run with {asked}. "
+                "If that comes from a preset, set the stored values yourself: they win over it."
+            )
+
+    def check_spaces(self, spaces: Spaces, label: str) -> None:
+        with damaged_if_unusable(self.path):
+            mismatch = Spaces.of(*saving.stored_spaces(self.archive)).mismatch(spaces)
+        if mismatch:
+            raise InputError(f"{self.path} does not fit {label}, whose {mismatch}.")
+
+
+def _in_force(name: str, settings: dict[str, Any]) -> Any:
+    """Unless it has its own, the critic's layers are as the policy's."""
+    return settings[name.removeprefix("critic_") if settings[name] is None else name]
+
+
+def _first_policy(run: str | os.PathLike[str]) -> str:
+    return next(iter(RunFolder(run).saved_policies()), SHARED)
+
+
+def with_inherited_settings(values: dict[str, Any]) -> dict[str, Any]:
+    """The origin's network settings, beneath the given ones."""
+    init = values.get("init")
+    if init is None:
+        return values
+    warm_start = WarmStart.of(init)
+    algo = values.get("algo") or warm_start.replay_algorithm or "trpo"
+    warm_start.check_algorithm(algo)
+    kind = algorithm_class(algo)
+    stored = warm_start.network_settings(kind)
+    inherited = {
+        "algo": algo,
+        **{name: stored[name] for name in stored if kind.model_fields[name].default is not None},
+        **warm_start.preprocessing(values.get("env")),
+    }
+    if not isinstance(init, Agent):
+        folder = RunFolder(init)
+        values = {**values, "init": str(folder.path.resolve())}
+        if folder.settings.is_file():  # the user's own record, so the code that it names may run
+            network = read_settings_file(folder.settings).get("network")
+            inherited["network"] = None if lost_object(network) else network
+    return merge(inherited, values)

@@ -1,0 +1,31 @@
+"""Random streams, each named by the run's seed, a purpose and a place in the run.
+
+A stream is derived whenever it is needed and never carried along. So none depends on how the
+work is split between processes, and a checkpoint has none to save.
+"""
+
+from enum import IntEnum
+
+import numpy as np
+
+
+class Purpose(IntEnum):
+    POLICY_WEIGHTS = 0
+    CRITIC_WEIGHTS = 1
+    ENVIRONMENT = 2
+    ACTIONS = 3
+    MINIBATCHES = 4
+    FISHER_ROWS = 5
+    EVALUATION = 6
+    PREDICTION = 7
+    OWN_LOOP = 8
+    POLICY_MINIBATCHES = 9
+
+
+def rng_for(seed: int, purpose: Purpose, *place: int) -> np.random.Generator:
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(int(purpose), *place)))
+
+
+def draw_reset_seed(rng: np.random.Generator) -> int:
+    """A seed for `env.reset` that fits a C int, as many simulators need."""
+    return int(rng.integers(2**31))

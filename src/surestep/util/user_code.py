@@ -1,0 +1,201 @@
+"""Loading what a user names as package.module:name or path/file.py:name.
+
+A user's Python files, for a machine that does not have them.
+"""
+
+import hashlib
+import importlib
+import importlib.util
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from surestep.errors import (
+    USER_ERRORS,
+    EnvError,
+    InputError,
+    SurestepError,
+    brief,
+    log,
+    missing_extra,
+    nearest,
+    summary,
+)
+
+_loaded_files: dict[tuple[Path, int], ModuleType] = {}
+moved_folders: dict[Path, Path] = {}  # on a node of a cluster, to their copies there
+_pickling = threading.Lock()
+
+
+def anchored(name: Any) -> Any:
+    """A name with its file's path made absolute, so that it holds in any working folder."""
+    if not isinstance(name, str):
+        return name
+    source, _, attribute = name.rpartition(":")
+    return f"{Path(source).expanduser().resolve()}:{attribute}" if source.endswith(".py") else name
+
+
+def file_of(name: Any) -> Path | None:
+    source = name.rpartition(":")[0] if isinstance(name, str) else ""
+    return _path(source) if source.endswith(".py") else None
+
+
+def loaded_files() -> list[Path]:
+    return [path for path, _ in _loaded_files]
+
+
+def load_callable(name: str) -> Callable[..., Any]:
+    source, _, attribute = name.rpartition(":")
+    if not source:
+        raise InputError(
+            f"{brief(name)} names no callable. Write file.py:name or package.module:name."
+        )
+    found: Any = load_module(source)
+    for part in attribute.split("."):
+        if not hasattr(found, part):
+            public = [known for known in dir(found) if not known.startswith("_")]
+            raise InputError(f"{source} has no {brief(attribute)}.{nearest(part, public)}")
+        found = getattr(found, part)
+    if not callable(found):
+        raise InputError(f"{name} must be a function or a class; it is {brief(found)}.")
+    return found
+
+
+def load_module(source: str) -> ModuleType:
+    is_file = source.endswith(".py")
+    if is_file and not _path(source).is_file():
+        raise InputError(f"There is no file {source}.")
+    if not is_file and not all(part.isidentifier() for part in source.split(".")):
+        raise InputError(f"{brief(source)} is neither a module's name nor a .py file.")
+    try:
+        return _load_file(_path(source)) if is_file else importlib.import_module(source)
+    except USER_ERRORS as error:
+        if isinstance(error, ModuleNotFoundError) and error.name == "pettingzoo":
+            raise missing_extra(source, "pettingzoo") from None
+        if isinstance(error, ModuleNotFoundError) and f"{source}.".startswith(f"{error.name}."):
+            raise InputError(f"There is no module {source} on Python's path.") from None
+        failure = f"Importing {source} raised {summary(error)}"
+        if isinstance(error, SystemExit | SurestepError):
+            failure += '\nPut its script code under `if __name__ == "__main__":`.'
+        raise EnvError(failure).caused_by(error) from error
+
+
+def pickled(value: Any) -> bytes:
+    """For another process, which could not import what a named file defines."""
+    import cloudpickle
+
+    modules = {module.__name__: module for module in _loaded_files.values()}.values()
+    with _pickling:
+        try:
+            for module in modules:
+                cloudpickle.register_pickle_by_value(module)
+            return cloudpickle.dumps(value)
+        finally:
+            for module in modules:
+                cloudpickle.unregister_pickle_by_value(module)
+
+
+def _path(source: str) -> Path:
+    path = Path(source).expanduser()
+    return (moved_folders.get(path.parent, path.parent) / path.name).resolve()
+
+
+def _load_file(path: Path) -> ModuleType:
+    version = path, path.stat().st_mtime_ns
+    if version not in _loaded_files:
+        # Two users' env.py must not share a name, nor shadow a real module.
+        name = f"surestep_user_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec is not None
+        assert spec.loader is not None
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        if str(path.parent) not in sys.path:
+            sys.path.append(str(path.parent))  # it may import its neighbours
+        spec.loader.exec_module(module)
+        _loaded_files[version] = module
+    return _loaded_files[version]
+
+
+MAX_FOLDER_BYTES = 32 * 2**20
+
+
+@dataclass(frozen=True)
+class CodeBundle:
+    folders: dict[Path, dict[str, bytes]]
+    import_path: list[str]
+    working_folder: str
+
+    @classmethod
+    def of(cls, names: Iterable[Any]) -> "CodeBundle":
+        """What can be imported beside the files named, the running script, and from here."""
+        files = [*loaded_files(), *filter(None, map(file_of, names))]
+        script = getattr(sys.modules["__main__"], "__file__", None)
+        folders = [file.parent for file in files] + [Path.cwd()]
+        if script and not Path(script).resolve().is_relative_to(Path(sys.prefix).resolve()):
+            folders.append(Path(script).resolve().parent)
+        contents = {folder: _sources(folder) for folder in dict.fromkeys(folders)}
+        for file in filter(Path.is_file, files):
+            contents[file.parent][file.name] = file.read_bytes()
+        return cls(contents, list(map(os.path.abspath, sys.path)), os.getcwd())
+
+    def unpack(self, scratch: Path) -> None:
+        """A folder that this machine has, with the same sources, is used where it is."""
+        for number, (folder, files) in enumerate(self.folders.items()):
+            if all(_holds(folder / name, content) for name, content in files.items()):
+                sys.path.append(str(folder))
+                continue
+            moved_folders[folder] = copy = scratch / str(number)
+            for name, content in files.items():
+                (copy / name).parent.mkdir(parents=True, exist_ok=True)
+                (copy / name).write_bytes(content)
+            # In the place of the original, which may hold older files here.
+            is_on_path = str(folder) in sys.path
+            sys.path.insert(sys.path.index(str(folder)) if is_on_path else len(sys.path), str(copy))
+        sys.path += [each for each in self.import_path if each not in sys.path]
+        if os.access(self.working_folder, os.X_OK):
+            os.chdir(self.working_folder)
+
+
+def _sources(folder: Path) -> dict[str, bytes]:
+    contents, size = {}, 0
+    for path in _python_files(folder, _imported_from(folder)):
+        if os.access(path, os.R_OK):
+            size += path.stat().st_size
+            if size > MAX_FOLDER_BYTES:
+                log.warning(
+                    f"{folder} has over {MAX_FOLDER_BYTES // 2**20} MiB of Python files, so they "
+                    "are not sent to the nodes."
+                )
+                return {}
+            contents[str(path.relative_to(folder))] = path.read_bytes()
+    return contents
+
+
+def _python_files(folder: Path, also: set[str]) -> Iterator[Path]:
+    """Its modules, and those of its packages."""
+    yield from filter(Path.is_file, sorted(folder.glob("*.py")))
+    for child in sorted(folder.glob("*/")):
+        if child.name in also or os.path.isfile(child / "__init__.py"):
+            yield from filter(Path.is_file, sorted(child.rglob("*.py")))
+
+
+def _imported_from(folder: Path) -> set[str]:
+    """Packages need no __init__.py, and then only an import tells them from other folders."""
+    return {
+        name
+        for name, module in list(sys.modules.items())
+        if "." not in name
+        and str(folder / name) in getattr(module, "__dict__", {}).get("__path__", ())
+    }
+
+
+def _holds(path: Path, content: bytes) -> bool:
+    try:
+        return path.read_bytes() == content
+    except OSError:
+        return False

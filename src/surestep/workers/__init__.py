@@ -1,0 +1,1 @@
+"""Placing the collector in worker processes or on a Ray cluster."""
