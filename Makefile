@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet -c constraints.txt
 PEERS := .venv-peers
 MARO := integrations/maro
 MARO_FILES := $(MARO)/pyproject.toml $(wildcard $(MARO)/src/*/*.py)
@@ -8,7 +9,7 @@ DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 .PHONY: demo test test-slow lint format benchmark benchmark-replay benchmark-scaling
 .PHONY: scoreboard soak maro-demo maro-test
 
-demo: .venv/installed
+demo: .venv/installed-demo
 	$(BIN)/surestep train HalfCheetah-v5 --steps 1M --out $(DEMO)
 	$(BIN)/surestep eval $(DEMO)
 	@echo "The learning curve is in $(DEMO)/curve.png"
@@ -45,7 +46,7 @@ scoreboard: .venv/installed $(PEERS)/installed
 soak: .venv/installed
 	$(BIN)/python -m benchmarks.soak $(ARGS)
 
-maro-demo: .venv-maro/installed .venv/installed
+maro-demo: .venv-maro/installed .venv/installed-demo
 	$(BIN)/surestep serve --launch ".venv-maro/bin/surestep-maro client" --copies 2 \
 		--config $(MARO)/examples/cim.toml --out $(DEMO)-maro
 	.venv-maro/bin/surestep-maro evaluate $(DEMO)-maro --surestep $(BIN)/surestep
@@ -53,10 +54,18 @@ maro-demo: .venv-maro/installed .venv/installed
 maro-test: .venv-maro-test/installed .venv/installed
 	.venv-maro-test/bin/python -m pytest -q $(MARO)
 
-.venv/installed: pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[dev]"
+# The demos need only surestep and MuJoCo.
+.venv/installed-demo: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) -e ".[mujoco]"
 	touch $@
+
+# The dev extra goes into the same environment. It includes all that the demos need.
+.venv/installed: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) -e ".[dev]"
+	touch $@ .venv/installed-demo
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
 
 # The peers get an environment of their own, with the same torch and simulators.
 $(PEERS)/installed: benchmarks/peers/requirements.txt constraints.txt
