@@ -23,7 +23,7 @@ import surestep as ss
 from benchmarks import sleeper
 from benchmarks.measure import in_turns
 from benchmarks.speed import print_table
-from surestep.rollout.sampler import RolloutRequest
+from surestep.rollout.collector import RolloutRequest
 from surestep.serving.client_files import CLIENTS, write_client
 from surestep.util.machine import one_thread
 from surestep.util.user_code import pickled
@@ -101,7 +101,7 @@ def learner(address: str, rounds: int) -> None:
                 rollout, start = collect(sampler, agent, COLUMNS), time.perf_counter()
                 agent.learn(rollout.batch, sampler.submit)
                 seconds.append(time.perf_counter() - start)
-            out = len(pickled(RolloutRequest(agent.actor(), 0)))
+            out = len(pickled(RolloutRequest(agent.actor(), 0, len(rollout.batch))))
             back = sum(len(pickle.dumps(reply.result())) for reply in sampler._pending)
         each = statistics.fmean(seconds[2:]) / len(rollout.batch)
         figures = out / 1e3, back / 1e3, each * 1e6, 1 / each

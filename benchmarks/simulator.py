@@ -16,7 +16,8 @@ import gymnasium as gym
 
 import surestep as ss
 from surestep.envs.factory import EnvFactory
-from surestep.rollout.sampler import EnvConfig, RolloutRequest
+from surestep.envs.instances import EnvConfig
+from surestep.rollout.collector import RolloutRequest
 from surestep.settings.run import EnvSettings
 from surestep.workers.processes import ProcessSampler
 
@@ -65,7 +66,7 @@ def start_rollouts(task: str, stack: ExitStack) -> Callable[[int], float]:
     def seconds_for(steps: int) -> float:
         start = time.perf_counter()
         for before in range(0, steps, BATCH):
-            sampler.collect(RolloutRequest(agent.actor(), before), BATCH)
+            sampler.collect(RolloutRequest(agent.actor(), before, BATCH))
         return time.perf_counter() - start
 
     return seconds_for

@@ -8,7 +8,8 @@ import numpy as np
 
 import surestep as ss
 from surestep.envs.factory import EnvFactory
-from surestep.rollout.sampler import EnvConfig, RolloutRequest
+from surestep.envs.instances import EnvConfig
+from surestep.rollout.collector import RolloutRequest
 from surestep.settings.run import EnvSettings, Operation
 from surestep.workers.placement import open_sampler
 
@@ -43,7 +44,7 @@ def agent_for(sampler, fast=True, algo=ss.TRPO, network=None, **settings):
 
 def collect(sampler, agent, steps_per_env):
     return sampler.collect(
-        RolloutRequest(agent.actor(), agent.steps), steps_per_env * sampler.env_config.envs
+        RolloutRequest(agent.actor(), agent.steps, steps_per_env * sampler.config.envs)
     )
 
 

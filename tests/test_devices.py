@@ -14,8 +14,8 @@ import surestep as ss
 from surestep.algorithms.on_policy.surrogate import PolicySurrogate
 from surestep.maths.trust_region import conjugate_gradient
 from surestep.nets.factory import present_device
+from surestep.rollout.collector import RolloutRequest
 from surestep.rollout.evaluation import EvaluationRequest
-from surestep.rollout.sampler import RolloutRequest
 from tests import networks, worlds
 from tests.helpers import (
     SMALL,
@@ -149,8 +149,8 @@ def test_a_central_actor_gets_all_the_workers_rows_in_one_pass():
     for is_central in (False, True):
         with sampler_for(worlds.Drift, envs=5, workers=2) as sampler:
             local = agent_for(sampler).actor()
-            actor = replace(local, think=think, is_central=True) if is_central else local
-            actions = sampler.collect(RolloutRequest(actor, 0), 35).batch.actions
+            actor = replace(local, policy_function=think, is_central=True) if is_central else local
+            actions = sampler.collect(RolloutRequest(actor, 0, 35)).batch.actions
             results.append((actions.tolist(), sampler.play(EvaluationRequest(actor, range(3), 0))))
     assert sizes[:8] == [5] * 7 + [2]
     assert results[0] == results[1]
@@ -160,7 +160,7 @@ def test_a_worker_that_dies_under_a_central_actor_is_replaced(tmp_path):
     env = partial(worlds.Faulty, "die", at=4, once=tmp_path / "once")
     with sampler_for(env, envs=2, workers=2) as sampler:
         actor = replace(agent_for(sampler).actor(), is_central=True)
-        rollout = sampler.collect(RolloutRequest(actor, 0, restarts_left=1), 20)
+        rollout = sampler.collect(RolloutRequest(actor, 0, 20, restarts_left=1))
     assert (len(rollout.batch), len(rollout.failures)) == (16, 1)
 
 

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from surestep.maths.returns import explained_variance, generalized_advantages, standardized
+from surestep.maths.returns import explained_variance, gae, standardized
 from surestep.maths.statistics import RunningMeanStd
 
 LENGTHS = st.lists(st.integers(1, 20), min_size=1, max_size=6)
@@ -19,7 +19,9 @@ def test_advantages_equal_a_brute_force_sum(lengths, gamma, lam, seed):
         errors = [r[t] + gamma * v[t + 1] - v[t] for t in range(length)]
         for t in range(length):
             expected.append(sum((gamma * lam) ** k * errors[t + k] for k in range(length - t)))
-    found = generalized_advantages(rewards, values, stops - 1, bootstraps, gamma, lam)
+    next_values, is_last = np.roll(values, -1), np.isin(np.arange(len(values)), stops - 1)
+    next_values[is_last] = bootstraps
+    found = gae(rewards, values, next_values, np.zeros_like(is_last), is_last, gamma, lam)
     np.testing.assert_allclose(found, expected, atol=1e-10)
 
 

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from surestep.data.replay_buffer import Backup, Episode, Layout, OpenEpisodes, ReplayBuffer
-from surestep.data.trajectories import Decision, TrajectoryBuilder
 from surestep.maths import ReFER
+from surestep.rollout.trajectories import Decision, TrajectoryBuilder
 from tests.helpers import random_rows
 from tests.test_refer_rules import brute_force_retrace
 

@@ -65,10 +65,10 @@ def test_a_stopped_and_resumed_run_is_the_uninterrupted_one(env, settings, caplo
         (worlds.Unrepeatable, {}, "did not reach the saved observation"),
         (
             partial(worlds.Steady, truncates=False),
-            {"grid_sampler.MAX_ACTION_LOG_BYTES": 40},
+            {"sampler.MAX_ACTION_LOG_BYTES": 40},
             "too long",
         ),
-        (worlds.Drift, {"group.MAX_REPLAY_SECONDS": 1}, "would take over a minute"),
+        (worlds.Drift, {"collector.MAX_REPLAY_SECONDS": 1}, "would take over a minute"),
     ],
 )
 def test_an_episode_that_cannot_be_restored_starts_afresh_with_a_notice(

@@ -11,7 +11,7 @@ import pytest
 import threadpoolctl
 
 import surestep as ss
-from surestep.rollout.grid_sampler import fitting_workers
+from surestep.rollout.sampler import fitting_workers
 from surestep.util import machine
 from tests import worlds
 from tests.helpers import (

@@ -8,7 +8,7 @@ from mpe2 import simple_spread_v4
 
 import surestep as ss
 from surestep.data.batch import Ending
-from surestep.rollout.sampler import RolloutRequest
+from surestep.rollout.collector import RolloutRequest
 from tests.helpers import TINY, agent_for, sampler_for, train, train_with_rows, weights
 from tests.teams import Relay
 
@@ -17,7 +17,7 @@ SPREAD = "mpe2:mpe/simple_spread-v4"
 
 def test_each_agent_has_episodes_of_its_own_and_absent_ones_take_no_steps():
     with sampler_for(Relay, envs=1) as sampler:
-        rollout = sampler.collect(RolloutRequest(agent_for(sampler).actor(), 0), 8)
+        rollout = sampler.collect(RolloutRequest(agent_for(sampler).actor(), 0, 8))
     batch, episodes = rollout.batch, {}
     for stream, first, length, last in zip(
         batch.streams, batch.first_rows, batch.lengths, batch.last_observations, strict=True

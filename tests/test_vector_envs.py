@@ -110,7 +110,7 @@ def test_evaluation_does_not_favour_short_episodes(mode):
 
 
 def test_evaluation_of_copies_that_never_end_meets_the_cap(monkeypatch):
-    monkeypatch.setattr("surestep.rollout.vector.EPISODE_CAP", 30)
+    monkeypatch.setattr("surestep.rollout.evaluation.EPISODE_CAP", 30)
     with vector(partial(worlds.Steady, truncates=False)) as env:
         assert ss.evaluate(train(env, steps=3), env, episodes=2).capped == 2
 
@@ -162,8 +162,8 @@ def test_what_a_vector_environment_cannot_do_is_refused(settings, words):
         ),
         (partial(worlds.Faulty, "nan_reward"), "Environment 0 of .* a reward of nan"),
         (partial(worlds.Faulty, "raise"), "the mesh is tangled"),
-        (partial(worlds.Faulty, "die"), "process of copy [01] died"),
-        (partial(worlds.Forking, "die"), "process of copy [01] died"),
+        (partial(worlds.Faulty, "die"), "process of environment [01] died"),
+        (partial(worlds.Forking, "die"), "process of environment [01] died"),
     ],
 )
 def test_a_failing_copy_stops_the_run_with_its_cause(make, words):

@@ -20,12 +20,13 @@ import numpy as np
 from surestep.config import merge, pick, setting_names
 from surestep.envs import contract
 from surestep.envs.factory import EnvFactory
-from surestep.envs.multi_agent import AgentStep, agent_count, as_one_agent
+from surestep.envs.multi_agent import AgentStep, agent_count
 from surestep.errors import EnvError, InputError, brief, log
-from surestep.nets.actor import Actor, Present
-from surestep.rollout.grid_sampler import fitting_workers
+from surestep.nets.actor import Actor
+from surestep.rollout.sampler import fitting_workers
 from surestep.settings.base import unknown_setting
 from surestep.settings.run import CheckSettings, EnvSettings
+from surestep.spaces.actions import invalid_actions
 from surestep.spaces.tree import BadValue, name_of, part_of
 from surestep.util.machine import one_thread, usable_cores
 
@@ -71,7 +72,8 @@ class _Walk:
         self.spaces, self._size = contract.spaces_of(env, label), agent_count(env)
         even = np.float32(self.spaces.actions.first_parameters(1.0))
         self._actor = Actor(lambda _, x, __: (np.tile(even, (len(x), 1)), x), self.spaces.actions)
-        self._present = Present(np.zeros((self._size or 1, self.spaces.observations.size), "f"))
+        self._rows = np.zeros((self._size or 1, self.spaces.observations.size), np.float32)
+        self._invalid = np.zeros((len(self._rows), self.spaces.actions.options), bool)
         self._kept: list[tuple[Any, Any, Any]] = []  # the last observations, paths, and copies
         self.steps = self.episodes = self.truncations = self.rewarded = 0
         self.lengths: set[int] = set()
@@ -87,7 +89,9 @@ class _Walk:
             yield self._inspect(outcomes)
             members = [key for key, x in outcomes.items() if not (x.terminated or x.truncated)]
             if active := bool(members):
-                actions = self._actor.act(self._present, self._actor.noise(rng, self._size or 1))[0]
+                rows, actor = len(self._rows), self._actor
+                states, noise = actor.initial_states(rows), actor.noise(rng, rows)
+                actions = actor.act(self._rows, states, self._invalid, noise).actions
                 self.steps += 1
                 with self._timed(f"at step {self.steps:,}"):
                     action = {key: actions[key] for key in members} if self._size else actions[0]
@@ -123,16 +127,18 @@ class _Walk:
             for flag in ends:
                 if np.size(flag) != 1 or np.ravel(flag)[0] not in (0, 1):
                     raise BadValue(f"an end flag of {brief(flag)}, which is no bool,")
-            mask_method = contract.mask_method(self._env)
-            return as_one_agent(self.spaces, mask_method, observation, info, reward, *ends)
+            has_mask = self.spaces.actions.options and not any(ends)
+            mask = contract.mask_of(info, contract.mask_method(self._env)) if has_mask else None
+            return {0: AgentStep(observation, mask, info, contract.as_reward(reward), *ends)}
 
     def _inspect(self, outcomes: dict[int, AgentStep]) -> bytes:
         codec, kept, record = self.spaces.observations, [], b""
         for line, outcome in outcomes.items():
             with contract.blamed(self._label, self._when), np.errstate(over="ignore"):
-                row = self._present.observations[line] = codec.encode(outcome.observation)
+                row = self._rows[line] = codec.encode(outcome.observation)
                 if self.spaces.actions.options and not (outcome.terminated or outcome.truncated):
-                    self._present.set_mask(line, outcome.mask, self.spaces.actions)
+                    mask, actions = outcome.mask, self.spaces.actions
+                    self._invalid[line] = False if mask is None else invalid_actions(actions, mask)
             self.largest_number = max(self.largest_number, abs(row[: codec.numbers]).max(initial=0))
             self.largest_reward = max(self.largest_reward, abs(outcome.reward))
             self.rewarded += outcome.reward > 0

@@ -18,7 +18,7 @@ from surestep.data.batch import Batch
 from surestep.envs.contract import as_reward
 from surestep.errors import InputError, as_path, brief
 from surestep.maths.arrays import to_numpy
-from surestep.nets.actor import Actor, Present
+from surestep.nets.actor import Actor
 from surestep.nets.factory import NetworkFactory, present_device, with_autograd
 from surestep.rollout.statistics import EpisodeStatistics
 from surestep.settings.algorithms import Algorithm
@@ -26,6 +26,7 @@ from surestep.settings.off_policy import OffPolicyAlgorithm
 from surestep.settings.record import written
 from surestep.settings.run import EnvSettings, Experiment, Operation
 from surestep.spaces import Spaces
+from surestep.spaces.actions import invalid_actions
 from surestep.spaces.observations import View
 from surestep.spaces.previous import PreviousStep, in_both_observations
 from surestep.storage.archive import Archive, damaged_if_unusable
@@ -127,8 +128,7 @@ class Agent:
             self._exploration_noise = rng_for(self.seed, Purpose.OWN_LOOP, self.steps)
             self._started = time.monotonic()
         present = self._present(observation, mask, stream, self.spaces.observations.encode)
-        present.first = 0  # as the first copy in `train`, so that the two agree in every bit
-        return self._streams.act(stream, self.actor(), present, self._exploration_noise)
+        return self._streams.act(stream, self.actor(), *present, self._exploration_noise)
 
     def observe(
         self,
@@ -142,11 +142,11 @@ class Agent:
     ) -> Metrics | None:
         """Record what the stream's action led to. Learns when due, and returns any metrics row."""
         arguments.check_stream(stream)
-        self._streams.expect_observe(stream)
+        self._streams.check_pending(stream)
         with arguments.checked():
             outcome = as_reward(reward), self.spaces.observations.encode(next_observation)
         flags = arguments.end_flags(terminated, truncated, life_lost)
-        self._streams.observe(stream, *outcome, *flags)
+        self._streams.observe(stream, *outcome, *flags[:2], {"life_lost": flags[2]})
         if self._streams.trajectories.steps < self.learner.steps_wanted():
             return None
         rollout = self._streams.trajectories.drain()
@@ -165,7 +165,7 @@ class Agent:
         """The most likely action, or a sampled one. Has no effect on learning."""
         present = self._present(observation, mask, stream, self._view.encode)
         noise = self._prediction_noise if stochastic else None
-        return self._streams.predict(stream, self.actor(), present, noise)
+        return self._streams.predict(stream, self.actor(), *present, noise)
 
     def reset(self, stream: Hashable | None = None) -> None:
         """Clear the memory of one stream, or of all: what comes next is a new episode."""
@@ -175,8 +175,8 @@ class Agent:
     def value(self, observation: Any, stream: Hashable = 0) -> float:
         """The expected discounted return, in the environment's own reward units."""
         present = self._present(observation, None, stream, self.spaces.observations.encode)
-        self._streams.recall(stream, present)
-        return float(self.learner.values(*self._widened(present.observations, present.states))[0])
+        states = self._streams.prediction_states(stream, self._state_size)
+        return float(self.learner.values(*self._widened(present[0][None], states))[0])
 
     def distribution(self, observations: Any, masks: Any = None) -> "Distribution":
         """The policy at a batch of observations. One event is one whole action, before squashing.
@@ -195,9 +195,9 @@ class Agent:
             invalid = arguments.invalid_outputs(masks, policy.actions, len(rows))
         self._steady_own_modules()
         if self._previous:
-            parameters = self.actor().along(rows, invalid)
+            parameters = self.actor().along_episode(rows, invalid)
         else:
-            states = Present(rows, self._state_size).states
+            states = np.zeros((len(rows), self._state_size), np.float32)
             parameters = policy.network.forward(policy.inputs_of(rows, states, [0], invalid))
         parameters = policy.split(to_numpy(parameters))[1]
         return torch_distribution(torch.tensor(parameters), policy.actions)
@@ -320,12 +320,14 @@ class Agent:
                 "fixed when an agent is made: make another, with init= to keep the weights."
             )
 
-    def _present(self, observation: Any, mask: Any, stream: Hashable, encode: Any) -> Present:
+    def _present(
+        self, observation: Any, mask: Any, stream: Hashable, encode: Any
+    ) -> tuple[np.ndarray, np.ndarray | None]:
         arguments.check_stream(stream)
         with arguments.checked():
-            present = Present(encode(observation)[None], self._state_size)
-            present.set_mask(0, mask, self.spaces.actions)
-        return present
+            return encode(observation), None if mask is None else invalid_actions(
+                self.spaces.actions, mask
+            )[None]
 
 
 Agents = dict[str, Agent]  # by the name of their policy

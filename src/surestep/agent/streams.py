@@ -1,36 +1,49 @@
-"""The episodes of a user's own loop, each stream with its memory and its pending action."""
+"""The episodes of a user's own loop: each stream's recurrent state and its pending action."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from surestep.data.trajectories import Decision, TrajectoryBuilder
 from surestep.errors import InputError, brief, log
-from surestep.nets.actor import Actor, Present
+from surestep.nets.actor import Actor
+from surestep.rollout.trajectories import Decision, TrajectoryBuilder
 
 
 @dataclass
 class _Stream:
+    """One environment's episode under way."""
+
     state: np.ndarray | None = None
-    pending: Decision | None = None
+    pending: Decision | None = None  # what `act` chose, until `observe` follows
     expected: np.ndarray | None = None  # the observation that the episode goes on from
     is_reset: bool = False
 
 
 class Streams:
+    """Checks that `act` and `observe` alternate in each stream, and records their transitions.
+
+    An `observation` here is one flattened row, and `invalid` is its action mask or None.
+    """
+
     def __init__(self) -> None:
         self.trajectories = TrajectoryBuilder()
         self._exploring: dict[Hashable, _Stream] = {}
-        # Apart, so that predicting has no effect on learning.
-        self._predicting: dict[Hashable, np.ndarray] = {}
+        # Kept apart, so that predicting has no effect on learning.
+        self._prediction_states: dict[Hashable, np.ndarray] = {}
         self._has_warned = False
 
     def act(
-        self, key: Hashable, actor: Actor, present: Present, random: np.random.Generator
+        self,
+        key: Hashable,
+        actor: Actor,
+        observation: np.ndarray,
+        invalid: np.ndarray | None,
+        rng: np.random.Generator,
     ) -> Any:
-        stream, observation = self._exploring.get(key) or _Stream(), present.observations[0]
+        """Sample an action for a stream, and keep it until `observe`."""
+        stream = self._exploring.get(key) or _Stream()
         if stream.pending and not stream.is_reset:
             raise InputError(
                 f"act was called twice for stream {brief(key)}. Call observe in between, or "
@@ -43,16 +56,16 @@ class Streams:
             stream = _Stream()
         elif not goes_on:
             self._warn_of_a_jump(key)
-        if stream.state is not None:
-            present.states[0] = stream.state
-        state = present.states[0]
-        actions, samples, parameters = actor.act(present, actor.noise(random))
-        stream.pending = Decision(observation, state, samples[0], parameters[0], present.states[0])
+        states = actor.initial_states(1) if stream.state is None else stream.state[None]
+        # It acts as the first environment in `train` does, so that the two agree in every bit.
+        output = actor.act(observation[None], states, invalid, actor.noise(rng), first_row=0)
+        stream.pending = Decision.of_row(0, observation[None], states, output)
         stream.is_reset = False
         self._exploring[key] = stream
-        return actions[0]
+        return output.actions[0]
 
-    def expect_observe(self, key: Hashable) -> None:
+    def check_pending(self, key: Hashable) -> None:
+        """Raise unless the stream has an action that waits for `observe`."""
         if key not in self._exploring or self._exploring[key].pending is None:
             raise InputError(
                 f"observe was called for stream {brief(key)}, which has no action pending. "
@@ -63,35 +76,43 @@ class Streams:
         self,
         key: Hashable,
         reward: float,
-        row: np.ndarray,
+        observation: np.ndarray,
         terminated: bool,
         truncated: bool,
-        life_lost: bool,
+        info: Mapping[str, Any],
     ) -> None:
+        """Record what the stream's pending action led to."""
         stream = self._exploring[key]
-        assert stream.pending is not None
-        self.trajectories.record(key, stream.pending, reward, row, terminated, truncated, life_lost)
-        stream.state, stream.pending, stream.expected = stream.pending.next_state, None, row
+        decision = stream.pending
+        assert decision is not None
+        self.trajectories.record(key, decision, reward, observation, terminated, truncated, info)
+        stream.state, stream.pending, stream.expected = decision.next_state, None, observation
         if terminated or truncated:
             del self._exploring[key]
 
     def predict(
-        self, key: Hashable, actor: Actor, present: Present, random: np.random.Generator | None
+        self,
+        key: Hashable,
+        actor: Actor,
+        observation: np.ndarray,
+        invalid: np.ndarray | None,
+        rng: np.random.Generator | None,
     ) -> Any:
-        self.recall(key, present)
-        action = actor.act(present, actor.noise(random))[0][0]
+        """Choose an action without recording it. Without `rng`, it is the most likely one."""
+        states = self.prediction_states(key, actor.state_size)
+        output = actor.act(observation[None], states, invalid, actor.noise(rng))
         if actor.state_size:
-            self._predicting[key] = present.states[0]
-        return action
+            self._prediction_states[key] = output.next_states
+        return output.actions[0]
 
-    def recall(self, key: Hashable, present: Present) -> None:
-        """Give `present` the memory that the stream's predictions have left."""
-        if key in self._predicting:
-            present.states[0] = self._predicting[key]
+    def prediction_states(self, key: Hashable, size: int) -> np.ndarray:
+        """Return [1, size], the recurrent state that the stream's predictions have left."""
+        return self._prediction_states.get(key, np.zeros((1, size), np.float32))
 
     def reset(self, key: Hashable | None) -> None:
-        for each in [*self._predicting, *self._exploring] if key is None else [key]:
-            self._predicting.pop(each, None)
+        """Let one stream, or with None every stream, start a new episode."""
+        for each in [*self._prediction_states, *self._exploring] if key is None else [key]:
+            self._prediction_states.pop(each, None)
             if each in self._exploring:
                 self._exploring[each].is_reset = True
 

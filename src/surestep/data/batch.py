@@ -1,102 +1,211 @@
-"""The data that a learner gets."""
+"""The batch that a learner gets, and the schema of its per-step fields.
 
-from dataclasses import dataclass, replace
+The fields of `Batch` that are marked `PerStep` are the schema. The rollout buffer, shared
+memory, Ray, the trajectory builder and the replay buffer all take their arrays from it. To record
+a further number at every step, such as `info["cost"]`, add one line at the end of
+`Batch`:
+
+    cost: Annotated[np.ndarray, PerStep("float32", from_info=True)] = OPTIONAL
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
 from enum import IntEnum
-from typing import Any
+from typing import Annotated, Any, NamedTuple, Self
 
 import numpy as np
 
-from surestep.maths.returns import generalized_advantages
+from surestep.maths.returns import gae
 
-_PER_ROW = "observations", "states", "actions", "behaviour", "rewards", "times", "life_lost"
+# The default of a new field, so that programs which build a `Batch` without it keep working.
+OPTIONAL: Any = None
 
 
 class Ending(IntEnum):
-    """Why a segment ends."""
+    """Why a segment of an episode ends."""
 
     TERMINATED = 1
     TRUNCATED = 2
     CUT = 3  # by the batch's edge: the episode goes on in the stream's next segment
 
 
+class StepSizes(NamedTuple):
+    """The widths of a step's arrays, which depend on the spaces and on the policy."""
+
+    observation: int
+    state: int
+    action: int
+    distribution: int
+
+
+class PerStep(NamedTuple):
+    """Marks a field of `Batch` as one that is recorded at every step.
+
+    Attributes:
+        dtype: The array's NumPy type.
+        width: The member of `StepSizes` that gives an entry's width. Without it, an entry is one
+            number.
+        from_info: Whether the value is taken from the step's `info`, under the field's name.
+        default: The value of a step whose `info` lacks that name.
+        replayed: Whether the replay buffer keeps such a value in an array of its own.
+        name: The field's name, which `STEP_FIELDS` fills in.
+    """
+
+    dtype: str
+    width: str | None = None
+    from_info: bool = False
+    default: float = 0
+    replayed: bool = True
+    name: str = ""
+
+    def shape(self, sizes: StepSizes) -> tuple[int, ...]:
+        """Return the shape of one step's entry."""
+        return (getattr(sizes, self.width),) if self.width else ()
+
+
 @dataclass(frozen=True)
 class Batch:
-    """Flat rows, one per step, in segments. A segment is consecutive steps of one episode."""
+    """Steps as flat arrays, in segments. A segment is consecutive steps of one episode.
 
-    # One entry per row.
-    observations: np.ndarray  # flattened, not standardised
-    states: np.ndarray  # the policy's memory before the step; no columns if it has none
-    actions: np.ndarray  # as sampled, before scaling and clipping
-    behaviour: np.ndarray  # the parameters of each action's distribution, after any mask
-    rewards: np.ndarray  # raw
-    times: np.ndarray  # the episode's steps before this one
-    life_lost: np.ndarray  # the future counts for nothing here, though the episode goes on
+    Attributes:
+        observations: [steps, observation_size], flattened and not standardised.
+        states: [steps, state_size], the policy's recurrent state before the step.
+        actions: [steps, action_size], as sampled, before scaling and clipping.
+        behaviour: [steps, parameter_size], the parameters of the distribution that each action
+            was sampled from, after any action mask.
+        rewards: [steps], as the environment gave them.
+        times: [steps], the number of earlier steps in the episode.
+        life_lost: [steps], True where the return ends although the episode goes on.
+        lengths: [segments], the number of steps in each segment.
+        endings: [segments], an `Ending` for each segment.
+        last_observations: [segments, observation_size], after the last step and before any reset.
+        last_states: [segments, state_size], the recurrent state after the last step.
+        streams: [segments], a number that is the same for the segments of one episode.
+        starts_episode: [segments], whether the segment begins an episode.
+        episode_returns: The undiscounted returns of the whole episodes that ended in this batch.
+    """
 
-    # One entry per segment.
+    observations: Annotated[np.ndarray, PerStep("float32", "observation")]
+    states: Annotated[np.ndarray, PerStep("float32", "state")]
+    actions: Annotated[np.ndarray, PerStep("float32", "action")]
+    behaviour: Annotated[np.ndarray, PerStep("float32", "distribution")]
+    rewards: Annotated[np.ndarray, PerStep("float64")]
+    times: np.ndarray  # derived from the segments, and not recorded
+    life_lost: Annotated[np.ndarray, PerStep("bool", from_info=True, replayed=False)]
+
     lengths: np.ndarray
     endings: np.ndarray
-    last_observations: np.ndarray  # after the segment's last step, before any reset
-    last_states: np.ndarray  # likewise
-    streams: np.ndarray  # which environment it came from
+    last_observations: np.ndarray
+    last_states: np.ndarray
+    streams: np.ndarray
     starts_episode: np.ndarray
 
-    episode_returns: np.ndarray  # raw, of the whole episodes that ended in this batch
+    episode_returns: np.ndarray
+
+    def __post_init__(self) -> None:
+        for info_field in INFO_FIELDS:
+            if getattr(self, info_field.name) is None:
+                values = np.full(len(self), info_field.default, info_field.dtype)
+                object.__setattr__(self, info_field.name, values)
+
+    @classmethod
+    def from_segments(
+        cls,
+        steps: Mapping[str, np.ndarray],
+        first_times: np.ndarray,
+        lengths: np.ndarray,
+        **others: np.ndarray,
+    ) -> Self:
+        """Build a batch from the schema's arrays, and each segment's start within its episode."""
+        first_rows = np.cumsum(lengths) - lengths
+        times = np.arange(lengths.sum()) + np.repeat(first_times - first_rows, lengths)
+        return cls(**steps, **others, times=times, lengths=lengths, starts_episode=first_times == 0)
+
+    @classmethod
+    def concatenate(cls, batches: Sequence["Batch"]) -> Self:
+        """Join batches, one after the other."""
+        names = [each.name for each in fields(cls)]
+        return cls(**{name: np.concatenate([getattr(b, name) for b in batches]) for name in names})
 
     def __len__(self) -> int:
         return len(self.rewards)
 
     def __getitem__(self, rows: Any) -> "Batch":
-        """A minibatch, by a slice, indices or a mask. Each run of consecutive rows is a segment."""
-        rows = np.atleast_1d(
-            np.arange(len(self))[rows if isinstance(rows, slice) else np.asarray(rows)]
-        )
-        segments = np.searchsorted(self.last_rows, rows)
-        goes_on = (np.diff(rows, append=-1) == 1) & (np.diff(segments, append=-1) == 0)
-        ends = np.flatnonzero(~goes_on)
-        lengths, last, own = np.diff(ends, prepend=-1), rows[ends], segments[ends]
-        is_whole = last == self.last_rows[own]
+        """Return a minibatch, by a slice, indices or a mask.
 
-        def after(each_row: np.ndarray, each_segment: np.ndarray) -> np.ndarray:
-            following = each_row[np.minimum(last + 1, len(self) - 1)]
-            return np.where(is_whole[:, None], each_segment[own], following)
+        Each run of consecutive steps becomes a segment of the minibatch.
+        """
+        selection = rows if isinstance(rows, slice) else np.asarray(rows)
+        rows = np.atleast_1d(np.arange(len(self))[selection])
+        segments = np.searchsorted(self.last_rows, rows)
+        continues = (np.diff(rows, append=-1) == 1) & (np.diff(segments, append=-1) == 0)
+        run_ends = np.flatnonzero(~continues)
+        lengths, last, segment = np.diff(run_ends, prepend=-1), rows[run_ends], segments[run_ends]
+        reaches_end = last == self.last_rows[segment]
+        reaches_start = last - lengths + 1 == self.first_rows[segment]
+
+        def after_run(of_steps: np.ndarray, of_segments: np.ndarray) -> np.ndarray:
+            following = of_steps[np.minimum(last + 1, len(self) - 1)]
+            return np.where(reaches_end[:, None], of_segments[segment], following)
 
         return replace(
             self,
-            **{name: getattr(self, name)[rows] for name in _PER_ROW},
+            **{each.name: getattr(self, each.name)[rows] for each in STEP_FIELDS},
+            times=self.times[rows],
             lengths=lengths,
-            endings=np.where(is_whole, self.endings[own], np.int8(Ending.CUT)),
-            last_observations=after(self.observations, self.last_observations),
-            last_states=after(self.states, self.last_states),
-            streams=self.streams[own],
-            starts_episode=self.starts_episode[own] & (last - lengths + 1 == self.first_rows[own]),
+            endings=np.where(reaches_end, self.endings[segment], np.int8(Ending.CUT)),
+            last_observations=after_run(self.observations, self.last_observations),
+            last_states=after_run(self.states, self.last_states),
+            streams=self.streams[segment],
+            starts_episode=self.starts_episode[segment] & reaches_start,
         )
 
     @property
     def last_rows(self) -> np.ndarray:
+        """[segments], the index of each segment's last step."""
         return np.cumsum(self.lengths) - 1
 
     @property
     def first_rows(self) -> np.ndarray:
+        """[segments], the index of each segment's first step."""
         return np.cumsum(self.lengths) - self.lengths
 
     @property
     def terminated(self) -> np.ndarray:
-        """For each segment, whether nothing follows it."""
+        """[segments], whether the episode terminated at the segment's end."""
         return self.endings == Ending.TERMINATED
 
+    @property
+    def ends_return(self) -> np.ndarray:
+        """[steps], True where nothing is bootstrapped: at a termination or a lost life."""
+        ends = self.life_lost.astype(bool)
+        ends[self.last_rows] |= self.terminated
+        return ends
+
     def returns(self, gamma: float) -> np.ndarray:
-        """Each row's discounted rewards to the end of its segment."""
-        nothing = np.zeros(len(self)), np.zeros(len(self.lengths))
-        return self.advantages(*nothing, gamma, gae_lambda=1)
+        """Return each step's discounted rewards to the end of its segment, [steps]."""
+        return self.advantages(np.zeros(len(self)), np.zeros(len(self.lengths)), gamma, 1)
 
     def advantages(
         self, values: np.ndarray, last_values: np.ndarray, gamma: float, gae_lambda: float
     ) -> np.ndarray:
-        """By GAE, from the values of `observations` and of `last_observations`."""
-        stops, futures = self.life_lost.copy(), np.zeros(len(self))
-        stops[self.last_rows] = True
-        futures[self.last_rows] = np.where(self.terminated, 0.0, np.ravel(last_values))
-        futures[self.life_lost] = 0
-        return generalized_advantages(
-            self.rewards, np.ravel(values), np.flatnonzero(stops), futures[stops], gamma, gae_lambda
+        """Return the generalised advantage estimates, [steps], by `maths.gae`.
+
+        `values` are those of `observations`, and `last_values` those of `last_observations`.
+        """
+        values = np.ravel(values)
+        next_values = np.roll(values, -1).astype(np.float64)
+        next_values[self.last_rows] = np.ravel(last_values)
+        ends_segment = np.zeros(len(self), bool)
+        ends_segment[self.last_rows] = True
+        return gae(
+            self.rewards, values, next_values, self.ends_return, ends_segment, gamma, gae_lambda
         )
+
+
+STEP_FIELDS = tuple(
+    marker._replace(name=each.name)
+    for each in fields(Batch)
+    for marker in getattr(each.type, "__metadata__", ())
+)
+INFO_FIELDS = tuple(each for each in STEP_FIELDS if each.from_info)

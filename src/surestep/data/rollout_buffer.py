@@ -1,100 +1,165 @@
-"""The arrays that a rollout fills: a line per environment, a column per step."""
+"""The arrays that a rollout fills, with an env axis and a time axis.
+
+A row is one environment, or one agent of a multi-agent environment. All arrays lie in one block
+of memory, so that worker processes can share it.
+"""
 
 import math
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from surestep.data.batch import Ending
-from surestep.nets.actor import Actor, Present
-from surestep.spaces import Spaces
+from surestep.data.batch import INFO_FIELDS, STEP_FIELDS, Batch, Ending, StepSizes
 
-# Beside the values of Ending: an episode that goes on, one that its environment broke, and a step
-# that an agent of a team was not there for.
-RUNNING, FAILED, ABSENT = 0, -1, -2
+# What `endings` holds, beside the values of `Ending`.
+RUNNING = 0  # the episode goes on
+FAILED = -1  # the environment failed, so the segment is dropped
+ABSENT = -2  # no step was taken: the agent was not there, or the environment was only reset
+
 _CACHE_LINE = 64
-_AT_ENDS = "last_observations", "last_states"
+_AT_SEGMENT_ENDS = "last_observations", "last_states"
 
 
-@dataclass(frozen=True)
-class RolloutBuffer:
-    observations: np.ndarray
-    states: np.ndarray
-    actions: np.ndarray
-    behaviour: np.ndarray
-    rewards: np.ndarray
-    endings: np.ndarray
-    life_lost: np.ndarray
-    # These two are written only where a segment ends.
-    last_observations: np.ndarray
-    last_states: np.ndarray
-    # Per environment, how many columns are done. Each count has a cache line to itself.
-    filled: np.ndarray
+class BufferLayout(NamedTuple):
+    """The size of a rollout buffer, from which any process can place its arrays."""
 
-    def lines(self, indices: range, width: int = 1) -> "RolloutBuffer":
-        """Of those copies, each with `width` lines."""
-        own = slice(indices.start * width, indices.stop * width)
-        return RolloutBuffer(*(array[own] for array in vars(self).values()))
+    rows: int
+    steps: int
+    sizes: StepSizes
 
-    def end(self, lines: Any, column: int, ending: Ending, present: Present) -> None:
-        self.last_observations[lines, column] = present.observations[lines]
-        self.last_states[lines, column] = present.states[lines]
-        self.endings[lines, column] = ending
-
-    def cut(self, present: Present) -> None:
-        """End the segments that reach the last column."""
-        self.end(self.endings[:, -1] == RUNNING, -1, Ending.CUT, present)
-
-    def packed(self) -> list[np.ndarray]:
-        """For another machine: of the arrays for segments' ends, only what was written."""
-        ends = self.endings > RUNNING
-        return [each[ends] if name in _AT_ENDS else each for name, each in vars(self).items()]
-
-    def unpack(self, packed: list[np.ndarray]) -> None:
-        for (name, array), values in zip(vars(self).items(), packed, strict=True):
-            array[self.endings > RUNNING if name in _AT_ENDS else ...] = values
-
-    def clear(self) -> None:
-        self.endings[:] = RUNNING
-        self.life_lost[:] = False
-        self.filled[:] = 0
-
-
-@dataclass(frozen=True)
-class GridLayout:
-    """Where a grid's arrays lie in one block of memory."""
-
-    arrays: tuple[tuple[tuple[int, ...], str], ...]
-
-    @classmethod
-    def of(cls, spaces: Spaces, actor: Actor, envs: int, steps: int) -> "GridLayout":
-        observations = (envs, steps, spaces.observations.size), "float32"
-        states = (envs, steps, actor.state_size), "float32"
-        actions = (envs, steps, actor.codec.distribution.action_size), "float32"
-        behaviour = (envs, steps, actor.codec.distribution.parameter_size), "float32"
-        rewards = (envs, steps), "float64"
-        endings = (envs, steps), "int8"
-        filled = (envs, _CACHE_LINE // 8), "int64"
-        seen = observations, states
-        return cls(
-            (*seen, actions, behaviour, rewards, endings, ((envs, steps), "bool"), *seen, filled)
-        )
+    def arrays(self) -> dict[str, tuple[tuple[int, ...], str]]:
+        """Return the shape and type of each array, by name."""
+        axes = self.rows, self.steps
+        recorded = {each.name: (axes + each.shape(self.sizes), each.dtype) for each in STEP_FIELDS}
+        return recorded | {
+            "endings": (axes, "int8"),
+            "last_observations": recorded["observations"],
+            "last_states": recorded["states"],
+            # Workers write their counts at every step, so each count has a cache line to itself.
+            "progress": ((self.rows, _CACHE_LINE // 8), "int64"),
+        }
 
     @property
-    def size(self) -> int:
-        return sum(_padded_bytes(*array) for array in self.arrays)
+    def nbytes(self) -> int:
+        return sum(_padded_bytes(*array) for array in self.arrays().values())
 
-    def zeros(self) -> RolloutBuffer:
-        return self.over(np.zeros(self.size, np.uint8))
-
-    def over(self, memory: Any) -> RolloutBuffer:
-        views, offset = [], 0
-        for shape, dtype in self.arrays:
-            views.append(np.ndarray(shape, dtype, memory, offset))
+    def allocate(self, memory: Any = None) -> "RolloutBuffer":
+        """Return a buffer whose arrays are views of `memory`, or of new memory."""
+        memory = np.zeros(self.nbytes, np.uint8) if memory is None else memory
+        arrays, offset = {}, 0
+        for name, (shape, dtype) in self.arrays().items():
+            arrays[name] = np.ndarray(shape, dtype, memory, offset)
             offset += _padded_bytes(shape, dtype)
-        return RolloutBuffer(*views)
+        return RolloutBuffer(arrays)
+
+
+class EpisodeTotals(NamedTuple):
+    """The length and the undiscounted return of each of some episodes."""
+
+    lengths: np.ndarray
+    returns: np.ndarray
+
+
+class RolloutBuffer:
+    """Holds an array [rows, steps, ...] for each field of the schema, and how segments end.
+
+    `last_observations` and `last_states` are written only where a segment ends. `progress` [rows]
+    counts the steps that are done, for the progress display and for the loss of a worker.
+    """
+
+    def __init__(self, arrays: dict[str, np.ndarray]) -> None:
+        self.arrays = arrays
+        self.endings, self.progress = arrays["endings"], arrays["progress"][:, 0]
+        self.steps = self.endings.shape[1]
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return self.arrays[name]
+
+    def of_envs(self, indices: range, rows_per_env: int) -> "RolloutBuffer":
+        """Return a view of the rows of these environments."""
+        rows = slice(indices.start * rows_per_env, indices.stop * rows_per_env)
+        return RolloutBuffer({name: array[rows] for name, array in self.arrays.items()})
+
+    def first_steps(self, count: int) -> "RolloutBuffer":
+        """Return a view of the first `count` time steps."""
+        arrays = {name: array[:, :count] for name, array in self.arrays.items()}
+        return RolloutBuffer(arrays | {"progress": self["progress"]})
+
+    def clear(self) -> None:
+        """Reset the arrays that a rollout does not write at every step."""
+        self.endings[:], self.progress[:] = RUNNING, 0
+        for info_field in INFO_FIELDS:
+            self[info_field.name][:] = info_field.default
+
+    def end_segments(
+        self, t: int, ended: np.ndarray, observations: np.ndarray, states: np.ndarray
+    ) -> None:
+        """Keep what follows step `t`, for the rows where `ended` [rows] is True."""
+        np.copyto(self["last_observations"][:, t], observations, where=ended[:, None])
+        if states.size:
+            np.copyto(self["last_states"][:, t], states, where=ended[:, None])
+
+    def cut(self, t: int, observations: np.ndarray, states: np.ndarray, rows: Any = True) -> None:
+        """End the episodes that are still running after step `t`, in all rows or in some."""
+        running = (self.endings[:, t] == RUNNING) & rows
+        self.endings[running, t] = Ending.CUT
+        self.end_segments(t, running, observations, states)
+
+    def pack(self) -> dict[str, np.ndarray]:
+        """Return the arrays for another machine, without the entries that were never written."""
+        ends = self.endings > RUNNING
+        return self.arrays | {name: self[name][ends] for name in _AT_SEGMENT_ENDS}
+
+    def unpack(self, packed: dict[str, np.ndarray]) -> None:
+        """Fill the buffer with what `pack` returned."""
+        ends = packed["endings"] > RUNNING
+        for name, values in packed.items():
+            self[name][ends if name in _AT_SEGMENT_ENDS else ...] = values
+
+    def to_batch(
+        self, before: EpisodeTotals, in_time_order: bool
+    ) -> tuple[Batch, np.ndarray, EpisodeTotals]:
+        """Copy the segments of a full buffer out as a batch.
+
+        Args:
+            before: [rows], the totals of each row's episode when the rollout began.
+            in_time_order: Whether segments are ordered by their first step, and not by their row.
+
+        Returns:
+            The batch, the lengths of the episodes that ended in it, and `before` for the next one.
+        """
+        rows, last_steps = np.nonzero(self.endings)  # one entry for each segment
+        endings = self.endings[rows, last_steps]
+        lengths = np.diff(rows * self.steps + last_steps, prepend=-1)
+        first_steps = last_steps - lengths + 1
+
+        first_times = np.zeros_like(lengths)
+        first_times[first_steps == 0] = before.lengths
+        returns = np.add.reduceat(self["rewards"].ravel(), rows * self.steps + first_steps)
+        returns[first_steps == 0] += before.returns
+        at_edge = last_steps == self.steps - 1
+        goes_on = endings[at_edge] == Ending.CUT
+        totals = first_times + lengths, returns
+        after = EpisodeTotals(*(np.where(goes_on, each[at_edge], 0) for each in totals))
+
+        kept = np.flatnonzero(endings > RUNNING)
+        if in_time_order:
+            kept = kept[np.argsort(first_steps[kept], kind="stable")]
+        whole, counts = kept[endings[kept] != Ending.CUT], lengths[kept]
+        offsets = np.repeat(first_steps[kept] - (np.cumsum(counts) - counts), counts)
+        steps = np.repeat(rows[kept], counts), np.arange(counts.sum()) + offsets
+        batch = Batch.from_segments(
+            {each.name: self[each.name][steps] for each in STEP_FIELDS},
+            first_times[kept],
+            counts,
+            endings=endings[kept],
+            last_observations=self["last_observations"][rows[kept], last_steps[kept]],
+            last_states=self["last_states"][rows[kept], last_steps[kept]],
+            streams=rows[kept],
+            episode_returns=returns[whole],
+        )
+        return batch, (first_times + lengths)[whole], after
 
 
 def _padded_bytes(shape: tuple[int, ...], dtype: str) -> int:
-    return -(-math.prod(shape) * np.dtype(dtype).itemsize // _CACHE_LINE) * _CACHE_LINE
+    return math.ceil(math.prod(shape) * np.dtype(dtype).itemsize / _CACHE_LINE) * _CACHE_LINE

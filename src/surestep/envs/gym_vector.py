@@ -1,9 +1,12 @@
-"""Vector environments in every autoreset mode, and EnvPool, behind one way of stepping."""
+"""The `VecEnv` adapter for Gymnasium's vector environments and for EnvPool.
+
+Gymnasium has three autoreset modes. The adapter gives the same result in each: an episode's true
+last observation, and ABSENT for a step in which an environment was only reset.
+"""
 
 import copy
 import multiprocessing.connection
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -12,167 +15,234 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
 
+from surestep.data.batch import INFO_FIELDS
+from surestep.data.rollout_buffer import ABSENT
 from surestep.envs import contract
-from surestep.errors import InputError, log
+from surestep.envs.vec_env import OnFailure, VecEnv, VecStep
+from surestep.errors import USER_ERRORS, InputError, log
+from surestep.spaces.actions import Actions
 from surestep.spaces.tree import BadValue
 
 
-@dataclass(frozen=True)
-class Tick:
-    """One step of every copy. What it holds for a filler means nothing."""
+class GymVecEnv(VecEnv):
+    """A vector environment that the user brings. It places and seeds its own environments."""
 
-    fillers: np.ndarray  # the copies that were only reset
-    rewards: np.ndarray
-    terminated: np.ndarray
-    truncated: np.ndarray
-    observations: list[Any]  # before any reset
-    info: Mapping[str, Any]  # likewise, for the copies whose episode ended
-    own_info: Mapping[str, Any]  # as it came, so for the copies that go on
-
-
-class VectorDriver:
-    """`observations` and `masks` are what each copy's next action is chosen from."""
-
-    def __init__(self, env: Any, label: str) -> None:
-        self.env, self.size = env, env.num_envs
-        self.spaces = contract.spaces_of(env, label)
-        self._core = core = env.unwrapped
-        self.mode = _autoreset_mode(env, label)
-        # EnvPool reports the spaces of one copy.
-        self._batched_observations = batch_space(self.spaces.observations.space, self.size)
-        is_pool = any(base.__module__.startswith("envpool.") for base in type(core).__mro__)
-        self._pool_config = core.config if is_pool else {}
-        if self._pool_config.get("batch_size", 0) not in (0, self.size):
+    def __init__(self, env: Any, label: str, info_keys: tuple[str, ...]) -> None:
+        super().__init__(contract.spaces_of(env, label), env.num_envs, None, info_keys)
+        self._env, self._core = env, env.unwrapped
+        self._mode = _autoreset_mode(env, label)
+        # EnvPool reports the spaces of one environment, so the batched space is made here.
+        self._batched_space = batch_space(self.spaces.observations.space, self.num_envs)
+        is_pool = any(base.__module__.startswith("envpool.") for base in type(self._core).__mro__)
+        self._pool_config = self._core.config if is_pool else {}
+        if self._pool_config.get("batch_size", 0) not in (0, self.num_envs):
             raise InputError(f"{label} is an asynchronous EnvPool. Make it without batch_size.")
-        self._has_copies = isinstance(core, SyncVectorEnv | AsyncVectorEnv)
+        self._has_sub_envs = isinstance(self._core, SyncVectorEnv | AsyncVectorEnv)
         self._ask_for_masks: Any = None
-        self.observations: list[Any] = []
-        self.masks: list[Any] = [None] * self.size
-        self._resets_next = np.zeros(self.size, bool)
+        self._masks: list[Any] = [None] * self.num_envs  # as the environments gave them
+        self._resets_next = np.zeros(self.num_envs, bool)
+        self._suspect: int | None = None  # the environment whose values are being checked
+        # In same-step mode, a reset may overwrite the array that holds the last observation.
+        is_same_step = self._mode is AutoresetMode.SAME_STEP
+        self._may_lose_last = is_same_step and not isinstance(self._core, SyncVectorEnv)
 
-    @property
+    def reset(self, seed: int, on_failure: OnFailure) -> None:
+        try:
+            # Each environment's seed is this plus its index, and must fit a C int. EnvPool's
+            # seeds are fixed when the pool is made.
+            observations, info = contract.reset(self._env, None if self._pool_config else seed // 2)
+            self._resets_next[:] = False
+            if self.spaces.actions.options:
+                self._ask_for_masks = self._mask_source()
+            self._observe(observations, info, range(self.num_envs))
+            self._apply_masks()
+        except USER_ERRORS as error:
+            on_failure(self._suspect, error, True)
+
+    def step(self, actions: Actions, on_failure: OnFailure, progress: Any) -> VecStep:
+        self._step.clear()
+        try:
+            self._advance(actions)
+        except USER_ERRORS as error:
+            on_failure(self._suspect, error, False)
+        np.asarray(progress)[...] += self._step.endings != ABSENT
+        return self._step
+
     def has_time_limit(self) -> bool:
         if isinstance(self._core, SyncVectorEnv):
             return all(map(contract.has_time_limit, self._core.envs))
-        specs = self._core.get_attr("spec") if self._has_copies else [self._core.spec]
+        specs = self._core.get_attr("spec") if self._has_sub_envs else [self._core.spec]
         limited = all(getattr(spec, "max_episode_steps", None) for spec in specs)
         return limited or self._pool_config.get("max_episode_steps", 2**31) < 2**31 - 1
 
-    @cached_property
-    def _has_levels(self) -> bool:
-        return self._has_copies and all(self._core.call("has_wrapper_attr", contract.LEVEL))
-
-    @property
-    def level(self) -> int | None:
+    def get_level(self) -> int | None:
         levels = self._core.get_attr(contract.LEVEL) if self._has_levels else ()
         return contract.highest(map(contract.as_level, levels))
 
     def set_level(self, level: int | None) -> None:
-        if level is not None and self.level is not None:
+        if level is not None and self.get_level() is not None:
             self._core.set_attr(contract.LEVEL, level)
 
-    def reset(self, seed: int) -> None:
-        # A copy's seed is this plus its index, and has to fit a C int. EnvPool's are fixed.
-        observations, info = contract.reset(self.env, None if self._pool_config else seed // 2)
-        self._resets_next[:] = False
-        if self.spaces.actions.options:
-            self._ask_for_masks = self._mask_source()
-        self._see(observations, info, np.ones(self.size, bool))
+    @cached_property
+    def _has_levels(self) -> bool:
+        return self._has_sub_envs and all(self._core.call("has_wrapper_attr", contract.LEVEL))
 
-    def step(self, actions: Any) -> Tick:
-        if not isinstance(actions, np.ndarray):
-            space = self.spaces.actions.space
-            empty: Any = create_empty_array(space, self.size)
-            actions = concatenate(space, actions, empty)
-        observations, rewards, terminated, truncated, info = self._step(actions)
-        rewards, terminated, truncated = map(self._per_copy, (rewards, terminated, truncated))
-        fillers = self._resets_next
-        ended = np.logical_or(terminated, truncated) & ~fillers
-        self._see(observations, info, np.ones(self.size, bool))
-        last, own_info = self.observations, info
-        if self.mode is AutoresetMode.NEXT_STEP:
+    def _advance(self, actions: Any) -> None:
+        """Step the vector environment, and fill in `observations` and the `VecStep`."""
+        step, only_reset = self._step, self._resets_next
+        previous = self.observations.copy() if self._may_lose_last else None
+        observations, *results, info = self._call_step(actions)
+        rewards, terminated, truncated = map(self._one_for_each_env, results)
+        ended = np.logical_or(terminated, truncated) & ~only_reset
+        self._observe(observations, info, range(self.num_envs))
+        self._read_rewards(rewards, ~only_reset)
+        if only_reset.any():
+            step.mark(only_reset, ABSENT)
+        if names := [each.name for each in INFO_FIELDS if each.name in info]:
+            for index in self._checking(range(self.num_envs)):
+                step.read_fields(index, _info_of(info, index, names))
+        finished = np.flatnonzero(ended).tolist()
+        if finished:
+            self._end_episodes(finished, terminated, info, previous)
+        if self._mode is AutoresetMode.NEXT_STEP:
             self._resets_next = ended
-            self._lift_masks(ended)  # a finished game may allow no move
-        elif ended.any() and self.mode is AutoresetMode.SAME_STEP:
-            last, info = self._final_observations(info, ended), info.get("final_info", info)
-        elif ended.any():
-            last = copy.deepcopy(last)  # they may be views of a buffer that the reset overwrites
-            observations, reset_info = self.env.reset(options={"reset_mask": ended})
-            self._see(observations, reset_info, ended)
-        return Tick(fillers, rewards, terminated, truncated, last, info, own_info)
+            for index in finished:
+                self._masks[index] = None  # a finished game may allow no move
+        elif finished and self._mode is AutoresetMode.DISABLED:
+            observations, info = self._env.reset(options={"reset_mask": ended})
+            self._observe(observations, info, finished)
+        self._apply_masks()
+
+    def _end_episodes(
+        self, finished: list[int], terminated: np.ndarray, info: Any, previous: np.ndarray | None
+    ) -> None:
+        """Record the last observation and `info` of the episodes that ended in this step."""
+        finals = None
+        if self._mode is AutoresetMode.SAME_STEP:
+            finals, info = self._final_observations(info), info.get("final_info", info)
+        for index in self._checking(finished):
+            last = first = self.observations[index]
+            if finals is not None:
+                last = self.spaces.observations.encode(finals[index])
+            own_info = _info_of(info, index, self._step.info_keys)
+            self._step.end_episode(index, terminated[index], last, own_info)
+            if previous is not None and not terminated[index]:
+                self._warn_if_overwritten(previous[index], last, first)
+
+    def _warn_if_overwritten(
+        self, previous: np.ndarray, last: np.ndarray, first: np.ndarray
+    ) -> None:
+        if self._may_lose_last and last.tobytes() == first.tobytes() != previous.tobytes():
+            self._may_lose_last = False  # so that it is said once
+            log.warning(
+                "A truncated episode's final_obs equals the next episode's first observation. If "
+                "the environment reuses its array, same-step autoreset has overwritten it: return "
+                "a copy, or use another autoreset mode."
+            )
+
+    def _checking(self, indices: Iterable[int]) -> Iterator[int]:
+        """Yield the indices. An error in the loop's body is blamed on the one last yielded."""
+        for index in indices:
+            self._suspect = index
+            yield index
+        self._suspect = None
+
+    def _call_step(self, actions: Any) -> Any:
+        core, space = self._core, self.spaces.actions.space
+        if not isinstance(actions, np.ndarray):
+            empty: Any = create_empty_array(space, self.num_envs)
+            actions = concatenate(space, actions, empty)
+        if isinstance(core, SyncVectorEnv) and self._mode is AutoresetMode.SAME_STEP:
+            # Its final_obs is the environment's own array, which the reset may overwrite.
+            originals, core.envs = core.envs, list(map(_KeepsLastObservation, core.envs))
+            try:
+                return self._env.step(actions)
+            finally:
+                core.envs = originals
+        if isinstance(core, AsyncVectorEnv):
+            return _step_watching_processes(self._env, core, actions)
+        return self._env.step(actions)
+
+    def _one_for_each_env(self, values: Any) -> np.ndarray:
+        array = np.asarray(values)
+        if array.size != self.num_envs:
+            raise BadValue(f"{array.size} rewards or end flags for {self.num_envs} environments")
+        return array.ravel()
+
+    def _read_rewards(self, rewards: np.ndarray, has_stepped: np.ndarray) -> None:
+        if rewards.dtype.kind in "biuf":
+            self._step.rewards[:] = rewards
+            if (abs(self._step.rewards) < contract.LARGEST_REWARD).all():
+                return
+        self._step.rewards[:] = 0
+        for index in self._checking(np.flatnonzero(has_stepped).tolist()):
+            self._step.rewards[index] = contract.as_reward(rewards[index])
+
+    def _observe(self, observations: Any, info: Any, renewed: Iterable[int]) -> None:
+        """Take in all observations, and the action masks of the `renewed` environments."""
+        codec = self.spaces.observations
+        is_flat = isinstance(codec.space, gym.spaces.Box) and len(codec.space.shape) == 1
+        if is_flat and _is_numbers(observations, self.observations.shape):
+            self.observations[...] = observations
+        else:
+            separate = list(iterate(self._batched_space, observations))
+            if len(separate) != self.num_envs:
+                raise BadValue(f"{len(separate)} observations for {self.num_envs} environments")
+            for index in self._checking(range(self.num_envs)):
+                codec.write(separate[index], self.observations[index])
+        if not np.isfinite(self.observations[:, : codec.numbers]).all():
+            for index in self._checking(range(self.num_envs)):
+                codec.check_finite(self.observations[index])
+
+        key = contract.mask_key(info) if self.spaces.actions.options else None
+        if self._ask_for_masks and not key:
+            self._masks = list(self._ask_for_masks())
+        elif key or self.invalid is not None:
+            for index in renewed:
+                self._masks[index] = _info_of(info, index, [key]).get(key) if key else None
+
+    def _apply_masks(self) -> None:
+        if self.invalid is not None or any(mask is not None for mask in self._masks):
+            for index in self._checking(range(self.num_envs)):
+                self._set_mask(index, self._masks[index])
 
     def _mask_source(self) -> Any:
-        """The outermost `action_masks`: a vector wrapper's, the core's, or the copies'."""
-        layer = self.env
+        """Find the outermost `action_masks`: a vector wrapper's, the core's or the sub-envs'."""
+        layer, core = self._env, self._core
         while isinstance(layer, gym.vector.VectorWrapper) and not hasattr(layer, "action_masks"):
             layer = layer.env
         if hasattr(layer, "action_masks"):
             return lambda: contract.called(layer.action_masks)
-        have_it = self._core.call("has_wrapper_attr", "action_masks") if self._has_copies else ()
+        have_it = core.call("has_wrapper_attr", "action_masks") if self._has_sub_envs else ()
         if any(have_it) and not all(have_it):
-            raise BadValue("action_masks() from some of its copies only; all or none must have it,")
-        return (lambda: self._core.call("action_masks")) if any(have_it) else None
+            raise BadValue("action_masks() from some environments only; all or none must have it,")
+        return (lambda: core.call("action_masks")) if any(have_it) else None
 
-    def _step(self, actions: Any) -> Any:
-        core = self._core
-        if isinstance(core, SyncVectorEnv) and self.mode is AutoresetMode.SAME_STEP:
-            # Its final_obs is the copy's own array, which the reset may overwrite.
-            originals, core.envs = core.envs, list(map(_KeepsLastObservation, core.envs))
-            try:
-                return self.env.step(actions)
-            finally:
-                core.envs = originals
-        if isinstance(core, AsyncVectorEnv):
-            return _watched_step(self.env, core, actions)
-        return self.env.step(actions)
-
-    def _per_copy(self, values: Any) -> np.ndarray:
-        array = np.asarray(values)
-        if array.size != self.size:
-            raise BadValue(f"{array.size} rewards or end flags for {self.size} copies")
-        return array.ravel()
-
-    def _see(self, observations: Any, info: Any, renewed: np.ndarray) -> None:
-        each = list(iterate(self._batched_observations, observations))
-        if len(each) != self.size:
-            raise BadValue(f"{len(each)} observations for {self.size} copies")
-        self.observations = each
-        if self.spaces.actions.options and (key := contract.mask_key(info)):
-            for index in np.flatnonzero(renewed):
-                self.masks[index] = info_of(info, index, (key,)).get(key)
-        elif self._ask_for_masks:
-            self.masks = list(self._ask_for_masks())
-        else:
-            self._lift_masks(renewed)
-
-    def _lift_masks(self, copies: np.ndarray) -> None:
-        for index in copies.nonzero()[0].tolist():
-            self.masks[index] = None
-
-    def _final_observations(self, info: Any, ended: np.ndarray) -> list[Any]:
+    def _final_observations(self, info: Any) -> Any:
         if "final_obs" not in info:
             raise BadValue("no info['final_obs'] at an episode's end, in same-step autoreset mode")
         finals = info["final_obs"]
-        if getattr(finals, "dtype", None) != np.dtype(object) and not isinstance(finals, list):
-            finals = list(iterate(self._batched_observations, finals))
-        return [finals[i] if ended[i] else self.observations[i] for i in range(self.size)]
+        if getattr(finals, "dtype", None) == np.dtype(object) or isinstance(finals, list):
+            return finals
+        return list(iterate(self._batched_space, finals))
 
 
-def info_of(info: Mapping[str, Any], index: Any, keys: Any) -> dict[str, Any]:
-    """One copy's entries of a vector environment's info."""
+def _is_numbers(values: Any, shape: tuple[int, ...]) -> bool:
+    return type(values) is np.ndarray and values.shape == shape and values.dtype.kind in "biuf"
+
+
+def _info_of(info: Mapping[str, Any], index: int, keys: Iterable[Any]) -> dict[Any, Any]:
+    """Return one environment's entries of a batched `info`, where "_key" says who has "key"."""
     own = {}
     for key in keys:
         if key in info and (f"_{key}" not in info or info[f"_{key}"][index]):
             values = info[key]
             if isinstance(values, Mapping):
-                own[key] = info_of(values, index, [k for k in values if not _is_flag(k, values)])
+                flags = {f"_{name}" for name in values}
+                own[key] = _info_of(values, index, [name for name in values if name not in flags])
             else:
                 own[key] = values[index]
     return own
-
-
-def _is_flag(key: Any, info: Mapping[str, Any]) -> bool:
-    return any(key == f"_{other}" for other in info)
 
 
 def _autoreset_mode(env: Any, label: str) -> AutoresetMode:
@@ -187,6 +257,8 @@ def _autoreset_mode(env: Any, label: str) -> AutoresetMode:
 
 
 class _KeepsLastObservation(gym.Wrapper):
+    """Copies an episode's last observation, so that the reset cannot overwrite it."""
+
     def step(self, action: Any) -> Any:
         observation, reward, terminated, truncated, info = self.env.step(action)
         if terminated or truncated:
@@ -194,43 +266,40 @@ class _KeepsLastObservation(gym.Wrapper):
         return observation, reward, terminated, truncated, info
 
 
-def _watched_step(env: Any, core: AsyncVectorEnv, actions: Any) -> Any:
-    """AsyncVectorEnv waits for ever for a dead process whose pipe another process holds open."""
+def _step_watching_processes(env: Any, core: AsyncVectorEnv, actions: Any) -> Any:
+    """Step an AsyncVectorEnv, and raise if one of its processes has died.
+
+    By itself it waits for ever for a dead process whose pipe another process holds open.
+    """
+
+    def died(index: int) -> BadValue:
+        return BadValue(f"nothing, as the process of environment {index} died,")
 
     def step_wait(timeout: float | None = None) -> Any:
-        for index, (pipe, process) in enumerate(
-            zip(core.parent_pipes, core.processes, strict=True)
-        ):
+        for index, process in enumerate(core.processes):
+            pipe = core.parent_pipes[index]
             while not multiprocessing.connection.wait([pipe], 0.1) and process.is_alive():
                 pass
             if not process.is_alive() and process.exitcode:
-                raise _died(index)
+                raise died(index)
         try:
             return type(core).step_wait(core, timeout)
         except (EOFError, ConnectionError):  # a pipe closes a moment before its process has ended
             for index, process in enumerate(core.processes):
                 process.join(0.1)
                 if process.exitcode:
-                    raise _died(index) from None
+                    raise died(index) from None
             raise
 
     vars(core)["step_wait"] = step_wait
     try:
         return env.step(actions)
     except BaseException:
-        _abandon(core)
+        # After half a step its pipes are out of turn, and its own close() would wait for ever.
+        for process in core.processes:
+            process.kill()
+            process.join()
+        core.closed = True
         raise
     finally:
         del vars(core)["step_wait"]
-
-
-def _died(index: int) -> BadValue:
-    return BadValue(f"nothing, as the process of copy {index} died,")
-
-
-def _abandon(core: AsyncVectorEnv) -> None:
-    """After half a step its pipes are out of turn, and its own close() would wait for ever."""
-    for process in core.processes:
-        process.kill()
-        process.join()
-    core.closed = True

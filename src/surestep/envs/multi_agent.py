@@ -1,48 +1,24 @@
 """PettingZoo's parallel environments, whose agents share one policy."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import gymnasium as gym
+import numpy as np
 
+from surestep.data.rollout_buffer import ABSENT, FAILED, RUNNING
 from surestep.envs import contract
-from surestep.errors import InputError, brief
+from surestep.envs.vec_env import OnFailure, SeparateEnvs, VecStep
+from surestep.errors import USER_ERRORS, InputError, brief
 from surestep.spaces import Spaces
+from surestep.spaces.actions import Actions
 from surestep.spaces.tree import BadValue
 
 
-def is_parallel(env: object) -> bool:
-    pettingzoo = sys.modules.get("pettingzoo")
-    if pettingzoo and isinstance(env, pettingzoo.AECEnv):
-        raise InputError(
-            f"{type(env.unwrapped).__name__}'s agents take turns. surestep takes PettingZoo's "
-            "parallel environments: name parallel_env, or convert it by aec_to_parallel."
-        )
-    return bool(pettingzoo and isinstance(env, pettingzoo.ParallelEnv))
-
-
-def registered(name: str) -> Callable[..., Any] | None:
-    """What makes the parallel environment of that id, if PettingZoo is loaded and knows it."""
-    pettingzoo = sys.modules.get("pettingzoo")
-    if pettingzoo and name in getattr(pettingzoo, "parallel_registry", ()):
-        return partial(pettingzoo.make, "parallel", name)
-    return None
-
-
-def agent_count(env: gym.Env) -> int | None:
-    return len(env.unwrapped.members) if isinstance(env.unwrapped, MultiAgentEnv) else None
-
-
-def core_of(env: Any) -> Any:
-    """What two copies must not share."""
-    core = env.unwrapped
-    return core.parallel if isinstance(core, MultiAgentEnv) else core
-
-
 class AgentStep(NamedTuple):
-    """What one member sees. The reward and the flags are for its last action, if it took one."""
+    """What one agent sees. The reward and the flags are for its last action, if it took one."""
 
     observation: Any
     mask: Any
@@ -52,31 +28,23 @@ class AgentStep(NamedTuple):
     truncated: bool = False
 
 
-def as_one_agent(
-    spaces: Spaces, mask_method: Any, observation: Any, info: Any, reward: Any, *ends: Any
-) -> dict[int, AgentStep]:
-    """What a lone agent's reset or step returned."""
-    has_mask = spaces.actions.options and not any(ends)
-    mask = contract.mask_of(info, mask_method) if has_mask else None
-    return {0: AgentStep(observation, mask, info, contract.as_reward(reward), *ends)}
-
-
 class MultiAgentEnv(gym.Env):
-    """It has one member's spaces. Members are numbered as in `possible_agents`.
+    """A parallel environment as a Gymnasium one, with the spaces of one agent.
 
-    Its observation is a dict of Outcomes: of the members that acted, and of any that have just
-    appeared. Its action is a dict too. It has terminated once no member is left.
+    Agents are numbered as in `possible_agents`. An action is a dict by those numbers. An
+    observation is a dict of `AgentStep`s, for the agents that acted and any that have just
+    appeared. The episode terminates once no agent is left.
     """
 
     def __init__(self, parallel: Any, label: str, max_steps: int | None) -> None:
         self.parallel, self._max_steps, self._steps = parallel, max_steps, 0
-        self.members = list(getattr(parallel, "possible_agents", None) or ())
-        if not self.members:
+        self.names = list(getattr(parallel, "possible_agents", None) or ())
+        if not self.names:
             raise InputError(f"{label} has no possible_agents.")
-        self._numbers = {name: number for number, name in enumerate(self.members)}
-        pairs = [(parallel.observation_space(x), parallel.action_space(x)) for x in self.members]
+        self._numbers = {name: number for number, name in enumerate(self.names)}
+        pairs = [(parallel.observation_space(x), parallel.action_space(x)) for x in self.names]
         self.observation_space, self.action_space = pairs[0]
-        for name, pair in zip(self.members, pairs, strict=True):
+        for name, pair in zip(self.names, pairs, strict=True):
             if pair != pairs[0] and (mismatch := Spaces.of(*pairs[0]).mismatch(Spaces.of(*pair))):
                 raise InputError(
                     f"The agents of {label} share one policy, so they need the same spaces, but "
@@ -92,23 +60,23 @@ class MultiAgentEnv(gym.Env):
         if not self.parallel.agents:
             raise BadValue("no agents")
         self._steps = 0
-        return self._appeared(observations, infos, {}), {}
+        return self._new_agents(observations, infos, {}), {}
 
     def step(self, action: Any) -> Any:
-        named = {self.members[number]: each for number, each in action.items()}
+        named = {self.names[number]: own for number, own in action.items()}
         observations, rewards, terminations, truncations, infos = self.parallel.step(named)
         self._steps += 1
-        is_cut, present, outcomes = self._steps == self._max_steps, set(self.parallel.agents), {}
+        is_at_limit, alive, steps = self._steps == self._max_steps, set(self.parallel.agents), {}
         for name in named:
-            reward = contract.as_reward(_own(rewards, name, "reward"))
-            terminated = bool(_own(terminations, name, "termination"))
-            truncated = _own(truncations, name, "truncation") or is_cut or name not in present
-            seen = _seen(observations, infos, name)
-            outcomes[self._numbers[name]] = AgentStep(*seen, reward, terminated, bool(truncated))
-        if not is_cut:
-            outcomes |= self._appeared(observations, infos, named)
-        is_over = all(each.terminated or each.truncated for each in outcomes.values())
-        return outcomes, 0.0, is_over, False, {}
+            reward = contract.as_reward(_entry(rewards, name, "reward"))
+            terminated = bool(_entry(terminations, name, "termination"))
+            truncated = _entry(truncations, name, "truncation") or is_at_limit or name not in alive
+            seen = _seen_by(name, observations, infos)
+            steps[self._numbers[name]] = AgentStep(*seen, reward, terminated, bool(truncated))
+        if not is_at_limit:
+            steps |= self._new_agents(observations, infos, named)
+        is_over = all(step.terminated or step.truncated for step in steps.values())
+        return steps, 0.0, is_over, False, {}
 
     def render(self) -> Any:
         return self.parallel.render()
@@ -116,23 +84,113 @@ class MultiAgentEnv(gym.Env):
     def close(self) -> None:
         self.parallel.close()
 
-    def _appeared(self, observations: Any, infos: Any, known: Any) -> dict[int, AgentStep]:
+    def _new_agents(self, observations: Any, infos: Any, known: Any) -> dict[int, AgentStep]:
         names = [name for name in self.parallel.agents if name not in known]
         for name in names:
             if name not in self._numbers:
                 raise BadValue(f"the agent {brief(name)}, which is not in possible_agents,")
-        return {self._numbers[name]: AgentStep(*_seen(observations, infos, name)) for name in names}
+        return {self._numbers[x]: AgentStep(*_seen_by(x, observations, infos)) for x in names}
 
 
-def _seen(observations: Any, infos: Any, name: Any) -> tuple[Any, Any, Any]:
-    """PettingZoo puts a mask in the observation or in the info."""
-    observation = _own(observations, name, "observation")
+class MultiAgentVecEnv(SeparateEnvs):
+    """The `VecEnv` adapter for `MultiAgentEnv`s, with a row for each possible agent of each."""
+
+    def __init__(
+        self, envs: Sequence[gym.Env], spaces: Spaces, info_keys: tuple[str, ...], autoreset: bool
+    ) -> None:
+        super().__init__(envs, spaces, agent_count(envs[0]), info_keys, autoreset)
+        self._is_alive = np.zeros(len(self.observations), bool)
+        self._is_over = np.zeros(len(envs), bool)
+
+    def step(self, actions: Actions, on_failure: OnFailure, progress: Any) -> VecStep:
+        step = self._step
+        step.clear()
+        step.rewards[:] = 0
+        step.mark(~self._is_alive, ABSENT)
+        for index in range(self.num_envs):
+            rows, in_reset = self.rows_of(index), False
+            try:
+                self._step_env(index, actions)
+                if self._is_over[index] and self._autoreset:
+                    self.has_ended_an_episode[index] = in_reset = True
+                    self.reset_env(index, None)
+            except USER_ERRORS as error:
+                step.endings[rows][step.endings[rows] == RUNNING] = FAILED
+                self.observations[rows] = 0  # a row that is not finite must not linger
+                on_failure(index, error, in_reset)
+            np.asarray(progress)[rows] += 1
+        return step
+
+    def reset_env(self, index: int, seed: int | None) -> None:
+        rows = self.rows_of(index)
+        self._is_alive[rows] = False
+        for agent, agent_step in contract.reset(self.envs[index], seed)[0].items():
+            self._observe(rows.start + agent, agent_step)
+
+    def finished(self, step: VecStep) -> np.ndarray:
+        return self._is_over
+
+    def _step_env(self, index: int, actions: Actions) -> None:
+        rows = self.rows_of(index)
+        alive = np.flatnonzero(self._is_alive[rows]).tolist()
+        action = {agent: actions[rows.start + agent] for agent in alive}
+        agent_steps, _, self._is_over[index], _, _ = self.envs[index].step(action)
+        for agent, agent_step in agent_steps.items():
+            row, info = rows.start + agent, agent_step.info
+            self._observe(row, agent_step)
+            if agent in action:
+                self._step.rewards[row] = agent_step.reward
+                self._step.read_fields(row, info)
+                if not self._is_alive[row]:
+                    self._step.end_episode(row, agent_step.terminated, self.observations[row], info)
+
+    def _observe(self, row: int, agent_step: AgentStep) -> None:
+        self.observations[row] = self.spaces.observations.encode(agent_step.observation)
+        is_alive = not (agent_step.terminated or agent_step.truncated)
+        if self.spaces.actions.options:
+            self._set_mask(row, agent_step.mask if is_alive else None)
+        self._is_alive[row] = is_alive
+
+
+def is_parallel(env: object) -> bool:
+    """Return whether this is a PettingZoo ParallelEnv. Refuses one whose agents take turns."""
+    pettingzoo = sys.modules.get("pettingzoo")
+    if pettingzoo and isinstance(env, pettingzoo.AECEnv):
+        raise InputError(
+            f"{type(env.unwrapped).__name__}'s agents take turns. surestep takes PettingZoo's "
+            "parallel environments: name parallel_env, or convert it by aec_to_parallel."
+        )
+    return bool(pettingzoo and isinstance(env, pettingzoo.ParallelEnv))
+
+
+def registered(name: str) -> Callable[..., Any] | None:
+    """Return what makes the parallel environment of an id, if PettingZoo is loaded and knows it."""
+    pettingzoo = sys.modules.get("pettingzoo")
+    if pettingzoo and name in getattr(pettingzoo, "parallel_registry", ()):
+        return partial(pettingzoo.make, "parallel", name)
+    return None
+
+
+def agent_count(env: gym.Env) -> int | None:
+    """Return the number of possible agents, or None for a single-agent environment."""
+    return len(env.unwrapped.names) if isinstance(env.unwrapped, MultiAgentEnv) else None
+
+
+def core_of(env: Any) -> Any:
+    """Return the user's own object within all wrappers, which two environments must not share."""
+    core = env.unwrapped
+    return core.parallel if isinstance(core, MultiAgentEnv) else core
+
+
+def _seen_by(name: Any, observations: Any, infos: Any) -> tuple[Any, Any, Any]:
+    """Return an agent's observation, action mask and info. The mask may be in either."""
+    observation = _entry(observations, name, "observation")
     info = infos.get(name) or {} if isinstance(infos, Mapping) else {}
     mask = contract.mask_of(observation, None) if isinstance(observation, Mapping) else None
     return observation, contract.mask_of(info, None) if mask is None else mask, info
 
 
-def _own(values: Any, name: Any, what: str) -> Any:
+def _entry(values: Any, name: Any, what: str) -> Any:
     if not (isinstance(values, Mapping) and name in values):
         raise BadValue(f"no {what} for the agent {brief(name)}")
     return values[name]

@@ -8,14 +8,13 @@ from typing import Any
 
 from surestep.agent import Agent, saving
 from surestep.config import merge, pick, read_config, setting_names
-from surestep.envs.contract import is_vector, spaces_of
+from surestep.envs.contract import spaces_of
 from surestep.envs.factory import EnvFactory
+from surestep.envs.instances import EnvConfig
 from surestep.errors import InputError, brief, log
 from surestep.evaluation import CAP_NOTICE, Evaluation
 from surestep.evaluation import rendering as viewing
-from surestep.rollout.evaluation import Episode, EvaluationRequest, play
-from surestep.rollout.sampler import EnvConfig
-from surestep.rollout.vector import play_vector
+from surestep.rollout.evaluation import Episode, EvaluationRequest, play_episodes
 from surestep.settings.base import unknown_setting
 from surestep.settings.record import lost_object, written
 from surestep.settings.run import EnvSettings, EvalSettings, Operation
@@ -139,12 +138,10 @@ def _play_here(
         stack.callback(env_factory.release, env)
         stack.enter_context(one_thread())
         _check_fit(agent, spaces_of(env, env_factory.label), env_factory)
-        if is_vector(env):
-            return play_vector(env, match, env_factory.label)
         if video:
-            return play(
+            return play_episodes(
                 env, match, env_factory.label, stack.enter_context(viewing.filming(env, video))
             )
         if render:
-            return play(env, match, env_factory.label, partial(viewing.show_as_text, env))
-        return play(env, match, env_factory.label)
+            return play_episodes(env, match, env_factory.label, partial(viewing.show_as_text, env))
+        return play_episodes(env, match, env_factory.label)

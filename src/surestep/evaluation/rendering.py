@@ -17,7 +17,7 @@ from surestep.envs.contract import is_vector
 from surestep.envs.factory import EnvFactory
 from surestep.errors import EnvError, InputError, missing_extra, summary
 from surestep.reporting import Observer
-from surestep.rollout.evaluation import EvaluationRequest, play
+from surestep.rollout.evaluation import EvaluationRequest, play_episodes
 from surestep.storage.atomic import writing
 from surestep.storage.metrics import Row
 from surestep.util.stopping import Stopper
@@ -74,7 +74,9 @@ class Screening(Observer):
                 agent.actor(), episodes, agent.seed, True, agent.curriculum_level
             )
             with self._stopper.interruptible():
-                play(self._env, match, self._env_factory.label, partial(show_as_text, self._env))
+                play_episodes(
+                    self._env, match, self._env_factory.label, partial(show_as_text, self._env)
+                )
 
     def close(self) -> None:
         self._env_factory.release(self._env)

@@ -20,26 +20,6 @@ def discounted_sums(terms: np.ndarray, discounts: np.ndarray) -> np.ndarray:
     return sums
 
 
-def generalized_advantages(
-    rewards: np.ndarray,
-    values: np.ndarray,
-    last_rows: np.ndarray,
-    bootstraps: np.ndarray,
-    gamma: float,
-    gae_lambda: float,
-) -> np.ndarray:
-    """A[t] = sum over k of (gamma lambda)^k (r[t+k] + gamma V[t+k+1] - V[t+k]), within a segment.
-
-    Schulman et al. 2016, arXiv 1506.02438, equation 16. `last_rows` holds each segment's last
-    row, and `bootstraps` the value after that row: 0 if the episode terminated there.
-    """
-    next_values = np.roll(values, -1).astype(np.float64)
-    next_values[last_rows] = bootstraps
-    discounts = np.full(len(rewards), gamma * gae_lambda)
-    discounts[last_rows] = 0
-    return discounted_sums(rewards + gamma * next_values - values, discounts)
-
-
 def gae(
     rewards: Array,
     values: Array,

@@ -1,96 +1,113 @@
-"""A frozen policy that turns observations into actions."""
+"""The actor: a frozen copy of the policy, which turns observations into actions."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
+from surestep.data.batch import StepSizes
 from surestep.maths.distributions import MASKED
-from surestep.spaces.actions import ActionCodec, Actions, invalid_actions
+from surestep.spaces.actions import ActionCodec, Actions
 from surestep.spaces.previous import PreviousStep
 
-# (observations, states, the first row's index among all copies) to (parameters, next states).
-# On the CPU, a row's result must not depend, in any bit, on the rows beside it: otherwise the
-# number of workers would change a run. The index is None for rows that no workers share out.
+# Maps (observations, recurrent states, the first row's index among all environments) to
+# (the network's outputs, the next states). On the CPU, a row's result must not depend in any bit
+# on the rows beside it, or the number of workers would change a run. The index is None for rows
+# that are never divided among workers.
 PolicyFunction = Callable[[np.ndarray, np.ndarray, int | None], tuple[np.ndarray, np.ndarray]]
 
 
-class Present:
-    """What an actor knows of some copies of an environment, a line for each."""
+class ActorOutput(NamedTuple):
+    """What an actor chose, with a row for each observation."""
 
-    def __init__(
-        self, observations: np.ndarray, state_size: int = 0, first: int | None = None
-    ) -> None:
-        self.observations, self.first = observations, first
-        self.states = np.zeros((len(observations), state_size), np.float32)
-        self.invalid: np.ndarray | None = None  # until a mask is seen
-
-    def make_room_for_states(self, size: int) -> None:
-        if self.states.shape[1] != size:
-            self.states = np.zeros((len(self.observations), size), np.float32)
-
-    def set_mask(self, line: int, mask: Any, codec: ActionCodec) -> None:
-        self.block(line, None if mask is None else invalid_actions(codec, mask))
-
-    def block(self, line: int, options: np.ndarray | None) -> None:
-        if self.invalid is None and options is not None:
-            self.invalid = np.zeros((len(self.observations), len(options)), bool)
-        if self.invalid is not None:
-            self.invalid[line] = False if options is None else options
+    actions: Actions  # as the environment takes them
+    samples: np.ndarray  # the same actions as they were sampled, before scaling and clipping
+    behaviour: np.ndarray  # the parameters of the distributions that they were sampled from
+    next_states: np.ndarray
 
 
 @dataclass(frozen=True)
 class Actor:
+    """A snapshot of the policy and its normaliser, which can be sent to a worker.
+
+    Attributes:
+        policy_function: The frozen network.
+        codec: Turns samples into the environment's actions, and holds their distribution.
+        state_size: The width of the state that the actor carries from one step to the next.
+        is_central: Whether the network must run in the learner's process, where the device is.
+        previous: With `see_previous`, widens each observation by the previous step.
+        noise_decay: Makes the exploration noise an Ornstein-Uhlenbeck process, which is then the
+            network's whole state.
+    """
+
     policy_function: PolicyFunction
     codec: ActionCodec
     state_size: int = 0
-    # Whether it has to think in the learner's process, where the device is.
     is_central: bool = False
     previous: PreviousStep | None = None
-    # Makes the noise an Ornstein-Uhlenbeck process, which is then the network's whole state.
     noise_decay: float = 0.0
 
     def act(
-        self, present: Present, noise: np.ndarray | None
-    ) -> tuple[Actions, np.ndarray, np.ndarray]:
-        """The environment's actions, the samples behind them, and their distributions.
+        self,
+        observations: np.ndarray,
+        states: np.ndarray,
+        invalid: np.ndarray | None,
+        noise: np.ndarray | None,
+        first_row: int | None = None,
+    ) -> ActorOutput:
+        """Choose an action for each row.
 
-        Without noise, each action is the most likely one. `present` gets new states.
+        Args:
+            observations: [rows, observation_size], flattened and not standardised.
+            states: [rows, state_size], zeros at the start of an episode.
+            invalid: [rows, options], True where an action mask rules an option out, or None.
+            noise: What `noise` returned. Without it, each action is the most likely one.
+            first_row: See `PolicyFunction`.
         """
-        seen = present.observations, present.states
+        inputs, distribution = observations, self.codec.distribution
         if self.previous:
-            seen = self.previous.widened(*seen)
-        distribution = self.codec.distribution
+            inputs, states = self.previous.widened(observations, states)
         if self.noise_decay:
-            parameters, _ = self.policy_function(seen[0], seen[1][:, :0], present.first)
-            noise = None if noise is None else noise + self.noise_decay * seen[1]
-            present.states = seen[1] if noise is None else noise.copy()
+            parameters, _ = self.policy_function(inputs, states[:, :0], first_row)
+            if noise is not None:
+                noise = noise + self.noise_decay * states
+                states = noise.copy()
         else:
-            parameters, present.states = self.policy_function(*seen, present.first)
+            parameters, states = self.policy_function(inputs, states, first_row)
         if parameters.shape[1] > distribution.parameter_size:  # a learner's own outputs come first
             parameters = parameters[:, -distribution.parameter_size :]
-        if present.invalid is not None:
-            parameters[:, : self.codec.options][present.invalid] = MASKED
-        samples = (
-            distribution.mode(parameters)
-            if noise is None
-            else distribution.sample(parameters, noise)
-        )
+        if invalid is not None:
+            parameters[:, : self.codec.options][invalid] = MASKED
+        if noise is None:
+            samples = distribution.mode(parameters)
+        else:
+            samples = distribution.sample(parameters, noise)
         if self.previous:
-            present.states = self.previous.states_after(
-                present.states, present.observations, samples
-            )
-        return self.codec.decode(samples), samples, parameters
+            states = self.previous.states_after(states, observations, samples)
+        return ActorOutput(self.codec.decode(samples), samples, parameters, states)
 
-    def along(self, observations: np.ndarray, invalid: np.ndarray) -> np.ndarray:
-        """The distributions' parameters in one episode of most likely actions."""
-        present, parameters = Present(observations[:1], self.state_size), []
-        for row, options in zip(observations, invalid[:, : self.codec.options], strict=True):
-            present.observations = row[None]
-            present.block(0, options)
-            parameters.append(self.act(present, None)[2])
-        return np.concatenate(parameters)
+    def initial_states(self, rows: int) -> np.ndarray:
+        return np.zeros((rows, self.state_size), np.float32)
 
     def noise(self, rng: np.random.Generator | None, rows: int = 1) -> np.ndarray | None:
+        """Draw all the randomness of that many actions, or return None without a generator."""
         return None if rng is None else self.codec.distribution.noise(rng, rows)
+
+    def step_sizes(self, observation_size: int) -> StepSizes:
+        """Return the widths of the arrays that record this actor's steps."""
+        action, parameters = (
+            self.codec.distribution.action_size,
+            self.codec.distribution.parameter_size,
+        )
+        return StepSizes(observation_size, self.state_size, action, parameters)
+
+    def along_episode(self, observations: np.ndarray, invalid: np.ndarray) -> np.ndarray:
+        """Return the distributions' parameters in one episode of most likely actions."""
+        states, parameters = self.initial_states(1), []
+        for observation, options in zip(
+            observations, invalid[:, : self.codec.options], strict=True
+        ):
+            *_, behaviour, states = self.act(observation[None], states, options[None], None)
+            parameters.append(behaviour)
+        return np.concatenate(parameters)

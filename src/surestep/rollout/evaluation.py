@@ -1,16 +1,16 @@
-"""Playing whole episodes, for evaluation."""
+"""Playing whole episodes, for evaluation, on any kind of environment."""
 
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 
+from surestep.data.rollout_buffer import ABSENT, RUNNING
 from surestep.envs import contract
-from surestep.envs.multi_agent import AgentStep, agent_count, as_one_agent
-from surestep.nets.actor import Actor, Present
-from surestep.spaces import Spaces
+from surestep.envs.instances import as_vec_env
+from surestep.envs.vec_env import VecEnv
+from surestep.nets.actor import Actor
 from surestep.util.seeds import Purpose, draw_reset_seed, rng_for
 
 # Where an episode stops if its environment declares no time limit.
@@ -19,21 +19,26 @@ EPISODE_CAP = 10_000
 
 @dataclass(frozen=True)
 class EvaluationRequest:
-    """Episodes to play. Each has its own seed, so it does not matter which copy plays it."""
+    """Episodes to play. An episode's number decides its seed, whichever worker plays it.
+
+    `level` is the curriculum level to play at, if the environment has a curriculum.
+    """
 
     actor: Actor
     episodes: range
     seed: int
     stochastic: bool = False
-    level: int | None = None  # of a curriculum
+    level: int | None = None
 
     def shares(self, count: int) -> list["EvaluationRequest"]:
-        """Fixed ones: first come, first served would favour short episodes."""
+        """Divide the episodes in advance. First come, first served would favour short episodes."""
         return [replace(self, episodes=self.episodes[slot::count]) for slot in range(count)]
 
 
 @dataclass(frozen=True)
 class Episode:
+    """One evaluation episode. `capped` says that it was cut at `EPISODE_CAP` steps."""
+
     number: int
     reward: float
     length: int
@@ -42,63 +47,68 @@ class Episode:
 
 
 def in_order(shares: Iterable[list[Episode]]) -> list[Episode]:
+    """Join the episodes of several workers, by their number."""
     return sorted((each for share in shares for each in share), key=lambda each: each.number)
 
 
-def see(present: Present, line: int, outcome: AgentStep, has_acted: bool, spaces: Spaces) -> bool:
-    """Take in what a team's member sees. Returns whether it is to act."""
-    goes_on = not (outcome.terminated or outcome.truncated)
-    present.observations[line] = spaces.observations.encode(outcome.observation)
-    if not has_acted:
-        present.states[line] = 0
-    if spaces.actions.options:
-        present.set_mask(line, outcome.mask if goes_on else None, spaces.actions)
-    return goes_on
-
-
-def play(
-    env: gym.Env, match: EvaluationRequest, label: str, show: Callable[[int], None] = lambda _: None
+def play_episodes(
+    env: Any, request: EvaluationRequest, label: str, show: Callable[[int], None] = lambda _: None
 ) -> list[Episode]:
-    """`show` is told the episode's steps so far, after its reset and after each step.
+    """Play the requested episodes on one environment, or on one vector environment.
 
-    A team's return is the mean of its agents', as in training.
+    Episodes are played in rounds of one for each environment, so that short ones are not favoured.
+    `show` is told the episode's steps so far, after the reset and after each step.
     """
-    spaces, episodes = contract.spaces_of(env, label), []
-    cap = None if contract.has_time_limit(env) else EPISODE_CAP
-    size, mask_method = agent_count(env), contract.mask_method(env)
+    vec_env = as_vec_env([env], label, autoreset=False)
+    size, numbers = vec_env.num_envs, request.episodes
+    rounds = (numbers[first : first + size] for first in range(0, len(numbers), size))
+    return in_order(
+        _play_round(vec_env, replace(request, episodes=each), label, show) for each in rounds
+    )
 
-    def outcomes_of(observation: Any, info: Any, reward: Any = 0.0, *ends: Any) -> Any:
-        if size:
-            return observation
-        return as_one_agent(spaces, mask_method, observation, info, reward, *ends)
 
-    def take_in(
-        outcomes: dict[int, AgentStep], present: Present, acted: Container[int]
-    ) -> list[int]:
-        return [key for key in outcomes if see(present, key, outcomes[key], key in acted, spaces)]
+def _play_round(
+    env: VecEnv, request: EvaluationRequest, label: str, show: Callable[[int], None]
+) -> list[Episode]:
+    """Play one episode in each of the first environments, and ignore the others.
 
-    for number in match.episodes:
-        actor, stream = match.actor, rng_for(match.seed, Purpose.EVALUATION, number)
-        rows = np.zeros((size or 1, spaces.observations.size), np.float32)
-        present, length = Present(rows, actor.state_size), 0
-        with contract.blamed(label, f"in its reset for evaluation episode {number}"):
-            contract.set_level(env, match.level)
-            active = take_in(
-                outcomes_of(*contract.reset(env, draw_reset_seed(stream))), present, ()
-            )
-            level = contract.level_of(env)
-        total, lives = 0.0, len(active)
+    A multi-agent episode's return is the mean over its agents' episodes, as in training.
+    """
+    actor, numbers, rows = request.actor, request.episodes, len(env.observations)
+    rng = rng_for(request.seed, Purpose.EVALUATION, numbers[0])
+    length, cap = 0, None if env.has_time_limit() else EPISODE_CAP
+
+    def fail(index: int | None, error: BaseException, in_reset: bool) -> None:
+        who = label if index is None or env.num_envs == 1 else f"Environment {index} of {label}"
+        when = "in its reset for" if in_reset else f"at step {length:,} of"
+        episode = f"evaluation episode {numbers[0]}" if env.num_envs == 1 else "an evaluation"
+        raise contract.failure(error, who, f"{when} {episode}") from error
+
+    with contract.blamed(label, f"when its {contract.LEVEL} was set"):
+        env.set_level(request.level)
+    env.reset(draw_reset_seed(rng), fail)
+    with contract.blamed(label, f"when asked for its {contract.LEVEL}"):
+        level = env.get_level()
+    show(length)
+
+    states, progress = actor.initial_states(rows), np.zeros(rows, np.int64).data
+    returns, agent_episodes = np.zeros(env.num_envs), np.zeros(env.num_envs)
+    playing, episodes = np.arange(env.num_envs) < len(numbers), []
+    while playing.any():
+        noise = actor.noise(rng if request.stochastic else None, rows)
+        actions, _, _, states = actor.act(env.observations, states, env.invalid, noise)
+        length += 1
+        step = env.step(actions, fail, progress)
         show(length)
-        while active and length != cap:
-            noise = actor.noise(stream if match.stochastic else None, len(rows))
-            actions, length = actor.act(present, noise)[0], length + 1
-            with contract.blamed(label, f"at step {length:,} of evaluation episode {number}"):
-                action = {member: actions[member] for member in active} if size else actions[0]
-                observation, reward, terminated, truncated, info = env.step(action)
-                outcomes = outcomes_of(observation, info, reward, terminated, truncated)
-                lives += len(outcomes) - len(active)
-                total += sum(outcome.reward for outcome in outcomes.values())
-                active = take_in(outcomes, present, set(active))
-            show(length)
-        episodes.append(Episode(number, total / lives, length, bool(active), level))
+        returns += step.rewards.reshape(env.num_envs, -1).sum(1)
+        if not (step.has_endings or length == cap):
+            continue
+        states[step.endings != RUNNING] = 0
+        counted = step.endings != ABSENT if length == cap else step.endings > RUNNING
+        agent_episodes += counted.reshape(env.num_envs, -1).sum(1)
+        finished = env.finished(step)
+        for index in np.flatnonzero(playing & (finished | (length == cap))):
+            reward = float(returns[index] / agent_episodes[index])
+            episodes.append(Episode(numbers[index], reward, length, not finished[index], level))
+            playing[index] = False
     return episodes

@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from surestep.agent import Agent
-from surestep.data.trajectories import Decision
-from surestep.nets.actor import Present
+from surestep.rollout.trajectories import Decision
 from surestep.serving.protocol import Kind, Refused, frame
 from surestep.serving.wire import Wire
 
@@ -57,17 +56,18 @@ class InferenceBatcher:
         if not slots:
             return
         actor = self.agent.actor()
-        present = Present(np.array([slot.observation for slot in slots]), actor.state_size)
-        for line, slot in enumerate(slots):
+        observations = np.array([slot.observation for slot in slots])
+        states, invalid = actor.initial_states(len(slots)), None
+        if actor.codec.options:
+            invalid = np.zeros((len(slots), actor.codec.options), bool)
+        for row, slot in enumerate(slots):
             if actor.state_size and slot.move:
-                present.states[line] = slot.move.next_state
-            if slot.invalid is not None:
-                present.block(line, slot.invalid)
-        before = present.states
-        actions, samples, parameters = actor.act(present, actor.noise(self._noise, len(slots)))
-        for line, slot in enumerate(slots):
-            chosen = samples[line], parameters[line], present.states[line]
-            slot.move = Decision(slot.observation, before[line], *chosen)
+                states[row] = slot.move.next_state
+            if invalid is not None and slot.invalid is not None:
+                invalid[row] = slot.invalid
+        output = actor.act(observations, states, invalid, actor.noise(self._noise, len(slots)))
+        for row, slot in enumerate(slots):
+            slot.move = Decision.of_row(row, observations, states, output)
             assert slot.reply is not None
-            slot.reply += frame(Kind.OK, slot.wire.bytes_of(actions[line]))
+            slot.reply += frame(Kind.OK, slot.wire.bytes_of(output.actions[row]))
             slot.reply = None

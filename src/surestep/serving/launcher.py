@@ -17,7 +17,7 @@ from pathlib import Path
 
 from surestep.envs.heartbeat import MIN_START_SECONDS
 from surestep.errors import EnvError, InputError, log
-from surestep.rollout.copies import MAX_FAILURES_IN_A_ROW
+from surestep.rollout.collector import MAX_FAILURES_IN_A_ROW
 from surestep.serving import watchdog
 from surestep.serving.server import TOKEN_VARIABLE, Listener, Server
 from surestep.serving.watchdog import SECONDS_TO_END, signalled

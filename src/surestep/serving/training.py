@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from surestep.agent import Agent
-from surestep.data.trajectories import TrajectoryBuilder
 from surestep.rollout.sampler import Rollout
+from surestep.rollout.trajectories import TrajectoryBuilder
 from surestep.serving.batcher import EpisodeSlot, InferenceBatcher
 from surestep.serving.service import Service
 from surestep.spaces import Spaces

@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from surestep.agent import Agent, Agents
-from surestep.envs.checkpoint import Bookmark, Position, Snapshot
+from surestep.envs.checkpoint import EnvCheckpoint, EnvState
 from surestep.rollout.statistics import EpisodeStatistics
 from surestep.storage.archive import Archive, damaged_if_unusable
 from surestep.storage.metrics import Spent
@@ -20,7 +20,7 @@ _SNAPSHOTS = ("before_reset", "now")
 class RunState:
     """A run at the boundary between two updates."""
 
-    positions: tuple[Position | None, ...]
+    positions: tuple[EnvCheckpoint | None, ...]
     steps: int = 0
     episodes: int = 0
     seconds: float = 0.0
@@ -50,7 +50,9 @@ class RunState:
         }
 
     @classmethod
-    def from_state_dict(cls, state: dict[str, Any], positions: tuple[Position | None, ...]) -> Self:
+    def from_state_dict(
+        cls, state: dict[str, Any], positions: tuple[EnvCheckpoint | None, ...]
+    ) -> Self:
         # Format 1 lets a run with one policy store its statistics without the policy's name.
         stored = state["tallies"] if "tallies" in state else {SHARED: state.get("tally", {})}
         return cls(
@@ -99,21 +101,19 @@ def read_checkpoint(path: Path, network: Any, algo: Any, device: str) -> tuple[A
         return agents, RunState.from_state_dict(run, positions)
 
 
-def _store_position(position: Position, archive: Archive, prefix: str) -> dict[str, Any]:
-    bookmark = position.bookmark
-    assert bookmark is not None
+def _store_position(position: EnvCheckpoint, archive: Archive, prefix: str) -> dict[str, Any]:
     metadata: dict[str, Any] = {
-        "seed": bookmark.seed,
+        "seed": position.seed,
         "length": position.length,
         "reward": position.reward,
     }
-    arrays = {"observation": bookmark.observation, "state": bookmark.state}
-    if bookmark.invalid is not None:
-        arrays["blocked"] = bookmark.invalid
+    arrays = {"observation": position.observation, "state": position.policy_state}
+    if position.invalid is not None:
+        arrays["blocked"] = position.invalid
     if position.actions is not None:
         arrays["actions"] = position.actions
     for name in _SNAPSHOTS:
-        if snapshot := getattr(bookmark, name):
+        if snapshot := getattr(position, name):
             metadata[name] = snapshot.random_state
             if snapshot.own_state is not None:
                 arrays[name] = np.frombuffer(snapshot.own_state, np.uint8)
@@ -121,13 +121,16 @@ def _store_position(position: Position, archive: Archive, prefix: str) -> dict[s
     return metadata
 
 
-def _load_position(metadata: dict[str, Any], arrays: dict[str, np.ndarray]) -> Position:
+def _load_position(metadata: dict[str, Any], arrays: dict[str, np.ndarray]) -> EnvCheckpoint:
     before_reset, now = (
-        Snapshot(metadata[name], arrays[name].tobytes() if name in arrays else None)
+        EnvState(metadata[name], arrays[name].tobytes() if name in arrays else None)
         if name in metadata
         else None
         for name in _SNAPSHOTS
     )
     seen = arrays["observation"], arrays.get("state", np.zeros(0, np.float32))
-    bookmark = Bookmark(metadata["seed"], before_reset, now, *seen, arrays.get("blocked"))
-    return Position(bookmark, arrays.get("actions"), metadata["length"], metadata["reward"])
+    episode = arrays.get("actions"), metadata["length"], metadata["reward"]
+    observation, state = seen
+    return EnvCheckpoint(
+        metadata["seed"], before_reset, now, observation, state, arrays.get("blocked"), *episode
+    )

@@ -88,7 +88,7 @@ class Loop(ABC):
         progress = state.steps / self.total
         state.steps, state.episodes = state.steps + rollout.steps, state.episodes + ended
         agent.episodes += ended
-        state.positions, agent.curriculum_level = rollout.positions, rollout.level
+        state.positions, agent.curriculum_level = rollout.checkpoints, rollout.level
         if len(rollout.batch):  # empty if every episode in it failed
             state.episode_statistics.setdefault(policy, EpisodeStatistics()).add(
                 rollout, agent.learner.policy.actions

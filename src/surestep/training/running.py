@@ -7,10 +7,10 @@ from surestep.agent import Agent
 from surestep.config import pick
 from surestep.envs.contract import spaces_of, vector_size
 from surestep.envs.factory import EnvFactory
+from surestep.envs.instances import EnvConfig
 from surestep.errors import InputError, Interrupted
 from surestep.evaluation.rendering import Screening
-from surestep.rollout.sampler import EnvConfig, Sampler
-from surestep.rollout.vector import VectorSampler
+from surestep.rollout.sampler import Sampler
 from surestep.settings.off_policy import OffPolicyAlgorithm
 from surestep.settings.run import EnvSettings
 from surestep.spaces import Spaces
@@ -71,8 +71,8 @@ class Job(BaseJob):
         env_config = EnvConfig(self.env_factory, self.envs, experiment.seed, experiment.log_info)
         overlaps = isinstance(self.config.algorithm, OffPolicyAlgorithm)
         sampler = stack.enter_context(open_sampler(env_config, operation, overlaps=overlaps))
-        self._is_vector = isinstance(sampler, VectorSampler)
-        self._settle_copies(sampler.env_config.envs if self._is_vector else None)
+        self._is_vector = sampler.is_vector
+        self._settle_copies(sampler.config.envs if self._is_vector else None)
         if self.checkpoint:
             agent, state = self.checkpoint[0][SHARED], self.checkpoint[1]
         else:

@@ -2,8 +2,9 @@
 
 from surestep.errors import EnvError, log
 from surestep.evaluation import CAP_NOTICE, Evaluation
+from surestep.rollout.collector import RolloutRequest
 from surestep.rollout.evaluation import EvaluationRequest
-from surestep.rollout.sampler import RolloutRequest, Sampler
+from surestep.rollout.sampler import Sampler
 from surestep.storage.metrics import Row
 from surestep.storage.run_folder import SHARED
 from surestep.training.loop import Loop, Run
@@ -12,17 +13,17 @@ from surestep.training.loop import Loop, Run
 class Trainer(Loop):
     def __init__(self, run: Run, sampler: Sampler) -> None:
         steps = run.config.experiment.steps
-        super().__init__(run, steps - steps % sampler.env_config.envs)
+        super().__init__(run, steps - steps % sampler.config.envs)
         self._agent, self._sampler, self._restarts = run.agents[SHARED], sampler, 0
 
     def steps_so_far(self) -> int:
         return self.state.steps + self._sampler.steps_in_flight()
 
     def _update(self) -> None:
-        left, envs = self.total - self.state.steps, self._sampler.env_config.envs
+        left, envs = self.total - self.state.steps, self._sampler.config.envs
         steps = min(max(1, self._agent.learner.steps_wanted() // envs) * envs, left)
         with self.stopper.interruptible():
-            rollout = self._sampler.collect(self._order(), steps, self._work_ahead)
+            rollout = self._sampler.collect(self._order(steps), self._work_ahead)
         for failure in rollout.failures:
             self._go_on_after(EnvError(failure), "Its episode is dropped, and it starts anew.")
         self._learn(SHARED, rollout, rollout.steps >= left, self._sampler.submit)
@@ -39,12 +40,12 @@ class Trainer(Loop):
         self._restarts += 1
         log.warning(f"{failure} {consequence}")
 
-    def _order(self) -> RolloutRequest:
+    def _order(self, steps: int = 0) -> RolloutRequest:
         operation = self.config.operation
         allowed = operation.max_env_restarts if operation.on_env_error == "restart" else 0
         done = self.state.steps
         return RolloutRequest(
-            self._agent.collecting_actor(), done, allowed - self._restarts, self.total - done
+            self._agent.collecting_actor(), done, steps, self.total - done, allowed - self._restarts
         )
 
     def _complete(self, row: Row) -> None:

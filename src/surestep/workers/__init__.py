@@ -1,1 +1,1 @@
-"""Placing the collector in worker processes or on a Ray cluster."""
+"""Placing a run's collectors: in the calling process, in worker processes, or on a Ray cluster."""

@@ -1,4 +1,4 @@
-"""Environments in worker processes, which fill one grid in shared memory."""
+"""Collectors in worker processes, which fill one rollout buffer in shared memory."""
 
 import itertools
 import pickle
@@ -9,21 +9,21 @@ from typing import Any
 
 import numpy as np
 
-from surestep.data.rollout_buffer import FAILED, GridLayout, RolloutBuffer
-from surestep.envs.checkpoint import Position
+from surestep.data.rollout_buffer import FAILED, BufferLayout, RolloutBuffer
+from surestep.envs.checkpoint import EnvCheckpoint
+from surestep.envs.instances import EnvConfig
 from surestep.errors import EnvError
 from surestep.nets.actor import Actor
-from surestep.rollout.copies import MAX_FAILURES_IN_A_ROW, Report, step_number
+from surestep.rollout.collector import MAX_FAILURES_IN_A_ROW, RolloutRequest, RolloutResult
 from surestep.rollout.evaluation import Episode, EvaluationRequest, in_order
-from surestep.rollout.grid_sampler import GridSampler
-from surestep.rollout.sampler import EnvConfig, Meanwhile, Result, RolloutRequest
+from surestep.rollout.sampler import Meanwhile, Result, Sampler
 from surestep.spaces.actions import ActionCodec
 from surestep.util.user_code import pickled
 from surestep.workers.handle import WorkerHandle, WorkerLost
 from surestep.workers.shared_memory import Region, SharedBlock
 from surestep.workers.worker import (
-    Question,
-    ask_the_parent,
+    InferenceRequest,
+    infer_in_the_parent,
     refuse_inside_a_worker,
     sendable,
 )
@@ -31,31 +31,32 @@ from surestep.workers.worker import (
 POLL_SECONDS = 0.05
 
 
-class ProcessSampler(GridSampler):
-    """The calling process only supervises, so no simulator can crash it or hold up a stop."""
+class ProcessSampler(Sampler):
+    """Gives each worker process a share of the environments, and one message for each batch.
 
-    def __init__(
-        self, env_config: EnvConfig, workers: int, step_timeout: float | None = None
-    ) -> None:
-        super().__init__(env_config)
+    The calling process only supervises, so no simulator can crash it or hold up a stop.
+    """
+
+    def __init__(self, config: EnvConfig, workers: int, step_timeout: float | None = None) -> None:
+        super().__init__(config)
         refuse_inside_a_worker()
-        self._pickled_world = sendable(env_config)
+        self._pickled_config = sendable(config)
         self._step_timeout = step_timeout
         self._block = SharedBlock()
         self._region: Region
-        self._actor: Actor  # of the batch or match under way
+        self._actor: Actor  # of the batch or evaluation under way
         self._can_send_actors: bool | None = None
         self._workers: list[WorkerHandle] = []
         try:
             for indices in self._shares(workers):
                 self._workers.append(self._launch(indices))
-            self._adopt(self._gather("while starting"))
+            self._describe(self._gather("while starting"))
         except BaseException:
             self.close()
             raise
 
     def submit(self, job: Callable[[], Result]) -> Callable[[], Result]:
-        if self._step_timeout is not None:  # a job has no pulse, so a hang in it would go unseen
+        if self._step_timeout is not None:  # a job has no heartbeat, so a hang would go unseen
             return job
         worker = self._workers[0]
         worker.call("run", job)
@@ -67,9 +68,9 @@ class ProcessSampler(GridSampler):
 
         return wait
 
-    def play(self, match: EvaluationRequest) -> list[Episode]:
-        match = replace(match, actor=self._for_workers(match.actor))
-        for worker, share in zip(self._workers, match.shares(len(self._workers)), strict=True):
+    def play(self, request: EvaluationRequest) -> list[Episode]:
+        request = replace(request, actor=self._for_workers(request.actor))
+        for worker, share in zip(self._workers, request.shares(len(self._workers)), strict=True):
             worker.call("play", share)
         return in_order(self._gather("during evaluation"))
 
@@ -80,83 +81,83 @@ class ProcessSampler(GridSampler):
             worker.finish_closing()
         self._block.close()
 
-    def _allocate(self, layout: GridLayout) -> RolloutBuffer:
-        self._region = self._block.region(layout.size)
-        grid = layout.over(self._region.map())
-        grid.clear()
-        return grid
+    def _allocate(self, layout: BufferLayout) -> RolloutBuffer:
+        self._region = self._block.region(layout.nbytes)
+        return layout.allocate(self._region.map())
 
     def _fill(
-        self, grid: RolloutBuffer, order: RolloutRequest, meanwhile: Meanwhile
-    ) -> list[Report]:
-        order = replace(order, actor=self._for_workers(order.actor))
+        self, buffer: RolloutBuffer, request: RolloutRequest, meanwhile: Meanwhile
+    ) -> list[RolloutResult]:
+        """Have the workers collect. A lost worker is replaced, and its successor takes over."""
+        request = replace(request, actor=self._for_workers(request.actor))
         for worker in self._workers:
-            worker.call("fill", self._region, self._layout, order)
+            worker.call("collect", self._region, self._layout, request)
         if meanwhile:
             meanwhile()
-        reports: dict[range, Report] = {}
+        results: dict[range, RolloutResult] = {}
         losses: list[str] = []
-        stalls: dict[range, list[int]] = {worker.indices: [] for worker in self._workers}
+        lost_at: dict[range, list[int]] = {worker.indices: [] for worker in self._workers}
         waiting = list(self._workers)
         for worker, reply in self._replies(waiting):
-            if isinstance(reply, Exception) and not isinstance(reply, WorkerLost):
-                raise reply
-            if isinstance(reply, Report):
-                reports[worker.indices] = reply
+            if isinstance(reply, RolloutResult):
+                results[worker.indices] = reply
                 continue
-            lines = grid.lines(worker.indices, self.width)
-            column = min(int(lines.filled[:, 0].min()), grid.rewards.shape[1] - 1)
-            index = worker.indices[int(lines.filled[:, 0].argmin()) // self.width]
-            step = step_number(self.env_config, self.width, index, order, column)
-            loss = (
-                f"The worker of environment {index} of {self.env_config.env_factory.label} {reply}"
-            )
-            losses.append(f"{loss} at step {step:,}.")
-            stalls[worker.indices].append(column)
-            if len(losses) > order.restarts_left or _makes_no_headway(stalls[worker.indices]):
+            if not isinstance(reply, WorkerLost):
+                raise reply
+            rows = buffer.of_envs(worker.indices, self.rows_per_env)
+            t = min(int(rows.progress.min()), buffer.steps - 1)
+            index = worker.indices[int(rows.progress.argmin()) // self.rows_per_env]
+            step = request.step_number(t, index, self.config.envs, self.rows_per_env)
+            who = f"The worker of environment {index} of {self.config.label}"
+            losses.append(f"{who} {reply} at step {step:,}.")
+            lost_at[worker.indices].append(t)
+            if len(losses) > request.restarts_left or _makes_no_headway(lost_at[worker.indices]):
                 raise EnvError(losses[-1])
-            # The episodes under way went with the worker. Those that had ended are in the grid.
-            lines.endings[:, column] = FAILED
-            lines.filled[:, 0] = column + 1
-            successor = self._replace(worker, losses, order.restarts_left)
-            left = order.restarts_left - len(losses)
-            rest = replace(order, first_column=column + 1, restarts_left=left)
-            successor.call("fill", self._region, self._layout, rest)
+            # The episodes under way went with the worker. Those that had ended are in the buffer.
+            rows.endings[:, t], rows.progress[:] = FAILED, t + 1
+            successor = self._replace(worker, losses, request.restarts_left)
+            rest = replace(
+                request, first_t=t + 1, restarts_left=request.restarts_left - len(losses)
+            )
+            successor.call("collect", self._region, self._layout, rest)
             waiting.append(successor)
-        ordered = [reports[worker.indices] for worker in self._workers]
+        ordered = [results[worker.indices] for worker in self._workers]
         ordered[0].failures.extend(losses)
         return ordered
 
-    def _restore(self, positions: list[Position | None], codec: ActionCodec) -> list[str | None]:
+    def _restore(
+        self, checkpoints: list[EnvCheckpoint | None], codec: ActionCodec
+    ) -> list[str | None]:
         for worker in self._workers:
-            worker.call("restore", positions[worker.indices.start : worker.indices.stop], codec)
+            worker.call("restore", checkpoints[worker.indices.start : worker.indices.stop], codec)
         return list(itertools.chain(*self._gather("while restoring its episodes")))
 
     def _for_workers(self, actor: Actor) -> Actor:
-        """The actor itself, or one that asks this process at every step."""
+        """Return the actor itself, or if it cannot be sent, one that asks this process."""
         self._actor = actor
         if self._can_send_actors is None:
-            self._can_send_actors = not actor.is_central and _pickles(actor)
-        return actor if self._can_send_actors else replace(actor, policy_function=ask_the_parent)
+            self._can_send_actors = not actor.is_central and _can_be_pickled(actor)
+        return (
+            actor if self._can_send_actors else replace(actor, policy_function=infer_in_the_parent)
+        )
 
-    def _answer(self, questions: dict[WorkerHandle, Question]) -> None:
-        """All of them from one pass of the network."""
-        workers = sorted(questions, key=self._workers.index)
-        observations, states = map(np.concatenate, zip(*map(questions.get, workers), strict=True))
-        edges = np.cumsum([len(questions[worker].states) for worker in workers])[:-1]
-        results = [
-            np.split(rows, edges) for rows in self._actor.policy_function(observations, states, 0)
-        ]
-        for worker, *answer in zip(workers, *results, strict=True):
+    def _infer(self, requests: dict[WorkerHandle, InferenceRequest]) -> None:
+        """Answer every worker's request from one pass of the network."""
+        workers = sorted(requests, key=self._workers.index)
+        observations, states = map(np.concatenate, zip(*map(requests.get, workers), strict=True))
+        edges = np.cumsum([len(requests[worker].states) for worker in workers])[:-1]
+        outputs = self._actor.policy_function(observations, states, 0)
+        shares = [np.split(rows, edges) for rows in outputs]
+        for worker, *answer in zip(workers, *shares, strict=True):
             worker.send(pickle.dumps(answer))
 
     def _launch(self, indices: range) -> WorkerHandle:
         worker = WorkerHandle(indices, self._block, watched=self._step_timeout is not None)
-        worker.call("open", self._pickled_world, indices, worker.heartbeat_region)
+        worker.call("open", self._pickled_config, indices, worker.heartbeat_region)
         return worker
 
     def _replace(self, lost: WorkerHandle, losses: list[str], allowed: int) -> WorkerHandle:
-        """A start that fails is one more loss."""
+        """Start a successor for a lost worker. A start that fails is added to `losses`."""
         slot, limit = self._workers.index(lost), min(allowed, len(losses) + MAX_FAILURES_IN_A_ROW)
         while True:
             successor = self._workers[slot] = self._launch(lost.indices)
@@ -170,24 +171,24 @@ class ProcessSampler(GridSampler):
                     raise
 
     def _gather(self, when: str, workers: list[WorkerHandle] | None = None) -> list[Any]:
-        """Every worker's reply, in order. Raises only once none is left to read."""
+        """Return every worker's reply, in order. An error is raised once all replies are read."""
         workers = workers or self._workers
         replies = dict(self._replies(list(workers)))
         for reply in map(replies.get, workers):
             if isinstance(reply, WorkerLost):
-                raise EnvError(f"A worker for {self.env_config.env_factory.label} {reply} {when}.")
+                raise EnvError(f"A worker for {self.config.label} {reply} {when}.")
             if isinstance(reply, Exception):
                 raise reply
         return [replies[worker] for worker in workers]
 
     def _replies(self, waiting: list[WorkerHandle]) -> Iterator[tuple[WorkerHandle, Any]]:
-        """Each worker's result or exception as it comes. The caller may add to `waiting`."""
-        questions: dict[WorkerHandle, Question] = {}
-        while waiting or questions:
+        """Yield each worker's result or exception as it comes. The caller may add to `waiting`."""
+        requests: dict[WorkerHandle, InferenceRequest] = {}
+        while waiting or requests:
             if not waiting:
-                self._answer(questions)
-                waiting.extend(questions)
-                questions.clear()
+                self._infer(requests)
+                waiting.extend(requests)
+                requests.clear()
             channels = [worker.channel for worker in waiting if not worker.channel.closed]
             ready = connection.wait(channels, POLL_SECONDS if len(channels) == len(waiting) else 0)
             for worker in list(waiting):
@@ -200,13 +201,13 @@ class ProcessSampler(GridSampler):
                 except Exception as error:
                     reply = error
                 waiting.remove(worker)
-                if isinstance(reply, Question):
-                    questions[worker] = reply
+                if isinstance(reply, InferenceRequest):
+                    requests[worker] = reply
                 else:
                     yield worker, reply
 
 
-def _pickles(actor: Actor) -> bool:
+def _can_be_pickled(actor: Actor) -> bool:
     try:
         pickled(actor)
     except Exception:
@@ -214,7 +215,7 @@ def _pickles(actor: Actor) -> bool:
     return True
 
 
-def _makes_no_headway(columns: list[int]) -> bool:
-    """Whether a worker's successors keep being lost at their very first step."""
-    recent = columns[-MAX_FAILURES_IN_A_ROW - 1 :]
+def _makes_no_headway(lost_at: list[int]) -> bool:
+    """Return whether a worker's successors keep being lost at their very first time step."""
+    recent = lost_at[-MAX_FAILURES_IN_A_ROW - 1 :]
     return len(recent) > MAX_FAILURES_IN_A_ROW and recent[-1] - recent[0] < len(recent)

@@ -1,4 +1,4 @@
-"""Environments in Ray actors. Ray places them, starts lost ones anew, and retries their calls."""
+"""Collectors in Ray actors. Ray places them, starts lost ones anew, and retries their calls."""
 
 import itertools
 import time
@@ -10,12 +10,12 @@ from typing import Any
 
 from surestep import __version__
 from surestep.data.rollout_buffer import RolloutBuffer
-from surestep.envs.checkpoint import Position
+from surestep.envs.checkpoint import EnvCheckpoint
+from surestep.envs.instances import EnvConfig
 from surestep.errors import EnvError, InputError, log, summary
-from surestep.rollout.copies import MAX_FAILURES_IN_A_ROW, Report
+from surestep.rollout.collector import MAX_FAILURES_IN_A_ROW, RolloutRequest, RolloutResult
 from surestep.rollout.evaluation import Episode, EvaluationRequest, in_order
-from surestep.rollout.grid_sampler import GridSampler, fitting_workers
-from surestep.rollout.sampler import EnvConfig, Meanwhile, Result, RolloutRequest
+from surestep.rollout.sampler import Meanwhile, Result, Sampler, fitting_workers
 from surestep.settings.run import Operation
 from surestep.spaces.actions import ActionCodec
 from surestep.util.machine import usable_cores
@@ -29,39 +29,41 @@ TOKEN_CPUS = 0.01
 SLOW_START_SECONDS = 30.0
 
 
-class RaySampler(GridSampler):
-    def __init__(self, env_config: EnvConfig, operation: Operation) -> None:
-        super().__init__(env_config)
+class RaySampler(Sampler):
+    """Gives each Ray actor a share of the environments, and copies their buffers into one."""
+
+    def __init__(self, config: EnvConfig, operation: Operation) -> None:
+        super().__init__(config)
         refuse_inside_a_worker()
         self._operation, self._stack = operation, ExitStack()
         self._actors: list[Any] = []
         self._pending: list[futures.Future[Any]] = []
-        self._lives: dict[int, str] = {}
+        self._incarnations: dict[int, str] = {}
         self._losses = 0
         self._helper: Helper | None = None
         self._board: Any = None
         self._board_name = f"surestep-{uuid.uuid4().hex}"
         self._under_way: tuple[int, float] | None = None  # the steps before it, and its start
         try:
-            self._start(sendable(env_config))
+            self._start(sendable(config))
         except BaseException:
             self.close()
             raise
 
     def steps_in_flight(self) -> int:
-        from surestep.workers.ray_worker import BOARD_SECONDS, Board
+        from surestep.workers.ray_worker import BOARD_SECONDS, ProgressBoard
 
         batch = self._under_way
         if batch is None or time.monotonic() - batch[1] < BOARD_SECONDS:
             return 0
         with suppress(self._ray.exceptions.RayError):
             options = {"name": self._board_name, "num_cpus": 0, "max_restarts": -1}
-            self._board = self._board or self._ray.remote(**options)(Board).remote()
+            self._board = self._board or self._ray.remote(**options)(ProgressBoard).remote()
             return int(self._ray.get(self._board.total.remote(batch[0]), timeout=0.2))
         return 0
 
     def submit(self, job: Callable[[], Result]) -> Callable[[], Result]:
-        """On this machine: the job's data is here."""
+        """Run the job in a process on this machine, where the job's data is."""
         if usable_cores() == 1:
             return job
         if self._helper is None:
@@ -69,8 +71,8 @@ class RaySampler(GridSampler):
             self._stack.callback(self._helper.close)
         return self._helper.submit(job)
 
-    def play(self, match: EvaluationRequest) -> list[Episode]:
-        self._call("play", [_with_policy(each) for each in match.shares(len(self._actors))])
+    def play(self, request: EvaluationRequest) -> list[Episode]:
+        self._call("play", [_with_policy(each) for each in request.shares(len(self._actors))])
         return in_order(self._gather("during evaluation"))
 
     def close(self) -> None:
@@ -85,20 +87,21 @@ class RaySampler(GridSampler):
                 for actor in filter(None, (*actors, self._board)):
                     self._ray.kill(actor)
 
-    def _start(self, pickled_world: bytes) -> None:
-        env_config, operation = self.env_config, self._operation
+    def _start(self, pickled_config: bytes) -> None:
+        """Join the cluster, start the actors, and wait until they have made their environments."""
+        config, operation = self.config, self._operation
         self._ray = ray = self._stack.enter_context(joined(operation.cluster or "auto"))
         from surestep.workers.ray_worker import RayWorker, Setup  # it imports Ray
 
         cores = max(int(ray.cluster_resources().get("CPU", 0)), 1)
         cpus = TOKEN_CPUS if operation.ray_cpus is None else operation.ray_cpus
-        fitting = fitting_workers(env_config.envs, max(int(cores / max(cpus, 1)), 1))
-        self._indices = self._shares(min(operation.workers or fitting, env_config.envs))
+        fitting = fitting_workers(config.envs, max(int(cores / max(cpus, 1)), 1))
+        self._indices = self._shares(min(operation.workers or fitting, config.envs))
         code_bundle = CodeBundle.of(
-            [env_config.env_factory.settings.env, *env_config.env_factory.settings.wrappers]
+            [config.factory.settings.env, *config.factory.settings.wrappers]
         )
         setup = Setup(
-            __version__, code_bundle, pickled_world, operation.step_timeout, self._board_name
+            __version__, code_bundle, pickled_config, operation.step_timeout, self._board_name
         )
         self._setup = [ray.put(setup)]
         recovery = {"max_restarts": -1, "max_task_retries": MAX_FAILURES_IN_A_ROW}
@@ -107,33 +110,35 @@ class RaySampler(GridSampler):
             self._actors = [kind.remote(indices) for indices in self._indices]
         except ValueError as error:
             raise InputError(f"Ray refuses ray_cpus = {cpus:g}: {error}") from None
-        self._call("opening", [sendable(())] * len(self._actors))
+        self._call("describe", [sendable(())] * len(self._actors))
         if futures.wait(self._pending, SLOW_START_SECONDS).not_done:
             log.warning(
                 f"Still waiting for {len(self._actors)} Ray workers, with {cpus:g} CPUs each, to "
                 f"start. The cluster has {ray.cluster_resources().get('CPU', 0):g} CPUs."
             )
-        self._adopt(self._gather("while starting"))
+        self._describe(self._gather("while starting"))
 
     def _fill(
-        self, grid: RolloutBuffer, order: RolloutRequest, meanwhile: Meanwhile
-    ) -> list[Report]:
-        once = self._ray.put(_with_policy(grid.rewards.shape[1], order))
-        self._call("collect", [once] * len(self._actors))
-        self._under_way = order.steps_before, time.monotonic()
+        self, buffer: RolloutBuffer, request: RolloutRequest, meanwhile: Meanwhile
+    ) -> list[RolloutResult]:
+        once = self._ray.put(_with_policy(buffer.steps, request))
+        self._call("collect_packed", [once] * len(self._actors))
+        self._under_way = request.steps_before, time.monotonic()
         try:
             if meanwhile:
                 meanwhile()
-            replies = self._gather(f"after step {order.steps_before:,}")
+            replies = self._gather(f"after step {request.steps_before:,}")
         finally:
             self._under_way = None
         for indices, (arrays, _) in zip(self._indices, replies, strict=True):
-            grid.lines(indices, self.width).unpack(arrays)
-        return [report for _, report in replies]
+            buffer.of_envs(indices, self.rows_per_env).unpack(arrays)
+        return [result for _, result in replies]
 
-    def _restore(self, positions: list[Position | None], codec: ActionCodec) -> list[str | None]:
+    def _restore(
+        self, checkpoints: list[EnvCheckpoint | None], codec: ActionCodec
+    ) -> list[str | None]:
         self._call(
-            "restore", [sendable((positions[i.start : i.stop], codec)) for i in self._indices]
+            "restore", [sendable((checkpoints[i.start : i.stop], codec)) for i in self._indices]
         )
         return list(itertools.chain(*self._gather("while restoring its episodes")))
 
@@ -145,22 +150,23 @@ class RaySampler(GridSampler):
         ]
 
     def _gather(self, when: str) -> list[Any]:
+        """Return every actor's result of the last call, and note any actor that Ray replaced."""
         slots, results = {future: slot for slot, future in enumerate(self._pending)}, {}
         for future in futures.as_completed(slots):
             slot = slots[future]
             try:
-                life, results[slot], error = future.result()
+                incarnation, results[slot], error = future.result()
             except self._ray.exceptions.RayError as lost:
                 reason = summary(lost)[:2000]
                 raise EnvError(f"{self._name(slot)} failed for good {when}. {reason}") from None
             if error:
                 raise error
-            if self._lives.setdefault(slot, life) != life:
-                self._lives[slot] = life
-                self._go_on_without_episodes(slot, when)
+            if self._incarnations.setdefault(slot, incarnation) != incarnation:
+                self._incarnations[slot] = incarnation
+                self._note_loss(slot, when)
         return [results[slot] for slot in sorted(results)]
 
-    def _go_on_without_episodes(self, slot: int, when: str) -> None:
+    def _note_loss(self, slot: int, when: str) -> None:
         self._losses += 1
         if self._losses > (allowed := self._operation.max_env_restarts):
             raise EnvError(
@@ -171,17 +177,16 @@ class RaySampler(GridSampler):
             f"{self._name(slot)} was lost {when}, and Ray has replaced it. Its episodes count as "
             "truncated, and fresh ones start."
         )
-        for line in range(len(self._positions)):
-            if line // self.width in self._indices[slot]:
-                self._positions[line] = None
+        self._forget_episodes(self._indices[slot])
 
     def _name(self, slot: int) -> str:
         first, last = self._indices[slot][0], self._indices[slot][-1]
         which = f"environment {first}" if first == last else f"environments {first} to {last}"
-        return f"The Ray worker of {which} of {self.env_config.env_factory.label}"
+        return f"The Ray worker of {which} of {self.config.label}"
 
 
 def _with_policy(*arguments: Any) -> bytes:
+    """Pickle a call's arguments, among which is an actor."""
     try:
         return sendable(arguments)
     except Unsendable as error:

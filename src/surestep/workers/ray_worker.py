@@ -14,12 +14,11 @@ import ray
 from threadpoolctl import threadpool_limits
 
 from surestep import __version__
-from surestep.data.rollout_buffer import GridLayout
+from surestep.data.rollout_buffer import BufferLayout
 from surestep.envs.heartbeat import Alarm
 from surestep.errors import InputError
-from surestep.rollout.copies import Report
-from surestep.rollout.grid_sampler import Opening
-from surestep.rollout.sampler import RolloutRequest
+from surestep.rollout.collector import RolloutRequest, RolloutResult
+from surestep.rollout.sampler import EnvDescription
 from surestep.util.machine import keep_freed_memory, one_thread_environment
 from surestep.util.user_code import CodeBundle
 from surestep.workers import worker
@@ -28,61 +27,69 @@ BOARD_SECONDS = 2.0
 
 
 class Setup(NamedTuple):
+    """What every worker needs before its first call. `board` names the `ProgressBoard`."""
+
     version: str
     code_bundle: CodeBundle
-    pickled_world: bytes
+    pickled_config: bytes
     step_timeout: float | None
     board: str
 
 
 class Reply(NamedTuple):
-    life: str  # another one each time that Ray starts the worker anew
+    """A call's result, or its error."""
+
+    incarnation: str  # another one each time that Ray starts the worker anew
     result: Any
     error: Exception | None
 
 
-class RayWorker(worker.Host):
-    """It makes its copies at its first call, so Ray can retry any call on a successor."""
+class RayWorker(worker.Worker):
+    """A worker that makes its environments at its first call, so that Ray can retry any call."""
 
     def __init__(self, indices: range) -> None:
         super().__init__()
-        self._indices, self._life = indices, uuid.uuid4().hex
-        self._opening: Opening | None = None
-        self._layout: GridLayout | None = None
-        self._filling: tuple[int, float] | None = None  # the steps before that batch, and its start
+        self._indices, self._incarnation = indices, uuid.uuid4().hex
+        self._description: EnvDescription | None = None
+        self._layout: BufferLayout | None = None
+        self._under_way: tuple[int, float] | None = (
+            None  # the steps before that batch, and its start
+        )
         self._scratch = tempfile.TemporaryDirectory(prefix="surestep-")
 
     def call(self, setup: list[Any], method: str, arguments: bytes) -> Reply:
-        """In its list, the reference to the Setup is not fetched until it is needed."""
+        """Call a method. The `Setup` comes in a list, so that Ray fetches it only if needed."""
 
         def opened_and_called() -> Any:
-            self._opening = self._opening or self._open(ray.get(setup[0]))
+            self._description = self._description or self._open(ray.get(setup[0]))
             return getattr(self, method)(*worker.received(arguments))
 
-        return Reply(self._life, *worker.attempt(opened_and_called))
+        return Reply(self._incarnation, *worker.attempt(opened_and_called))
 
-    def opening(self) -> Opening | None:
-        return self._opening
+    def describe(self) -> EnvDescription | None:
+        return self._description
 
-    def collect(self, columns: int, order: RolloutRequest) -> tuple[list[np.ndarray], Report]:
-        copies = self.group.copies
-        lines = len(self._indices) * copies.width
-        if (layout := GridLayout.of(copies.spaces, order.actor, lines, columns)) != self._layout:
-            self._layout, self._grid = layout, layout.zeros()
-        grid = self._grid
-        grid.clear()
-        self._filling = order.steps_before, time.monotonic()
+    def collect_packed(
+        self, time_steps: int, request: RolloutRequest
+    ) -> tuple[dict[str, np.ndarray], RolloutResult]:
+        """Fill a buffer of this worker's own, and return its arrays."""
+        env = self.collector.env
+        sizes = request.actor.step_sizes(env.spaces.observations.size)
+        if (layout := BufferLayout(len(env.observations), time_steps, sizes)) != self._layout:
+            self._layout, self._buffer = layout, layout.allocate()
+        self._buffer.clear()
+        self._under_way = request.steps_before, time.monotonic()
         try:
-            report = self.group.fill(grid, order)
+            result = self.collector.collect(self._buffer, request)
         finally:
-            self._filling = None
-        return grid.packed(), report
+            self._under_way = None
+        return self._buffer.pack(), result
 
     def close(self) -> None:
         super().close()
         self._scratch.cleanup()
 
-    def _open(self, setup: Setup) -> Opening:
+    def _open(self, setup: Setup) -> EnvDescription:
         if setup.version != __version__:
             raise InputError(f"A node has surestep {__version__}, and not {setup.version}.")
         worker.is_worker = True
@@ -92,22 +99,25 @@ class RayWorker(worker.Host):
         setup.code_bundle.unpack(Path(self._scratch.name))
         threading.Thread(target=self._post_progress, args=[setup.board], daemon=True).start()
         alarm = Alarm(setup.step_timeout) if setup.step_timeout else None
-        opening = self.open_with(setup.pickled_world, self._indices, alarm)
-        if ray.get_runtime_context().was_current_actor_reconstructed:
-            # Or the retried call would take the very steps that crashed the simulator.
-            self.group.copies.salt = (int(self._life[:8], 16),)
-        return opening
+        # A successor needs other random numbers, or the retried call would take the very steps
+        # that crashed the simulator.
+        is_successor = ray.get_runtime_context().was_current_actor_reconstructed
+        salt = (int(self._incarnation[:8], 16),) if is_successor else ()
+        return self._open_collector(setup.pickled_config, self._indices, alarm, salt)
 
     def _post_progress(self, board: str) -> None:
+        """Post the steps of a slow batch every few seconds, for the progress display."""
         while True:
             time.sleep(BOARD_SECONDS)
-            if (filling := self._filling) and time.monotonic() - filling[1] > BOARD_SECONDS:
-                steps = int(self._grid.filled[:, 0].sum())
+            if (batch := self._under_way) and time.monotonic() - batch[1] > BOARD_SECONDS:
+                steps = int(self._buffer.progress.sum())
                 with suppress(ValueError):  # there is no board until a display asks for one
-                    ray.get_actor(board).post.remote(filling[0], self._indices.start, steps)
+                    ray.get_actor(board).post.remote(batch[0], self._indices.start, steps)
 
 
-class Board:
+class ProgressBoard:
+    """Adds up the steps that workers post while a slow batch is under way."""
+
     def __init__(self) -> None:
         self._posts: dict[int, tuple[int, int]] = {}
 

@@ -1,4 +1,4 @@
-"""A worker process: it answers its parent's calls, one message per batch."""
+"""A worker process: it holds a collector, and answers its parent's calls."""
 
 import faulthandler
 import os
@@ -15,15 +15,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from surestep.data.rollout_buffer import GridLayout, RolloutBuffer
-from surestep.envs.checkpoint import Position
+from surestep.data.rollout_buffer import BufferLayout, RolloutBuffer
+from surestep.envs.checkpoint import EnvCheckpoint
 from surestep.envs.heartbeat import Heartbeat, Monitor
 from surestep.errors import InputError, SurestepError, summary
-from surestep.rollout.copies import Report
+from surestep.rollout.collector import Collector, RolloutRequest, RolloutResult
 from surestep.rollout.evaluation import Episode, EvaluationRequest
-from surestep.rollout.grid_sampler import Opening
-from surestep.rollout.group import EnvGroup, Group, open_group
-from surestep.rollout.sampler import RolloutRequest
+from surestep.rollout.sampler import EnvDescription
 from surestep.spaces.actions import ActionCodec
 from surestep.util.machine import keep_freed_memory
 from surestep.util.user_code import moved_folders, pickled
@@ -33,27 +31,95 @@ is_worker = False
 _channel: Any = None
 
 
-class Question(NamedTuple):
-    observations: np.ndarray
-    states: np.ndarray
-
-
-def ask_the_parent(observations: np.ndarray, states: np.ndarray, first: int | None) -> Any:
-    """Thinks for an actor whose network stays in the learner's process."""
-    _channel.send((Question(observations, states), None))
-    return _channel.recv()
-
-
 class Unsendable(InputError):
     """The environment cannot be made in another process."""
 
 
+class IsVector(InputError):
+    """The user's function makes a vector environment, which belongs in the calling process."""
+
+
+class _Dismissed(BaseException):
+    """The parent ends a worker that is busy."""
+
+
+class InferenceRequest(NamedTuple):
+    """A worker's rows for a network that stays in the parent."""
+
+    observations: np.ndarray
+    states: np.ndarray
+
+
+class Worker:
+    """The calls that a worker answers. The parent names one by its method's name."""
+
+    def __init__(self) -> None:
+        self.collector: Collector
+        self._mapped: tuple[Region, BufferLayout] | None = None
+        self._buffer: RolloutBuffer
+
+    def open(
+        self, pickled_config: bytes, indices: range, heartbeat: Region | None
+    ) -> EnvDescription:
+        """Make this worker's share of the environments."""
+        monitor = Heartbeat(heartbeat.map()) if heartbeat else None
+        return self._open_collector(pickled_config, indices, monitor)
+
+    def collect(
+        self, region: Region, layout: BufferLayout, request: RolloutRequest
+    ) -> RolloutResult:
+        """Fill this worker's rows of the buffer in shared memory."""
+        if self._mapped != (region, layout):
+            self._mapped, rows_per_env = (region, layout), self.collector.env.rows_per_env
+            self._buffer = layout.allocate(region.map()).of_envs(
+                self.collector.indices, rows_per_env
+            )
+        return self.collector.collect(self._buffer, request)
+
+    def restore(
+        self, checkpoints: list[EnvCheckpoint | None], codec: ActionCodec
+    ) -> list[str | None]:
+        return self.collector.restore(checkpoints, codec)
+
+    def play(self, request: EvaluationRequest) -> list[Episode]:
+        return self.collector.play(request)
+
+    def run(self, job: Callable[[], Any]) -> Any:
+        """Do a job of the learner's, such as the critic's fit."""
+        return job()
+
+    def close(self) -> None:
+        if hasattr(self, "collector"):
+            self.collector.close()
+
+    def _open_collector(
+        self,
+        pickled_config: bytes,
+        indices: range,
+        monitor: Monitor | None,
+        salt: tuple[int, ...] = (),
+    ) -> EnvDescription:
+        self.collector = Collector(received(pickled_config), indices, monitor, salt)
+        if self.collector.is_vector:
+            self.collector.close()
+            raise IsVector(f"{self.collector.config.label} makes a vector environment.")
+        return EnvDescription(self.collector.env.spaces, self.collector.env.agents)
+
+
+def infer_in_the_parent(observations: np.ndarray, states: np.ndarray, first_row: int | None) -> Any:
+    """Stand in for the policy function of an actor whose network stays in the parent."""
+    _channel.send((InferenceRequest(observations, states), None))
+    return _channel.recv()
+
+
 def refuse_inside_a_worker() -> None:
+    """Raise if a user's module, as a worker imports it, tries to start workers of its own."""
     if is_worker:
         raise Unsendable("its module starts a run as it is imported")
 
 
 def sendable(value: Any) -> bytes:
+    """Pickle a value for a worker, or raise `Unsendable`."""
     try:
         return pickled(value)
     except Exception as error:
@@ -61,60 +127,18 @@ def sendable(value: Any) -> bytes:
 
 
 def received(content: bytes) -> Any:
+    """Unpickle what `sendable` made, or raise `Unsendable`."""
     try:
         return pickle.loads(content)
     except Exception as error:
         raise Unsendable(summary(error)) from None
 
 
-class _Dismissed(BaseException):
-    """The parent ends a worker that is busy."""
-
-
-def _dismiss(*_: object) -> None:
-    raise _Dismissed
-
-
-class Host:
-    """The calls that a worker answers."""
-
-    def __init__(self) -> None:
-        self.group: Group
-        self._mapped: tuple[Region, GridLayout] | None = None
-        self._grid: RolloutBuffer
-
-    def open(self, pickled_world: bytes, indices: range, heartbeat: Region | None) -> Opening:
-        return self.open_with(
-            pickled_world, indices, Heartbeat(heartbeat.map()) if heartbeat else None
-        )
-
-    def open_with(self, pickled_world: bytes, indices: range, heartbeat: Monitor | None) -> Opening:
-        self.group = open_group(received(pickled_world), indices, heartbeat)
-        return self.group.copies.spaces, self.group.copies.agent_count
-
-    def fill(self, region: Region, layout: GridLayout, order: RolloutRequest) -> Report:
-        if self._mapped != (region, layout):
-            self._mapped = region, layout
-            copies = self.group.copies
-            self._grid = layout.over(region.map()).lines(copies.indices, copies.width)
-        return self.group.fill(self._grid, order)
-
-    def restore(self, positions: list[Position | None], codec: ActionCodec) -> list[str | None]:
-        assert isinstance(self.group, EnvGroup)
-        return self.group.restore(positions, codec)
-
-    def play(self, match: EvaluationRequest) -> list[Episode]:
-        return self.group.copies.play(match)
-
-    def run(self, job: Callable[[], Any]) -> Any:
-        return job()
-
-    def close(self) -> None:
-        if hasattr(self, "group"):
-            self.group.copies.close()
-
-
 def main(handle: int, moved: list[list[str]]) -> None:
+    """Answer calls on the pipe `handle` until the parent hangs up.
+
+    `moved` pairs each folder of the user's code with its copy on this machine.
+    """
     global is_worker, _channel
     is_worker = True
     moved_folders.update({Path(folder): Path(copy) for folder, copy in moved})
@@ -129,28 +153,28 @@ def main(handle: int, moved: list[list[str]]) -> None:
     else:
         os.set_inheritable(handle, False)  # a simulator's child would hide this worker's death
         channel = connection.Connection(handle)
-    _channel, host = channel, Host()
+    _channel, worker = channel, Worker()
     try:
         while True:
             request = channel.recv_bytes()
-            channel.send(_answer(host, request))
+            channel.send(_answer(worker, request))
     except (EOFError, OSError, _Dismissed):
         pass  # the parent has hung up
     finally:
         channel.close()  # tells the parent that this worker is closing, and not stuck
-        host.close()
+        worker.close()
 
 
-def _answer(host: Host, request: bytes) -> tuple[Any, Exception | None]:
+def _answer(worker: Worker, request: bytes) -> tuple[Any, Exception | None]:
     def call() -> Any:
         method, arguments = pickle.loads(request)
-        return getattr(host, method)(*arguments)
+        return getattr(worker, method)(*arguments)
 
     return attempt(call)
 
 
 def attempt(call: Callable[[], Any]) -> tuple[Any, Exception | None]:
-    """Its result, or an error that can be sent."""
+    """Return a call's result, or else an error that can be sent to the parent."""
     try:
         return call(), None
     except SurestepError as error:
@@ -186,3 +210,7 @@ def _follow_the_parent() -> None:
         os._exit(1)
 
     threading.Thread(target=exit_with_the_parent, daemon=True).start()
+
+
+def _dismiss(*_: object) -> None:
+    raise _Dismissed
