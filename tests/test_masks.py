@@ -90,7 +90,7 @@ def test_a_mask_allows_what_gymnasiums_own_sampling_does(space, mask, flat):
         (NESTED, {"a": [0, 0, 0], "b": (None, None)}, "for 'a' that allows no action"),
         (NESTED, {"a": None}, "without the part 'b.1'"),
         (NESTED, [], "0 entries"),
-        (Box(0, 1, (2,)), [1, 1], "no choices to mask"),
+        (Box(0, 1, (2,)), [1, 1], "no discrete actions to mask"),
     ],
 )
 def test_a_mask_that_cannot_work_is_named(space, mask, words):

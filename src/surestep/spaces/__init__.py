@@ -1,4 +1,4 @@
-"""Gymnasium spaces to flat arrays, and back."""
+"""Codecs between Gymnasium's spaces and the flat arrays that networks read and write."""
 
 from dataclasses import dataclass
 
@@ -10,17 +10,22 @@ from surestep.spaces.observations import ObservationCodec
 
 @dataclass(frozen=True)
 class Spaces:
-    """An environment's spaces. A policy may sample its actions by a codec of another style."""
+    """The observation codec and the action codec of one environment.
+
+    The action codec here has the default style. A policy may sample its actions with a codec of
+    another style for the same space.
+    """
 
     observations: ObservationCodec
     actions: ActionCodec
 
     @classmethod
     def of(cls, observation_space: gym.Space, action_space: gym.Space) -> "Spaces":
+        """Build the codecs of two spaces. Raise InputError if a space is not supported."""
         return cls(ObservationCodec(observation_space), ActionCodec(action_space))
 
     def mismatch(self, other: "Spaces") -> str | None:
-        """Why a policy for these spaces does not fit the other ones, or None if it does."""
+        """Return why a policy for these spaces does not fit `other`, or None if the policy fits."""
         if not self.observations.fits(other.observations):
             return f"observation space is {other.observations.space}, not {self.observations.space}"
         if self.actions.space != other.actions.space:

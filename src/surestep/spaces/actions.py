@@ -1,8 +1,8 @@
-"""Rows of sampled numbers to the actions that an environment takes.
+"""Convert a policy's samples to the actions of an environment, and read action masks.
 
-A row of samples or of parameters holds all the choices first, and then all the boxes.
-
-Action masks, in Gymnasium's forms and flat, to one row of blocked options.
+A sample is a flat vector drawn from the policy's distribution. It holds all the discrete dimensions
+first, as indices, and then all the continuous dimensions. The distribution's parameters have the
+same order: all the logits, and then the parameters of the continuous dimensions.
 """
 
 import itertools
@@ -35,14 +35,90 @@ from surestep.spaces.tree import (
 
 # Spaces often write "no bound" as their dtype's largest number.
 NO_BOUND = 1e18
+# One action for each environment, in the form that its `step` takes.
 Actions = Sequence[Any] | np.ndarray
 
 
-class ContinuousActions:
-    """`style` says which samples are the bounds.
+class ActionCodec:
+    """The distribution that a policy uses for an action space, and the decoding of its samples.
 
-    gaussian: -1 and 1. squashed: the same after tanh. beta: 0 and 1. raw: the bounds themselves.
-    Without two bounds, samples keep the space's units.
+    `options` is the total number of options of all discrete dimensions, which is the number of
+    logits. `continuous_size` is the number of continuous dimensions.
+
+    :param space: The action space, which may be a Dict or a Tuple.
+    :param style: How continuous samples map to the bounds; see `ContinuousActions`.
+    :param continuous: A distribution for the continuous dimensions, in place of the style's
+        Gaussian or Beta.
+    """
+
+    def __init__(
+        self,
+        space: gym.Space,
+        style: str = "gaussian",
+        continuous: ActionDistribution | None = None,
+    ) -> None:
+        self.space, self.style = space, style
+        self.discrete_leaves, self.continuous_leaves = {}, {}
+        for path, leaf in leaves_of(space, "action").items():
+            if isinstance(leaf, gym.spaces.Box):
+                self.continuous_leaves[path] = ContinuousActions(leaf, style)
+            else:
+                self.discrete_leaves[path] = DiscreteActions(leaf)
+        self.leaves: dict[Any, ContinuousActions | DiscreteActions]
+        self.leaves = self.discrete_leaves | self.continuous_leaves
+        self.options = sum(leaf.options for leaf in self.discrete_leaves.values())
+        self.continuous_size = sum(leaf.size for leaf in self.continuous_leaves.values())
+        self._columns = side_by_side([leaf.size for leaf in self.leaves.values()])
+        self._only_leaf = self.leaves.get(())
+
+        counts = [int(n) for leaf in self.discrete_leaves.values() for n in leaf.choices.counts]
+        parts = [_categoricals(count, len(list(run))) for count, run in itertools.groupby(counts)]
+        default = Beta if style == "beta" else Gaussian
+        self.continuous = continuous or default(self.continuous_size)
+        if self.continuous_size:
+            parts.append(self.continuous)
+        self.distribution: ActionDistribution = parts[0] if len(parts) == 1 else Product(parts)
+
+    def decode(self, samples: np.ndarray) -> Actions:
+        """Return one action for each row of `samples` [batch, action_size].
+
+        Every action lies within the space, and shares no memory with `samples`.
+        """
+        if self._only_leaf:
+            return self._only_leaf.decode(samples)
+        leaf_columns = zip(self.leaves.values(), self._columns, strict=True)
+        decoded = [leaf.decode(samples[:, columns]) for leaf, columns in leaf_columns]
+        return [
+            assemble(self.space, dict(zip(self.leaves, parts, strict=True)))
+            for parts in zip(*decoded, strict=True)
+        ]
+
+    def first_parameters(self, std: float) -> np.ndarray:
+        """Return the distribution parameters of an untrained policy, [parameter_size].
+
+        Discrete dimensions are uniform. Continuous dimensions are centred between their bounds,
+        with a standard deviation of `std` times half the range.
+        """
+        if self.style == "beta":
+            return np.r_[np.zeros(self.options), Beta(self.continuous_size).centred(std / 2)]
+        return np.r_[
+            np.zeros(self.options + self.continuous_size),
+            np.full(self.continuous_size, np.log(std)),
+        ]
+
+
+class ContinuousActions:
+    """Decodes the samples of one Box leaf: action = clip(centre + scale * sample, low, high).
+
+    `style` says which samples map to the lower and the upper bound:
+
+    - "gaussian": -1 and 1.
+    - "squashed": -1 and 1, after tanh has been applied to the sample.
+    - "beta": 0 and 1.
+    - "raw": the bounds themselves, so a sample is already in the space's units.
+
+    A dimension that lacks a bound has a scale of 1, so its samples keep the space's units. The
+    actions of an integer Box are rounded.
     """
 
     def __init__(self, space: gym.spaces.Box, style: str) -> None:
@@ -55,22 +131,24 @@ class ContinuousActions:
                 f"A {style} policy needs finite bounds, and the action space is {brief(space)}. "
                 "Give it bounds, or use the gaussian distribution."
             )
+        # A missing bound is put 2 away from the other one, which makes the scale 1.
         left = np.where(has_low, low, np.where(has_high, high - 2, -1))
         right = np.where(has_high, high, left + 2)
         self.rounds = space.dtype.kind != "f"
-        # For whole numbers, the half step gives the outermost as wide a share as the others.
+        # For integers, an extra half step gives the outermost values as wide a share as the others.
         centre, scale = (left + right) / 2, (right - left + self.rounds) / 2
         if style == "beta":
             centre, scale = centre - scale, 2 * scale
         elif style == "raw":
             centre, scale = 0 * centre, 0 * scale
-        work = np.float32 if space.dtype == np.float32 else np.float64
-        self.centre, self.scale = centre.astype(work), np.where(scale > 0, scale, 1).astype(work)
-        self._tiles = Tiles(self.centre, self.scale, low.astype(work), high.astype(work))
+        dtype = np.float32 if space.dtype == np.float32 else np.float64
+        self.centre, self.scale = centre.astype(dtype), np.where(scale > 0, scale, 1).astype(dtype)
+        self._tiles = Tiles(self.centre, self.scale, low.astype(dtype), high.astype(dtype))
         self._is_unit = bool((self.centre == 0).all() and (self.scale == 1).all())
-        self._is_flat = len(space.shape) == 1 and space.dtype == work
+        self._is_flat = len(space.shape) == 1 and space.dtype == dtype
 
     def decode(self, samples: np.ndarray) -> Actions:
+        """Return one action, in the Box's shape and dtype, for each of `samples` [batch, size]."""
         centre, scale, low, high = self._tiles[len(samples)]
         if self.style == "squashed":
             samples = np.tanh(samples.copy())
@@ -83,7 +161,10 @@ class ContinuousActions:
 
 
 class DiscreteActions:
-    """Samples count from 0, whatever the space starts at."""
+    """Decodes the samples of one Discrete, MultiDiscrete or MultiBinary leaf.
+
+    A sample is an index that counts from 0, whatever value the space starts at.
+    """
 
     def __init__(self, space: gym.Space) -> None:
         self.space = space
@@ -92,6 +173,7 @@ class DiscreteActions:
         self._start = int(space.start) if isinstance(space, gym.spaces.Discrete) else None
 
     def decode(self, samples: np.ndarray) -> Actions:
+        """Return the actions [batch, *space.shape] for the indices `samples` [batch, size]."""
         if self._start is not None:
             actions = samples[:, 0].astype(self.space.dtype)
             return actions + self._start if self._start else actions
@@ -99,85 +181,41 @@ class DiscreteActions:
         return actions.reshape(len(samples), *(self.space.shape or ()))
 
 
-class ActionCodec:
-    def __init__(
-        self,
-        space: gym.Space,
-        style: str = "gaussian",
-        continuous: ActionDistribution | None = None,
-    ) -> None:
-        """`continuous` stands in for the style's own family."""
-        self.space, self.style = space, style
-        self.discrete_leaves, self.continuous_leaves = {}, {}
-        for path, leaf in leaves_of(space, "action").items():
-            if isinstance(leaf, gym.spaces.Box):
-                self.continuous_leaves[path] = ContinuousActions(leaf, style)
-            else:
-                self.discrete_leaves[path] = DiscreteActions(leaf)
-        self.leaves: dict[Any, ContinuousActions | DiscreteActions] = (
-            self.discrete_leaves | self.continuous_leaves
-        )
-        self.options = sum(leaf.options for leaf in self.discrete_leaves.values())
-        self.continuous_size = sum(leaf.size for leaf in self.continuous_leaves.values())
-        self._columns = side_by_side([leaf.size for leaf in self.leaves.values()])
-        self._only_leaf = self.leaves.get(())
-
-        counts = [int(n) for leaf in self.discrete_leaves.values() for n in leaf.choices.counts]
-        parts = [_choices(count, len(list(run))) for count, run in itertools.groupby(counts)]
-        self.continuous = continuous or (Beta if style == "beta" else Gaussian)(
-            self.continuous_size
-        )
-        parts += [self.continuous] if self.continuous_size else []
-        self.distribution: ActionDistribution = parts[0] if len(parts) == 1 else Product(parts)
-
-    def decode(self, samples: np.ndarray) -> Actions:
-        """One action per row, each within the space and in memory of its own."""
-        if self._only_leaf:
-            return self._only_leaf.decode(samples)
-        placed = zip(self.leaves.values(), self._columns, strict=True)
-        decoded = [leaf.decode(samples[:, columns]) for leaf, columns in placed]
-        return [
-            assemble(self.space, dict(zip(self.leaves, parts, strict=True)))
-            for parts in zip(*decoded, strict=True)
-        ]
-
-    def first_parameters(self, std: float) -> np.ndarray:
-        """Even choices, and boxes around their centres with a spread of `std` half-ranges."""
-        if self.style == "beta":
-            return np.r_[np.zeros(self.options), Beta(self.continuous_size).centred(std / 2)]
-        return np.r_[
-            np.zeros(self.options + self.continuous_size),
-            np.full(self.continuous_size, np.log(std)),
-        ]
-
-
-def _choices(count: int, times: int) -> ActionDistribution:
+def _categoricals(count: int, times: int) -> ActionDistribution:
+    """Return the distribution of `times` discrete dimensions that each have `count` options."""
     return Categorical(count) if times == 1 else Repeated(Categorical(count), times)
 
 
 def invalid_actions(codec: ActionCodec, mask: Any) -> np.ndarray:
-    """True for each option, of all choices side by side, that the mask rules out."""
+    """Return a boolean array [codec.options] that is True for each option that a mask rules out.
+
+    The mask has 1 for an allowed option and 0 for an invalid one. It may be nested like the action
+    space, as Gymnasium's `sample` takes it, or be one flat array over all the discrete dimensions.
+    Raise BadValue if the mask is malformed, or leaves a dimension without an allowed option.
+    """
     leaves = codec.discrete_leaves
     if not leaves:
-        raise BadValue(f"an action mask, but {brief(codec.space)} has no choices to mask")
+        raise BadValue(f"an action mask, but {brief(codec.space)} has no discrete actions to mask")
     if () in codec.leaves:
-        return _blocked(leaves[()], mask, ())
-    if isinstance(mask, Mapping) or _has_parts(mask):
+        return _invalid_in_leaf(leaves[()], mask, ())
+    if isinstance(mask, Mapping) or _is_nested(mask):
         parts = [part_of(mask, path, "an action mask") for path in leaves]
     else:
-        flat = _numbers(mask)
+        flat = _flat_mask(mask)
         if flat.size != codec.options:
             raise BadValue(f"an action mask of {flat.size} entries, for {codec.options} options")
         parts = np.split(flat, np.cumsum([leaf.options for leaf in leaves.values()])[:-1])
-    return np.concatenate(list(map(_blocked, leaves.values(), parts, leaves)))
+    return np.concatenate(list(map(_invalid_in_leaf, leaves.values(), parts, leaves)))
 
 
-def _blocked(leaf: DiscreteActions, mask: Any, path: Path) -> np.ndarray:
+def _invalid_in_leaf(leaf: DiscreteActions, mask: Any, path: Path) -> np.ndarray:
+    """Return the invalid options of one leaf, [leaf.options]. A mask of None allows them all."""
     if mask is None:
         return np.zeros(leaf.options, bool)
-    allowed = _numbers(mask)
+    allowed = _flat_mask(mask)
     what = f"an action mask for {name_of(path)!r}" if path else "an action mask"
     if isinstance(leaf.space, gym.spaces.MultiBinary) and allowed.size == leaf.size:
+        # Gymnasium's form has one entry for each bit, and not one for each option.
         if allowed.dtype == bool or not np.isin(allowed, (0, 1, 2)).all():
             raise BadValue(f"{what} of {brief(mask)}; a bit's entry is 0 or 1 to fix it, or 2")
         allowed = np.stack([allowed != 1, allowed != 0], 1).ravel()
@@ -191,13 +229,15 @@ def _blocked(leaf: DiscreteActions, mask: Any, path: Path) -> np.ndarray:
     return invalid
 
 
-def _has_parts(mask: Any) -> bool:
+def _is_nested(mask: Any) -> bool:
+    """Return whether a mask is a sequence of smaller masks, and not a sequence of numbers."""
     return isinstance(mask, tuple | list) and len(mask) > 0 and not np.isscalar(mask[0])
 
 
-def _numbers(mask: Any) -> np.ndarray:
-    if _has_parts(mask):
-        return np.concatenate([_numbers(part) for part in mask])
+def _flat_mask(mask: Any) -> np.ndarray:
+    """Return the entries of a possibly nested mask as one flat array."""
+    if _is_nested(mask):
+        return np.concatenate([_flat_mask(part) for part in mask])
     array = np.asarray(mask if np.iterable(mask) or mask is None else [mask])
     if array.dtype.kind not in "biuf":
         raise BadValue(f"an action mask that is not an array of 0 and 1: {brief(mask)}")

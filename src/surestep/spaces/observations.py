@@ -1,9 +1,9 @@
-"""Which boxes are pictures, and which of their axes are channels.
+"""Encode the observations of any supported space as flat float32 vectors.
 
-Observations to flat rows.
-
-A row is float32: first all the numbers, then the bytes of any uint8 pictures, four to a column.
-So pictures stay small, and whatever stores or moves observations handles one plain array.
+A flat observation starts with its numbers: the values of Box leaves, and the one-hot codes or bits
+of discrete leaves. The bytes of any uint8 images follow, packed four to a float32 column. So images
+stay small, and all code that stores or moves observations handles one plain array, in which each
+observation is a row.
 """
 
 import math
@@ -27,11 +27,113 @@ from surestep.spaces.tree import (
     without,
 )
 
+# An array whose height or width is smaller than this is not taken for an image.
 MIN_SIDE = 8
+
+
+class ObservationCodec:
+    """Encodes the observations of one space as flat float32 vectors.
+
+    `size` is the length of a flat observation. Its first `numbers` columns are ordinary floats, and
+    the other columns hold the packed bytes of images.
+    """
+
+    def __init__(self, space: gym.Space) -> None:
+        self.space = space
+        leaves = [_make_leaf(*each) for each in leaves_of(space, "observation").items()]
+        self.leaves = sorted(leaves, key=lambda leaf: isinstance(leaf, Pixels))
+        self.size = 0
+        for leaf in self.leaves:
+            leaf.columns = slice(self.size, self.size + leaf.width)
+            self.size += leaf.width
+        self.numbers = sum(leaf.width for leaf in leaves if not isinstance(leaf, Pixels))
+        self.has_images = any(leaf.image for leaf in leaves)
+        # True at the columns of Box leaves. One-hot codes and bits are not worth standardising.
+        self.continuous = np.zeros(self.numbers, bool)
+        for leaf in leaves:
+            self.continuous[leaf.columns] = type(leaf) is Leaf
+        is_vector = isinstance(space, gym.spaces.Box) and len(space.shape) == 1
+        self._vector_shape = space.shape if is_vector else None
+
+    def write(self, observation: Any, row: np.ndarray) -> None:
+        """Encode an observation into `row` [size], in place.
+
+        The values are not checked to be finite: the caller checks many observations at once.
+        """
+        if type(observation) is np.ndarray and observation.shape == self._vector_shape:
+            row[...] = observation
+        else:
+            for leaf in self.leaves:
+                leaf.write(part_of(observation, leaf.path, "an observation"), row)
+
+    def encode(self, observation: Any) -> np.ndarray:
+        """Return a new flat observation [size]. Raise BadValue if the observation is malformed."""
+        row = np.zeros(self.size, np.float32)
+        self.write(observation, row)
+        self.check_finite(row)
+        return row
+
+    def check_finite(self, row: np.ndarray) -> None:
+        """Raise BadValue, naming the leaf and the index, if a flat observation has NaN or inf."""
+        finite = np.isfinite(row[: self.numbers])
+        if not finite.all():
+            index = int(np.argmin(finite))
+            leaf = next(leaf for leaf in self.leaves if index < leaf.columns.stop)
+            raise leaf.error(f"with {row[index]} at index {index - leaf.columns.start}")
+
+    def fits(self, other: "ObservationCodec") -> bool:
+        """Return whether each column of a flat observation means the same under both codecs."""
+        pairs = zip(self.leaves, other.leaves, strict=False)
+        same_count = len(self.leaves) == len(other.leaves)
+        return same_count and all(a.path == b.path and a.fits(b) for a, b in pairs)
+
+
+class View:
+    """The part of an observation that one network sees.
+
+    The setting `critic_only` hides keys of a Dict observation from the policy. Rollouts store the
+    whole observation, and a view selects the visible columns. `codec` describes those columns.
+
+    :param whole: The codec of the whole observation.
+    :param hidden_keys: The dotted names of the keys to leave out.
+    """
+
+    def __init__(self, whole: ObservationCodec, hidden_keys: Sequence[str] = ()) -> None:
+        known = key_names(whole.space)
+        key = next((key for key in hidden_keys if key not in known), None)
+        if key is not None:
+            hint = nearest(key, known) or f" The space is {brief(whole.space, 200)}."
+            raise InputError(f"critic_only names {brief(key)}, which is no observation key.{hint}")
+        self.codec, self.whole_size = whole, whole.size
+        self._columns: np.ndarray | None = None
+        if hidden_keys:
+            space = without(whole.space, hidden_keys)
+            if not any(key_names(space)):
+                raise InputError("critic_only leaves the policy nothing to see.")
+            self.codec = ObservationCodec(space)
+            columns = {leaf.path: leaf.columns for leaf in whole.leaves}
+            self._columns = np.r_[*(columns[leaf.path] for leaf in self.codec.leaves)]
+
+    def narrow(self, rows: np.ndarray) -> np.ndarray:
+        """Return the visible columns [batch, codec.size] of `rows` [batch, whole_size]."""
+        return rows if self._columns is None else rows.take(self._columns, axis=1)
+
+    def encode(self, observation: Any) -> np.ndarray:
+        """Return a whole flat observation [whole_size], with 0 in the hidden columns.
+
+        The observation does not need to have the hidden keys.
+        """
+        if self._columns is None:
+            return self.codec.encode(observation)
+        row = np.zeros(self.whole_size, np.float32)
+        row[self._columns] = self.codec.encode(observation)
+        return row
 
 
 @dataclass(frozen=True)
 class ImageShape:
+    """The channels, height and width of a Box that holds an image or a stack of frames."""
+
     channels: int  # of all stacked frames together
     height: int
     width: int
@@ -39,7 +141,12 @@ class ImageShape:
 
     @classmethod
     def of(cls, space: gym.Space) -> "ImageShape | None":
-        """A square is height and width. Without one, the shorter outer axis is the channels."""
+        """Return the image shape of a space, or None if the space is not an image.
+
+        An image is a Box with three or four axes, or a uint8 Box with two. If exactly one adjacent
+        pair among the last three axes is equal in length, that pair is the height and the width.
+        Otherwise the channels are the shorter of the outer two of those axes.
+        """
         shape = space.shape or ()
         fewest_axes = 2 if space.dtype == np.uint8 else 3
         if not (isinstance(space, gym.spaces.Box) and fewest_axes <= len(shape) <= 4):
@@ -54,160 +161,102 @@ class ImageShape:
 
 
 class Leaf:
-    """One array of an observation, and its columns in a row."""
+    """One array of an observation, and its columns in the flat observation.
+
+    This class copies the values of a Box as they are, and its subclasses encode the other kinds of
+    leaf. `count` is the number of values in the array, and `width` is the number of columns.
+    """
 
     def __init__(self, path: Path, space: gym.Space) -> None:
         self.path, self.space, self.shape = path, space, space.shape or ()
         self.image = ImageShape.of(space)
         self.width = self.count = math.prod(self.shape)
-        self.columns = slice(0)  # until the codec has placed it
+        self.columns = slice(0)  # the codec assigns the real columns
 
     def write(self, value: Any, row: np.ndarray) -> None:
-        row[self.columns] = self._flat(value)
+        """Check the leaf's value, and write it into the leaf's columns of a flat observation."""
+        row[self.columns] = self._flattened(value)
 
     def fits(self, other: "Leaf") -> bool:
-        """Bounds and dtype may differ, since the columns mean the same."""
+        """Return whether two leaves' columns mean the same. Bounds and dtypes may differ."""
         return type(other) is type(self) and other.shape == self.shape
 
-    def _flat(self, value: Any) -> np.ndarray:
+    def _flattened(self, value: Any) -> np.ndarray:
+        """Return a value as a flat array. Raise BadValue if its type or its shape is wrong."""
         try:
             array = to_numpy(value) if hasattr(value, "detach") else np.asarray(value)
         except (TypeError, ValueError):
             array = np.asarray(None)
         if array.dtype.kind not in "biuf":
-            raise self.bad(f"that is not an array of numbers: {brief(value)}")
+            raise self.error(f"that is not an array of numbers: {brief(value)}")
         if array.shape != self.shape:
-            raise self.bad(f"of shape {array.shape}, where its space has shape {self.shape}")
+            raise self.error(f"of shape {array.shape}, where its space has shape {self.shape}")
         return array.ravel()
 
-    def bad(self, problem: str) -> BadValue:
+    def error(self, problem: str) -> BadValue:
+        """Return the error for a bad value of this leaf. `problem` completes "an observation"."""
         part = f"'s part {name_of(self.path)!r}" if self.path else ""
         return BadValue(f"an observation{part} {problem}")
 
-    def _outside(self, value: Any) -> BadValue:
-        return self.bad(f"of {brief(value)}, outside {brief(self.space)}")
+    def _outside_space(self, value: Any) -> BadValue:
+        return self.error(f"of {brief(value)}, outside {brief(self.space)}")
 
 
 class Bits(Leaf):
+    """A MultiBinary leaf, with one column of 0 or 1 for each bit."""
+
     def write(self, value: Any, row: np.ndarray) -> None:
-        bits = self._flat(value)
+        bits = self._flattened(value)
         if not ((bits == 0) | (bits == 1)).all():
-            raise self._outside(value)
+            raise self._outside_space(value)
         row[self.columns] = bits
 
 
 class OneHot(Leaf):
+    """A Discrete or MultiDiscrete leaf, with a one-hot code for each dimension."""
+
     def __init__(self, path: Path, space: gym.Space) -> None:
         super().__init__(path, space)
-        self._choices = DiscreteDimensions.of(space)
-        self._offsets = self._choices.offsets
-        self.width = int(self._choices.counts.sum())
+        self._dimensions = DiscreteDimensions.of(space)
+        self._offsets = self._dimensions.offsets
+        self.width = int(self._dimensions.counts.sum())
 
     def write(self, value: Any, row: np.ndarray) -> None:
-        indices = self._flat(value) - self._choices.starts
-        if not ((indices >= 0) & (indices < self._choices.counts) & (indices % 1 == 0)).all():
-            raise self._outside(value)
-        own = row[self.columns]
-        own[...] = 0
-        own[self._offsets + indices.astype(np.int64)] = 1
+        indices = self._flattened(value) - self._dimensions.starts
+        if not ((indices >= 0) & (indices < self._dimensions.counts) & (indices % 1 == 0)).all():
+            raise self._outside_space(value)
+        one_hot = row[self.columns]
+        one_hot[...] = 0
+        one_hot[self._offsets + indices.astype(np.int64)] = 1
 
     def fits(self, other: Leaf) -> bool:
         return bool(other.space == self.space)
 
 
 class Pixels(Leaf):
+    """A uint8 image, whose bytes are packed four to a float32 column.
+
+    `brightest` is the space's highest value, by which networks divide the raw pixels.
+    """
+
     def __init__(self, path: Path, space: gym.spaces.Box) -> None:
         super().__init__(path, space)
-        self.width = -(-self.count // 4)
+        self.width = -(-self.count // 4)  # rounded up
         self.brightest = max(1, int(space.high.max()))
 
     def write(self, value: Any, row: np.ndarray) -> None:
-        pixels = self._flat(value)
+        pixels = self._flattened(value)
         if pixels.dtype != np.uint8:
             with np.errstate(invalid="ignore"):
                 given, pixels = pixels, pixels.astype(np.uint8)
             if (given != pixels).any():
-                raise self.bad(f"of {given.dtype} values that do not fit its space's uint8")
+                raise self.error(f"of {given.dtype} values that do not fit its space's uint8")
         row[self.columns].view(np.uint8)[: self.count] = pixels
 
 
-def _leaf(path: Path, space: gym.Space) -> Leaf:
+def _make_leaf(path: Path, space: gym.Space) -> Leaf:
+    """Return the kind of leaf that encodes a space."""
     if isinstance(space, gym.spaces.Box):
-        return (Pixels if space.dtype == np.uint8 and ImageShape.of(space) else Leaf)(path, space)
-    return (Bits if isinstance(space, gym.spaces.MultiBinary) else OneHot)(path, space)
-
-
-class ObservationCodec:
-    def __init__(self, space: gym.Space) -> None:
-        self.space = space
-        leaves = [_leaf(*each) for each in leaves_of(space, "observation").items()]
-        self.leaves = sorted(leaves, key=lambda leaf: isinstance(leaf, Pixels))
-        self.size = 0
-        for leaf in self.leaves:
-            leaf.columns = slice(self.size, self.size + leaf.width)
-            self.size += leaf.width
-        self.numbers = sum(leaf.width for leaf in leaves if not isinstance(leaf, Pixels))
-        self.has_images = any(leaf.image for leaf in leaves)
-        # The columns that are measurements, worth standardising, and not codes.
-        self.continuous = np.zeros(self.numbers, bool)
-        for leaf in leaves:
-            self.continuous[leaf.columns] = type(leaf) is Leaf
-        is_vector = isinstance(space, gym.spaces.Box) and len(space.shape) == 1
-        self._vector_shape = space.shape if is_vector else None
-
-    def write(self, observation: Any, row: np.ndarray) -> None:
-        """Copy an observation into a row. The caller checks that rows are finite, many at once."""
-        if type(observation) is np.ndarray and observation.shape == self._vector_shape:
-            row[...] = observation
-        else:
-            for leaf in self.leaves:
-                leaf.write(part_of(observation, leaf.path, "an observation"), row)
-
-    def encode(self, observation: Any) -> np.ndarray:
-        row = np.zeros(self.size, np.float32)
-        self.write(observation, row)
-        self.check_finite(row)
-        return row
-
-    def check_finite(self, row: np.ndarray) -> None:
-        finite = np.isfinite(row[: self.numbers])
-        if not finite.all():
-            index = int(np.argmin(finite))
-            leaf = next(leaf for leaf in self.leaves if index < leaf.columns.stop)
-            raise leaf.bad(f"with {row[index]} at index {index - leaf.columns.start}")
-
-    def fits(self, other: "ObservationCodec") -> bool:
-        """Whether rows mean the same for another space."""
-        pairs = zip(self.leaves, other.leaves, strict=False)
-        same_count = len(self.leaves) == len(other.leaves)
-        return same_count and all(a.path == b.path and a.fits(b) for a, b in pairs)
-
-
-class View:
-    """Observations without some of their keys."""
-
-    def __init__(self, whole: ObservationCodec, hidden_keys: Sequence[str] = ()) -> None:
-        known = key_names(whole.space)
-        for key in set(hidden_keys) - set(known):
-            hint = nearest(key, known) or f" The space is {brief(whole.space, 200)}."
-            raise InputError(f"critic_only names {brief(key)}, which is no observation key.{hint}")
-        self.codec, self.whole_size = whole, whole.size
-        self._columns: np.ndarray | None = None
-        if hidden_keys:
-            space = without(whole.space, hidden_keys)
-            if not any(key_names(space)):
-                raise InputError("critic_only leaves the policy nothing to see.")
-            self.codec = ObservationCodec(space)
-            places = {leaf.path: leaf.columns for leaf in whole.leaves}
-            self._columns = np.r_[*(places[leaf.path] for leaf in self.codec.leaves)]
-
-    def narrow(self, rows: np.ndarray) -> np.ndarray:
-        return rows if self._columns is None else rows.take(self._columns, axis=1)
-
-    def encode(self, observation: Any) -> np.ndarray:
-        """A whole row, with 0 for the hidden keys: the observation need not have them."""
-        if self._columns is None:
-            return self.codec.encode(observation)
-        row = np.zeros(self.whole_size, np.float32)
-        row[self._columns] = self.codec.encode(observation)
-        return row
+        is_uint8_image = space.dtype == np.uint8 and ImageShape.of(space)
+        return Pixels(path, space) if is_uint8_image else Leaf(path, space)
+    return Bits(path, space) if isinstance(space, gym.spaces.MultiBinary) else OneHot(path, space)

@@ -1,8 +1,8 @@
-"""Discrete, MultiDiscrete and MultiBinary as one thing: an array of choices.
+"""Helpers that treat a Gymnasium space as a tree.
 
-Dict and Tuple spaces as trees, whose leaves are arrays of numbers or of choices.
-
-Spaces as plain arrays and JSON, for agent files.
+Dict and Tuple spaces are the branches. The leaves are Box spaces, which are continuous, and
+Discrete, MultiDiscrete and MultiBinary spaces, which are discrete. A path is the sequence of keys
+from the root to a leaf. `describe` and `rebuild` store a space in an agent file without pickle.
 """
 
 from collections.abc import Collection, Mapping
@@ -15,15 +15,35 @@ import numpy as np
 from surestep.errors import InputError, brief
 
 DISCRETE_SPACES = (gym.spaces.Discrete, gym.spaces.MultiDiscrete, gym.spaces.MultiBinary)
+# The keys that lead from the root of a space to one part. The root's own path is ().
+Path = tuple[str | int, ...]
+MAX_FLAT_SIZE = 1_000_000
+MAX_NESTING = 16
+
+
+class BadValue(Exception):
+    """An observation, reward, mask or network output that cannot be learned from.
+
+    The message is a noun phrase, which the caller puts after "returned" or "got".
+    """
 
 
 @dataclass(frozen=True)
 class DiscreteDimensions:
+    """A Discrete, MultiDiscrete or MultiBinary space as a flat list of discrete dimensions.
+
+    The values that one dimension can take are called its options.
+
+    :param counts: The number of options of each dimension, [dimensions].
+    :param starts: The value of each dimension's first option, [dimensions].
+    """
+
     counts: np.ndarray
     starts: np.ndarray
 
     @classmethod
     def of(cls, space: gym.Space) -> "DiscreteDimensions":
+        """Return the dimensions of a discrete space. A MultiBinary bit has two options."""
         if isinstance(space, gym.spaces.Discrete):
             return cls(np.array([space.n], np.int64), np.array([space.start], np.int64))
         if isinstance(space, gym.spaces.MultiDiscrete):
@@ -33,30 +53,21 @@ class DiscreteDimensions:
 
     @property
     def pairs(self) -> np.ndarray:
-        """A row for each choice: its first option, and how many it has."""
+        """Return (start, count) for each dimension, [dimensions, 2]."""
         return np.c_[self.starts, self.counts]
 
     @property
     def offsets(self) -> np.ndarray:
-        """Where each choice's options begin, among all the options side by side."""
+        """Return where each dimension begins in the concatenation of all dimensions' options."""
         return np.cumsum(self.counts) - self.counts
 
 
-Path = tuple[str | int, ...]
-MAX_FLAT_SIZE = 1_000_000
-MAX_NESTING = 16
-
-
-class BadValue(Exception):
-    """A value that cannot be learned from. Its text completes "returned ..." or "got ..."."""
-
-
-def name_of(path: Path) -> str:
-    return ".".join(map(str, path))
-
-
 def leaves_of(space: object, role: str) -> dict[Path, gym.Space]:
-    """In an order that equal spaces share. Refuses a space that cannot work."""
+    """Return the leaves of a space by path, in an order that equal spaces share.
+
+    Raise InputError for a space that is unsupported, empty or too large. `role` is "observation" or
+    "action", for the message.
+    """
     leaves = _leaves(space, role, ())
     size = sum(map(_flat_size, leaves.values()))
     if not 1 <= size <= MAX_FLAT_SIZE:
@@ -68,11 +79,12 @@ def leaves_of(space: object, role: str) -> dict[Path, gym.Space]:
 
 
 def _leaves(space: object, role: str, path: Path) -> dict[Path, gym.Space]:
+    """Collect the leaves below `path`, visiting the keys of a Dict in sorted order."""
     if isinstance(space, (gym.spaces.Box, *DISCRETE_SPACES)):
         return {path: space}
-    whole = f"The {role} space" + (f"'s part {name_of(path)!r}" if path else "")
+    what = f"The {role} space" + (f"'s part {name_of(path)!r}" if path else "")
     if len(path) == MAX_NESTING:
-        raise InputError(f"{whole} is nested more than {MAX_NESTING} levels deep.")
+        raise InputError(f"{what} is nested more than {MAX_NESTING} levels deep.")
     children: list[tuple[Any, gym.Space]]
     if isinstance(space, gym.spaces.Tuple):
         children = list(enumerate(space.spaces))
@@ -80,25 +92,35 @@ def _leaves(space: object, role: str, path: Path) -> dict[Path, gym.Space]:
         children = sorted(space.spaces.items(), key=lambda item: str(item[0]))
     else:
         raise InputError(
-            f"{whole} is a {type(space).__name__}: {brief(space)}. surestep takes Gymnasium's Box, "
+            f"{what} is a {type(space).__name__}: {brief(space)}. surestep takes Gymnasium's Box, "
             "Discrete, MultiDiscrete and MultiBinary, and any Dict or Tuple of these."
         )
     leaves = {}
     for key, child in children:
         if not isinstance(key, str | int):
-            raise InputError(f"{whole} has the key {brief(key)}. Keys must be text or integers.")
+            raise InputError(f"{what} has the key {brief(key)}. Keys must be text or integers.")
         leaves.update(_leaves(child, role, (*path, key)))
     return leaves
 
 
 def _flat_size(space: gym.Space) -> float:
+    """Return a leaf's size with discrete values one-hot, as a float, which cannot overflow."""
     size = float(np.prod(space.shape or (), dtype=float))
     if size > MAX_FLAT_SIZE or isinstance(space, gym.spaces.Box):
         return size
     return float(DiscreteDimensions.of(space).counts.sum(dtype=float))
 
 
+def name_of(path: Path) -> str:
+    """Return a path as a dotted name, such as "arm.angles"."""
+    return ".".join(map(str, path))
+
+
 def part_of(value: Any, path: Path, what: str) -> Any:
+    """Return the part of a nested value at `path`.
+
+    Raise BadValue if the part is missing. `what` names the value in the message.
+    """
     try:
         for key in path:
             value = value[key]
@@ -108,7 +130,7 @@ def part_of(value: Any, path: Path, what: str) -> Any:
 
 
 def assemble(space: gym.Space, parts: Mapping[Path, Any], path: Path = ()) -> Any:
-    """The dicts and tuples of a space, around a value for each leaf."""
+    """Return a value of the space's nested dicts and tuples, given each leaf's value by path."""
     if isinstance(space, gym.spaces.Dict):
         return {key: assemble(child, parts, (*path, key)) for key, child in space.spaces.items()}
     if isinstance(space, gym.spaces.Tuple):
@@ -117,7 +139,7 @@ def assemble(space: gym.Space, parts: Mapping[Path, Any], path: Path = ()) -> An
 
 
 def key_names(space: gym.Space, path: Path = ()) -> list[str]:
-    """The dotted names of the keys of a Dict, and of the Dicts in it."""
+    """Return the dotted names of the keys of a Dict space and of the Dict spaces inside it."""
     if not isinstance(space, gym.spaces.Dict):
         return []
     return [
@@ -128,6 +150,7 @@ def key_names(space: gym.Space, path: Path = ()) -> list[str]:
 
 
 def without(space: gym.Space, names: Collection[str], path: Path = ()) -> gym.Space:
+    """Return a space without the Dict keys whose dotted names are in `names`."""
     if not isinstance(space, gym.spaces.Dict):
         return space
     kept = [key for key in space.spaces if name_of((*path, key)) not in names]
@@ -135,14 +158,19 @@ def without(space: gym.Space, names: Collection[str], path: Path = ()) -> gym.Sp
 
 
 def describe(space: gym.Space) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """Return a space as JSON-compatible metadata and named arrays, for an agent file.
+
+    The names of the arrays of child number i have the prefix "i/".
+    """
     metadata: dict[str, Any]
     if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
         is_dict = isinstance(space.spaces, dict)
         metadata = {"type": "Dict", "keys": list(space.spaces)} if is_dict else {"type": "Tuple"}
         children = space.spaces.values() if isinstance(space.spaces, dict) else space.spaces
-        parts = list(map(describe, children))
-        arrays = {f"{i}/{k}": array for i, (_, own) in enumerate(parts) for k, array in own.items()}
-        return {**metadata, "parts": [own for own, _ in parts]}, arrays
+        described = list(map(describe, children))
+        parts, part_arrays = [part for part, _ in described], [each for _, each in described]
+        arrays = {f"{i}/{key}": each[key] for i, each in enumerate(part_arrays) for key in each}
+        return {**metadata, "parts": parts}, arrays
     metadata = {"dtype": str(space.dtype)}
     if isinstance(space, gym.spaces.Box):
         return {**metadata, "type": "Box"}, {"low": space.low, "high": space.high}
@@ -155,9 +183,10 @@ def describe(space: gym.Space) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
 
 
 def rebuild(metadata: dict[str, Any], arrays: dict[str, np.ndarray], prefix: str = "") -> gym.Space:
+    """Return the space that `describe` turned into this metadata and these arrays."""
     kind = metadata["type"]
     if kind in ("Dict", "Tuple"):
-        parts = [rebuild(own, arrays, f"{prefix}{i}/") for i, own in enumerate(metadata["parts"])]
+        parts = [rebuild(each, arrays, f"{prefix}{i}/") for i, each in enumerate(metadata["parts"])]
         if kind == "Tuple":
             return gym.spaces.Tuple(parts)
         return gym.spaces.Dict(list(zip(metadata["keys"], parts, strict=True)))
@@ -173,6 +202,6 @@ def rebuild(metadata: dict[str, Any], arrays: dict[str, np.ndarray], prefix: str
         )
     if kind == "Discrete":
         # Older Gymnasium has no dtype argument.
-        unusual = {} if dtype is np.int64 else {"dtype": dtype}
-        return gym.spaces.Discrete(metadata["n"], start=metadata["start"], **unusual)
+        keywords = {} if dtype is np.int64 else {"dtype": dtype}
+        return gym.spaces.Discrete(metadata["n"], start=metadata["start"], **keywords)
     raise ValueError(f"unknown space {kind}")
