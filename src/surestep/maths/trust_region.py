@@ -1,7 +1,10 @@
 """The trust-region step of TRPO (Schulman et al. 2015, arXiv 1502.05477, appendix C).
 
-This file stands alone and runs on Python 3.9. It asks only arithmetic and `@` of its vectors,
-so they may be torch tensors on any device, or NumPy arrays.
+The step maximises a surrogate objective subject to mean KL(old || new) <= max_kl. In this file,
+"parameters" are the policy's weights as one flat vector, [weights].
+
+This file stands alone and runs on Python 3.9. It asks only arithmetic and `@` of its vectors, so
+they may be torch tensors on any device, or NumPy arrays.
 """
 
 from __future__ import annotations
@@ -18,20 +21,34 @@ if TYPE_CHECKING:
 
 
 class Surrogate(Protocol):
-    """The objective and the constraint around the policy's present parameters."""
+    """The objective and the constraint of one update, around the policy's current parameters."""
 
     def gradient(self) -> Tensor:
-        """The surrogate's gradient."""
+        """Return the gradient g of the surrogate objective, [weights]."""
 
     def fisher_product(self, vector: Tensor) -> Tensor:
-        """The Hessian of mean KL(old || new) at new = old, times a vector. No damping."""
+        """Return F v without damping, [weights].
+
+        The Fisher matrix F is the Hessian of mean KL(old || new), at new = old.
+        """
 
     def measure(self, parameters: Tensor) -> tuple[float, float]:
-        """The surrogate's improvement and mean KL(old || new) at other parameters."""
+        """Return the surrogate's improvement, and mean KL(old || new), at other parameters."""
 
 
 @dataclass(frozen=True)
 class TrustRegion:
+    """The settings of a trust-region step.
+
+    :param max_kl: The limit on the mean KL divergence from the old policy to the new one.
+    :param damping: The number that is added to the diagonal of the Fisher matrix.
+    :param cg_iterations: The number of iterations of the conjugate gradient method.
+    :param backtrack_ratio: The factor by which the line search shrinks the step each time.
+    :param max_backtracks: How often the line search may shrink the step before it rejects the step.
+    :param accept_ratio: A step must improve the surrogate by more than this share of the
+        improvement that the gradient predicts. At 0, any improvement is enough.
+    """
+
     max_kl: float = 0.01
     damping: float = 0.1
     cg_iterations: int = 10
@@ -41,6 +58,16 @@ class TrustRegion:
 
 
 class Rejection(str, Enum):
+    """The reason why a step was rejected.
+
+    - NOT_FINITE: the gradient, the improvement or the KL divergence was NaN or infinite.
+    - NO_GRADIENT: the gradient was exactly 0.
+    - NO_CURVATURE: the curvature along the search direction was not positive and finite.
+    - KL_TOO_LARGE: the smallest step that the line search tried still exceeded `max_kl`.
+    - NO_IMPROVEMENT: the smallest step that the line search tried did not improve the surrogate
+        enough.
+    """
+
     NOT_FINITE = "not_finite"
     NO_GRADIENT = "no_gradient"
     NO_CURVATURE = "no_curvature"
@@ -50,7 +77,15 @@ class Rejection(str, Enum):
 
 @dataclass(frozen=True)
 class Step:
-    """Where the policy goes next. After a rejection, `parameters` is the start itself."""
+    """The result of a trust-region step.
+
+    :param parameters: The policy's next parameters, [weights]. After a rejection, this is the
+        `start` object itself.
+    :param kl: The measured mean KL(old || new), or 0 after a rejection.
+    :param improvement: The measured improvement of the surrogate, or 0 after a rejection.
+    :param backtracks: How often the line search shrank the step.
+    :param rejection: Why the step was rejected, or None if the step was accepted.
+    """
 
     parameters: Tensor
     kl: float = 0.0
@@ -68,8 +103,21 @@ def trust_region_step(
 ) -> Step:
     """Maximise the surrogate subject to mean KL(old || new) <= max_kl.
 
-    Returns new parameters and changes nothing, so a rejected step needs no rollback.
-    Without the `search`, this is the natural policy gradient, whose KL may pass the limit.
+    With the surrogate's gradient g, the Fisher matrix F, and A = F + damping * I:
+
+        x = A^-1 g                                  by conjugate gradient
+        full_step = sqrt(2 max_kl / (x' A x)) x     the quadratic model of the KL reaches max_kl
+
+    A line search then shrinks the full step. The function changes neither the policy nor `start`,
+    so a rejected step needs no rollback.
+
+    :param problem: The surrogate objective and the KL constraint around `start`.
+    :param start: The policy's current parameters, [weights].
+    :param region: The KL limit, and the settings of the solver and of the line search.
+    :param search: Whether to run the line search. Without it, the step is the natural policy
+        gradient, whose KL divergence may exceed the limit.
+    :return: The new parameters with their measured KL and improvement, or the reason for a
+        rejection.
     """
 
     def damped_product(vector: Tensor) -> Tensor:
@@ -99,7 +147,11 @@ def trust_region_step(
 def line_search(
     problem: Surrogate, start: Tensor, full_step: Tensor, expected_gain: float, region: TrustRegion
 ) -> Step:
-    """Shrink a step until its measured KL is within the limit and the surrogate improves."""
+    """Shrink a step until its measured KL is within the limit and the surrogate improves.
+
+    Candidate k is start + backtrack_ratio^k * full_step, for k = 0, ..., max_backtracks.
+    `expected_gain` is g' full_step, the improvement that the gradient predicts for the full step.
+    """
     rejection = Rejection.NO_IMPROVEMENT
     for backtracks in range(region.max_backtracks + 1):
         fraction = region.backtrack_ratio**backtracks
@@ -119,10 +171,16 @@ def line_search(
 def conjugate_gradient(
     product: Callable[[Tensor], Tensor], target: Tensor, iterations: int, tolerance: float = 1e-10
 ) -> Tensor:
-    """Solve A x = target, given the products of a symmetric positive definite A.
+    """Solve A x = target approximately, for a symmetric positive definite matrix A.
 
-    The solution stops moving once the residual is `tolerance` of the target, or at a direction
-    without curvature. That is done by masks, not branches, so a GPU never waits for the host.
+    The solution stops moving once the residual is small enough, or at a direction without
+    curvature. Masks do that, and not branches, so a GPU never waits for the host.
+
+    :param product: The function v -> A v, on vectors [n].
+    :param target: The right-hand side, [n].
+    :param iterations: The number of iterations. Each one calls `product` once.
+    :param tolerance: The residual is small enough at |A x - target| <= tolerance * |target|.
+    :return: The solution x, [n].
     """
     solution = target * 0
     residual = direction = target

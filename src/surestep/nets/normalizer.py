@@ -1,6 +1,7 @@
-"""Standardised pixels that still take one byte each: int8, in sixteenths of a std.
+"""Turn flat observations into a network's inputs, standardised by a running mean and std.
 
-Rows of observations to the inputs of a network: picked, split and standardised.
+`Normalizer` keeps the statistics. Its attribute `read` is a `FrozenNormalizer`, which applies the
+statistics of the last update, and which goes to the actors with a policy's snapshot.
 """
 
 from collections.abc import Callable
@@ -13,39 +14,121 @@ from surestep.nets.network import StateDict
 from surestep.settings.algorithms import Algorithm
 from surestep.spaces.observations import View
 
+# A standardised pixel is an int8 that counts sixteenths of a std, so it still takes one byte.
 STEPS_PER_STD = 16
-# In grey levels. A pixel that never changed would otherwise be blown up without bound.
-LEAST_STD = 4.0
-# Of each batch, for the statistics. Neighbouring frames are much alike.
-SAMPLED_ROWS = 128
-_ROWS_AT_ONCE = 16  # their floats stay in the cache
-
-
-class PixelScale:
-    def __init__(self, moments: RunningMeanStd) -> None:
-        std = np.hypot(np.sqrt(moments.variance), LEAST_STD if moments.count else 255.0)
-        self.mean, self.scale = moments.mean.astype(np.float32), np.float32(STEPS_PER_STD / std)
-
-    def __call__(self, pixels: np.ndarray) -> np.ndarray:
-        scaled = np.empty(pixels.shape, np.int8)
-        for first in range(0, len(pixels), _ROWS_AT_ONCE):
-            values = pixels[first : first + _ROWS_AT_ONCE] - self.mean
-            values *= self.scale
-            scaled[first : first + _ROWS_AT_ONCE] = np.rint(values.clip(-127, 127, values), values)
-        return scaled
-
-
-# Rows, the means, the inverse stds, and the low and high limits, to the standardised rows.
+# In grey levels. Without this floor, a pixel that never changed would be scaled up without bound.
+MIN_PIXEL_STD = 4.0
+# At most this many images of a batch enter the statistics: neighbouring frames are much alike.
+SAMPLED_IMAGES = 128
+_IMAGES_AT_ONCE = 16  # so few that their floats stay in the CPU's cache
+# A faster function for (values, mean, inverse_std, low, high) -> standardised values, if any.
 Standardize = Callable[..., np.ndarray] | None
 
 
-class Reader:
-    """The statistics of one moment. Columns outside `scaled` pass unchanged."""
+class Normalizer:
+    """The running statistics of the observations that one network sees.
+
+    The statistics change only in `update`, which a learner calls between its optimisation steps. So
+    a network's inputs stay fixed during a step.
+    """
+
+    def __init__(self, view: View, settings: Algorithm) -> None:
+        self.view, self._clip = view, settings.observation_clip
+        self._scaled = view.codec.continuous & settings.normalize_observations
+        pixels = 4 * (view.codec.size - view.codec.numbers) if settings.normalize_pixels else 0
+        self._pixel_stats = RunningMeanStd.empty(pixels) if pixels else None
+        self._mute_sparse = settings.mute_sparse
+        self._zero_shares = np.zeros(view.codec.numbers)
+        self._freeze(RunningMeanStd.empty(view.codec.numbers))
+
+    def update(self, rows: np.ndarray, share: float | None = None) -> None:
+        """Merge flat observations [batch, whole_size] into the statistics, and renew `read`.
+
+        `share` is the weight of the batch in the new statistics. By default, the weight is the
+        batch's share of all the observations so far.
+        """
+        numbers = self.view.codec.numbers
+        if self._pixel_stats:
+            sample = self.view.narrow(rows[:: 1 + len(rows) // SAMPLED_IMAGES])
+            pixels = sample[:, numbers:].view(np.uint8)
+            self._pixel_stats = self._pixel_stats.including(pixels, share)
+        if self._scaled.any():
+            rows = self.view.narrow(rows)[:, :numbers]
+            share = self._stats.share_of(len(rows), share)
+            if self._mute_sparse:
+                change = (rows == 0).mean(axis=0) - self._zero_shares
+                self._zero_shares = self._zero_shares + share * change
+            self._freeze(self._stats.including(rows, share))
+        elif self._pixel_stats:
+            self._freeze(self._stats)
+
+    def state_dict(self) -> StateDict:
+        state = self._stats.state_dict()
+        if self._mute_sparse:
+            state["zeros"] = self._zero_shares
+        pixels = self._pixel_stats.state_dict() if self._pixel_stats else {}
+        return state | {f"pixels/{name}": each for name, each in pixels.items()}
+
+    def load_state_dict(self, state: StateDict) -> None:
+        if self._pixel_stats:
+            pixels = {name: state[f"pixels/{name}"] for name in self._pixel_stats.state_dict()}
+            self._pixel_stats = RunningMeanStd.from_state_dict(pixels)
+        if self._mute_sparse:
+            self._zero_shares = state["zeros"]
+        self._freeze(RunningMeanStd.from_state_dict(state))
+
+    def _freeze(self, stats: RunningMeanStd) -> None:
+        """Keep these statistics, and build `read` from them.
+
+        A feature's gain is (1 - zero_share)^mute_sparse, where zero_share is the fraction of
+        observations in which the feature was exactly 0.
+        """
+        self._stats = stats
+        pixels = PixelScale(self._pixel_stats) if self._pixel_stats else None
+        gains = (1 - self._zero_shares.clip(0, 1)) ** (self._mute_sparse or 0)
+        self.read = FrozenNormalizer(self.view, stats, self._scaled, self._clip, pixels, gains)
+
+
+class PixelScale:
+    """Standardises each pixel with fixed statistics, from uint8 to int8.
+
+        round(clip((pixel - mean) * STEPS_PER_STD / std, -127, 127))
+
+    Here std = sqrt(variance + MIN_PIXEL_STD^2). Until the statistics have seen an image, 255 takes
+    the place of MIN_PIXEL_STD.
+    """
+
+    def __init__(self, stats: RunningMeanStd) -> None:
+        std = np.hypot(np.sqrt(stats.variance), MIN_PIXEL_STD if stats.count else 255.0)
+        self.mean, self.scale = stats.mean.astype(np.float32), np.float32(STEPS_PER_STD / std)
+
+    def __call__(self, pixels: np.ndarray) -> np.ndarray:
+        scaled = np.empty(pixels.shape, np.int8)
+        for first in range(0, len(pixels), _IMAGES_AT_ONCE):
+            chunk = slice(first, first + _IMAGES_AT_ONCE)
+            values = pixels[chunk] - self.mean
+            values *= self.scale
+            scaled[chunk] = np.rint(values.clip(-127, 127, values), values)
+        return scaled
+
+
+class FrozenNormalizer:
+    """Standardises observations with fixed statistics. For each feature x, the result is:
+
+        clip((x - mean) * gain / std, -limit, limit), with limit = max(clip * gain, min(clip, 1))
+
+    :param view: Selects the columns that the network sees.
+    :param stats: The mean and the variance of each feature, [numbers].
+    :param scaled: True for the features to standardise, [numbers]. The others pass unchanged.
+    :param clip: The setting `observation_clip`.
+    :param pixels: Standardises the pixels. With None, pixels stay uint8.
+    :param gains: Each feature's gain, [numbers], which is below 1 if the feature is often 0.
+    """
 
     def __init__(
         self,
         view: View,
-        moments: RunningMeanStd,
+        stats: RunningMeanStd,
         scaled: np.ndarray,
         clip: float,
         pixels: PixelScale | None,
@@ -54,18 +137,22 @@ class Reader:
         self._view, self.pixel_scale = view, pixels
         self._numbers = view.codec.numbers if view.codec.numbers < view.codec.size else None
         # The floor follows the feature's own size, since its unit may be a micrometre.
-        std = np.sqrt(moments.variance + (1e-6 * moments.mean) ** 2 + 1e-24)
-        # The rarest event may still be as large as a one-hot's 1.
+        std = np.sqrt(stats.variance + (1e-6 * stats.mean) ** 2 + 1e-24)
+        # However small its gain, a rare event may still be as large as the 1 of a one-hot code.
         limit = np.where(scaled, np.maximum(min(clip, 1e38) * gains, min(clip, 1)), 1e38)
         factor = np.where(scaled, gains / std, 1)
-        constants = np.where(scaled, moments.mean, 0), factor, -limit, limit
+        constants = np.where(scaled, stats.mean, 0), factor, -limit, limit
         self.constants = [constant.astype(np.float32) for constant in constants]
         self._tiles = Tiles(*self.constants) if scaled.any() else None
 
     def __call__(
         self, rows: np.ndarray, standardize: Standardize = None
     ) -> tuple[np.ndarray, np.ndarray | None]:
-        """The numbers, and the pixels if there are any."""
+        """Return the standardised numbers and the pixels of flat observations [batch, whole_size].
+
+        The numbers are float32 [batch, numbers]. The pixels are bytes [batch, pixels], or None if
+        the view has no uint8 image.
+        """
         rows, pixels = self._view.narrow(rows), None
         if self._numbers is not None:
             rows, pixels = rows[:, : self._numbers], rows[:, self._numbers :].view(np.uint8)
@@ -77,56 +164,3 @@ class Reader:
             return standardize(rows, *self.constants), pixels
         mean, inverse_std, low, high = self._tiles[len(rows)]
         return np.minimum(np.maximum((rows - mean) * inverse_std, low), high), pixels
-
-
-class Normalizer:
-    """Running statistics. They move only in `update`, which a learner calls between steps."""
-
-    def __init__(self, view: View, settings: Algorithm) -> None:
-        self.view, self._clip = view, settings.observation_clip
-        self._scaled = view.codec.continuous & settings.normalize_observations
-        pixels = 4 * (view.codec.size - view.codec.numbers) * settings.normalize_pixels
-        self._pixel_moments = RunningMeanStd.empty(pixels) if pixels else None
-        self._muting = settings.mute_sparse
-        self._zero_shares = np.zeros(view.codec.numbers)
-        self._adopt(RunningMeanStd.empty(view.codec.numbers))
-
-    def update(self, rows: np.ndarray, share: float | None = None) -> None:
-        """The rows weigh by their number, or by `share`."""
-        numbers = self.view.codec.numbers
-        if self._pixel_moments:
-            sample = self.view.narrow(rows[:: 1 + len(rows) // SAMPLED_ROWS])
-            pixels = sample[:, numbers:].view(np.uint8)
-            self._pixel_moments = self._pixel_moments.including(pixels, share)
-        if self._scaled.any():
-            rows = self.view.narrow(rows)[:, :numbers]
-            share = self._moments.share_of(len(rows), share)
-            if self._muting:
-                change = (rows == 0).mean(axis=0) - self._zero_shares
-                self._zero_shares = self._zero_shares + share * change
-            self._adopt(self._moments.including(rows, share))
-        elif self._pixel_moments:
-            self._adopt(self._moments)
-
-    def state_dict(self) -> StateDict:
-        pixels = self._pixel_moments.state_dict() if self._pixel_moments else {}
-        numbers = self._moments.state_dict() | (
-            {"zeros": self._zero_shares} if self._muting else {}
-        )
-        return numbers | {f"pixels/{name}": each for name, each in pixels.items()}
-
-    def load_state_dict(self, state: StateDict) -> None:
-        if self._pixel_moments:
-            names = self._pixel_moments.state_dict()
-            self._pixel_moments = RunningMeanStd.from_state_dict(
-                {name: state[f"pixels/{name}"] for name in names}
-            )
-        if self._muting:
-            self._zero_shares = state["zeros"]
-        self._adopt(RunningMeanStd.from_state_dict(state))
-
-    def _adopt(self, moments: RunningMeanStd) -> None:
-        self._moments = moments
-        pixels = PixelScale(self._pixel_moments) if self._pixel_moments else None
-        gains = (1 - self._zero_shares.clip(0, 1)) ** (self._muting or 0)
-        self.read = Reader(self.view, moments, self._scaled, self._clip, pixels, gains)

@@ -1,8 +1,15 @@
-"""The tuned path: an MLP in NumPy with its derivatives written out, over one flat buffer.
+"""The fast path for MLPs: a NumPy network whose derivatives are written out by hand.
 
-At these sizes time goes to dispatch and not to arithmetic, so each pass makes few calls.
+With h_0 for the inputs and f for the activation function, a network of L layers computes:
 
-The activations in NumPy, which may work in place, and their slopes from their outputs.
+    z_l = h_(l-1) W_l' + b_l    [batch, width_l], for l = 1, ..., L
+    h_l = f(z_l)                for the hidden layers, l < L
+    outputs = [z_L, free]       [batch, output_size]
+
+The free outputs are weights that do not depend on the input, such as a Gaussian's log-stds.
+
+All weights live in one flat float32 vector. At these sizes the time goes to NumPy's dispatch and
+not to arithmetic, so each pass makes as few calls as it can.
 """
 
 import math
@@ -15,28 +22,38 @@ from surestep.maths.arrays import Tiles
 from surestep.nets.network import Inputs, Read, StateDict, in_float32
 from surestep.nets.spec import MLPShape
 
+# Each layer's weight matrix [outputs, inputs] and bias [outputs].
 Layers = list[tuple[np.ndarray, np.ndarray]]
 
 
 class NumpyMLP:
+    """An MLP that implements the `Network` protocol in NumPy.
+
+    `free` and `layers` are views of the flat weight vector `flat`, so they follow its changes.
+
+    :param shape: The widths of the layers, the activation function and the number of free outputs.
+    :param flat: The weights [shape.size], which are used without a copy. The default is zeros.
+    """
+
     is_portable = True
     acts_on_device = suits_threads = False
 
     def __init__(self, shape: MLPShape, flat: np.ndarray | None = None) -> None:
         self.shape = shape
         self.flat = np.zeros(shape.size, np.float32) if flat is None else flat
-        self._places = []
+        self._layout = []  # the slice of `flat` and the shape of each array
         start = 0
         for dimensions in shape.parameter_shapes().values():
-            self._places.append((slice(start, start := start + math.prod(dimensions)), dimensions))
+            self._layout.append((slice(start, start + math.prod(dimensions)), dimensions))
+            start += math.prod(dimensions)
         self.free, self.layers = self.split(self.flat)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return NumpyMLP, (self.shape, self.flat)  # pickled views would no longer be views
 
     def split(self, flat: np.ndarray) -> tuple[np.ndarray, Layers]:
-        """Views of a flat vector: the free outputs, and each layer's weight and bias."""
-        free, *rest = [flat[place].reshape(dimensions) for place, dimensions in self._places]
+        """Return views of a flat vector [weights]: the free outputs, and each layer's (W, b)."""
+        free, *rest = [flat[span].reshape(dimensions) for span, dimensions in self._layout]
         return free, list(zip(rest[::2], rest[1::2], strict=True))
 
     def array(self, values: np.ndarray) -> np.ndarray:
@@ -45,11 +62,11 @@ class NumpyMLP:
     def get_weights(self) -> np.ndarray:
         return self.flat.copy()
 
-    def set_weights(self, parameters: np.ndarray) -> None:
-        self.flat[:] = parameters
+    def set_weights(self, weights: np.ndarray) -> None:
+        self.flat[:] = weights
 
-    def forward(self, inputs: Inputs, parameters: np.ndarray | None = None) -> np.ndarray:
-        network = self if parameters is None else NumpyMLP(self.shape, parameters)
+    def forward(self, inputs: Inputs, weights: np.ndarray | None = None) -> np.ndarray:
+        network = self if weights is None else NumpyMLP(self.shape, weights)
         return network.linearize(inputs).outputs
 
     def linearize(self, inputs: Inputs) -> "NumpyLinearization":
@@ -62,46 +79,65 @@ class NumpyMLP:
         return NumpyInference(self, read)
 
     def state_dict(self) -> StateDict:
-        places = zip(self.shape.parameter_shapes(), self._places, strict=True)
-        return {name: self.flat[place].reshape(shape).copy() for name, (place, shape) in places}
+        layout = zip(self.shape.parameter_shapes(), self._layout, strict=True)
+        return {name: self.flat[span].reshape(shape).copy() for name, (span, shape) in layout}
 
     def load_state_dict(self, state: StateDict) -> None:
-        self.flat[:] = np.concatenate(
-            [state[name].ravel() for name in self.shape.parameter_shapes()]
-        )
+        arrays = [state[name].ravel() for name in self.shape.parameter_shapes()]
+        self.flat[:] = np.concatenate(arrays)
 
 
 class NumpyLinearization:
-    """Keeps one forward pass's activations, which every later product reuses."""
+    """The outputs of one forward pass, and products with their Jacobian J in the weights.
+
+    The activations of the forward pass are kept, so that every later product reuses them.
+    """
 
     def __init__(self, network: NumpyMLP, inputs: Inputs) -> None:
         self._network = network
-        self._inputs = [inputs.vectors]  # of each layer
+        self._layer_inputs = [inputs.vectors]
         for weight, bias in network.layers[:-1]:
-            hidden = np.dot(self._inputs[-1], weight.T)
+            hidden = np.dot(self._layer_inputs[-1], weight.T)
             hidden += bias
-            self._inputs.append(activated(network.shape.activation, hidden))
+            self._layer_inputs.append(_activate(network.shape.activation, hidden))
         weight, bias = network.layers[-1]
-        outputs = _with_free(np.dot(self._inputs[-1], weight.T) + bias, network.free)
+        outputs = _append_free(np.dot(self._layer_inputs[-1], weight.T) + bias, network.free)
         self.outputs = inputs.masked(outputs)
 
     @cached_property
     def _slopes(self) -> list[np.ndarray]:
-        return [slopes(self._network.shape.activation, hidden) for hidden in self._inputs[1:]]
+        """Return f'(z_l) for each hidden layer, [batch, width_l]."""
+        activation = self._network.shape.activation
+        return [_activation_slopes(activation, hidden) for hidden in self._layer_inputs[1:]]
 
     def jvp(self, vector: np.ndarray) -> np.ndarray:
-        free_change, changes = self._network.split(vector)
+        """Return J v [batch, output_size] for a direction v [weights], by forward mode.
+
+        With dW and db for a layer's part of v, and dh_0 = 0:
+
+            dz_l = h_(l-1) dW_l' + db_l + dh_(l-1) W_l'
+            dh_l = f'(z_l) * dz_l
+        """
+        d_free, d_layers = self._network.split(vector)
         tangent = None
-        for layer, (weight_change, bias_change) in enumerate(changes):
-            moved = np.dot(self._inputs[layer], weight_change.T)
-            moved += bias_change
+        for layer, (d_weight, d_bias) in enumerate(d_layers):
+            dz = np.dot(self._layer_inputs[layer], d_weight.T)
+            dz += d_bias
             if tangent is not None:
                 tangent *= self._slopes[layer - 1]
-                moved += np.dot(tangent, self._network.layers[layer][0].T)
-            tangent = moved
-        return _with_free(moved, free_change * (not self._network.shape.free_is_fixed))
+                dz += np.dot(tangent, self._network.layers[layer][0].T)
+            tangent = dz
+        return _append_free(dz, d_free * (not self._network.shape.free_is_fixed))
 
     def vjp(self, cotangent: np.ndarray) -> np.ndarray:
+        """Return J' u [weights] for a gradient u [batch, output_size], by backpropagation.
+
+        With g_l for the gradient at z_l, so that u = [g_L, the free outputs' gradient]:
+
+            gradient of W_l = g_l' h_(l-1)
+            gradient of b_l = the sum of g_l over the batch
+            g_(l-1) = (g_l W_l) * f'(z_(l-1))
+        """
         gradient = np.empty_like(self._network.flat)
         free_gradient, gradients = self._network.split(gradient)
         ones = np.ones(len(cotangent), np.float32)  # BLAS sums rows faster than `sum` does
@@ -111,7 +147,7 @@ class NumpyLinearization:
                 free_gradient[:] = 0
             cotangent = np.ascontiguousarray(cotangent[:, : -len(free_gradient)])
         for layer in reversed(range(len(gradients))):
-            np.dot(cotangent.T, self._inputs[layer], out=gradients[layer][0])
+            np.dot(cotangent.T, self._layer_inputs[layer], out=gradients[layer][0])
             np.dot(ones, cotangent, out=gradients[layer][1])
             if layer:
                 cotangent = np.dot(cotangent, self._network.layers[layer][0])
@@ -119,16 +155,13 @@ class NumpyLinearization:
         return gradient
 
 
-def _with_free(outputs: np.ndarray, free: np.ndarray) -> np.ndarray:
-    if not len(free):
-        return outputs
-    joined = np.empty((len(outputs), outputs.shape[1] + len(free)), np.float32)
-    joined[:, : -len(free)], joined[:, -len(free) :] = outputs, free
-    return joined
-
-
 class NumpyInference:
-    """Inference for an actor. BLAS picks its kernel by shape, so each row is a product alone."""
+    """A frozen copy of a `NumpyMLP`, as the policy function of an actor.
+
+    BLAS picks its kernel by the shapes, so a sample's last bits could depend on the batch's size,
+    and with it on the number of workers. Each sample is therefore a matrix product of its own: the
+    activations have the shape [batch, 1, width].
+    """
 
     def __init__(self, network: NumpyMLP, read: Read) -> None:
         self._read, self._activation = read, network.shape.activation
@@ -142,14 +175,15 @@ class NumpyInference:
     def __call__(
         self, observations: np.ndarray, states: np.ndarray, first: int | None
     ) -> tuple[np.ndarray, np.ndarray]:
-        stack, biases = self._read(observations)[0][:, None], self._biases[len(states)]
+        """Return the outputs [batch, output_size], and the states unchanged."""
+        hidden, biases = self._read(observations)[0][:, None], self._biases[len(states)]
         for weight, bias in zip(self._hidden_weights, biases):  # noqa: B905
-            stack = activated(self._activation, stack @ weight + bias)
-        return (stack @ self._last_weight + biases[-1])[:, 0], states
+            hidden = _activate(self._activation, hidden @ weight + bias)
+        return (hidden @ self._last_weight + biases[-1])[:, 0], states
 
 
 class NumpyAdam:
-    """Adam (Kingma and Ba 2015) with torch's constants, on all parameters at once."""
+    """Adam (Kingma and Ba 2015) with torch's default constants, on the flat weight vector."""
 
     def __init__(self, network: NumpyMLP) -> None:
         self._network = network
@@ -157,6 +191,13 @@ class NumpyAdam:
         self._mean, self._square = np.zeros_like(network.flat), np.zeros_like(network.flat)
 
     def step(self, gradient: np.ndarray, learning_rate: float, weight_decay: float = 0.0) -> None:
+        """Move the weights w against a flat gradient g. At step number t:
+
+        w *= 1 - learning_rate * weight_decay    as in AdamW, sparing the free outputs
+        m += 0.1 (g - m)
+        v += 0.001 (g^2 - v)
+        w -= learning_rate (m / (1 - 0.9^t)) / (sqrt(v / (1 - 0.999^t)) + 1e-8)
+        """
         self._steps += 1
         if weight_decay:
             self._network.flat[self._network.shape.free :] *= 1 - learning_rate * weight_decay
@@ -164,6 +205,7 @@ class NumpyAdam:
         self._move(gradient, learning_rate * correction / (1 - 0.9**self._steps), 1e-8 * correction)
 
     def _move(self, gradient: np.ndarray, rate: float, epsilon: float) -> None:
+        """Update m, v and the weights. `rate` and `epsilon` include the bias corrections."""
         self._mean += 0.1 * (gradient - self._mean)
         self._square += 0.001 * (gradient * gradient - self._square)
         self._network.flat -= rate * self._mean / (np.sqrt(self._square) + epsilon)
@@ -177,13 +219,27 @@ class NumpyAdam:
         self._mean[:], self._square[:] = state["mean"], state["square"]
 
 
-def activated(name: str, values: np.ndarray) -> np.ndarray:
+def _append_free(outputs: np.ndarray, free: np.ndarray) -> np.ndarray:
+    """Return `outputs` [batch, n] with the free outputs appended to every sample."""
+    if not len(free):
+        return outputs
+    joined = np.empty((len(outputs), outputs.shape[1] + len(free)), np.float32)
+    joined[:, : -len(free)], joined[:, -len(free) :] = outputs, free
+    return joined
+
+
+def _activate(name: str, values: np.ndarray) -> np.ndarray:
+    """Return tanh, relu or softsign of the values. The input array may be overwritten."""
     if name == "tanh":
         return np.tanh(values, out=values)
     return np.maximum(values, 0, out=values) if name == "relu" else values / (1 + abs(values))
 
 
-def slopes(name: str, outputs: np.ndarray) -> np.ndarray:
+def _activation_slopes(name: str, outputs: np.ndarray) -> np.ndarray:
+    """Return the activation's derivative f'(z), given its outputs h = f(z).
+
+    The derivative is 1 - h^2 for tanh, sign(h) for relu, and (1 - |h|)^2 for softsign.
+    """
     if name == "tanh":
         squares = np.square(outputs)
         return np.subtract(1, squares, out=squares)

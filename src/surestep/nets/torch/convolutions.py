@@ -1,6 +1,8 @@
-"""ReLU convolutions, and on the tuned path their derivatives written out.
+"""The convolutional layers of the built-in CNN, with hand-written derivatives on the fast path.
 
-Autograd's own second derivative of a convolution takes several times as long as J v needs.
+A Fisher-vector product needs J v and J' u, where J is the Jacobian of the outputs with respect to
+the weights. Autograd gets J v as the derivative of J' u, and its general second derivative of a
+convolution takes several times as long as J v needs.
 """
 
 import math
@@ -16,7 +18,14 @@ from surestep.spaces.observations import ImageShape
 
 
 class Convolutions(nn.Sequential):
-    # If so, it gives J'u and J v, and no other derivative.
+    """A stack of Conv2d and ReLU layers, with orthogonal initial weights.
+
+    :param image: The shape of the input images.
+    :param cnn: The setting that chooses the layers: "large", "small" or "auto".
+    :param rng: The random generator for the initial weights.
+    """
+
+    # Whether to take the fast path, which gives J' u and J v, and no other derivative.
     is_tuned = False
 
     def __init__(self, image: ImageShape, cnn: str, rng: np.random.Generator) -> None:
@@ -30,22 +39,28 @@ class Convolutions(nn.Sequential):
             channels = filters
             self._strides.append(stride)
 
-    def forward(self, pictures: Tensor) -> Tensor:
+    def forward(self, images: Tensor) -> Tensor:
+        """Map images [batch, channels, height, width] to the last layer's feature maps."""
         # In this layout the kernels need not reorder their inputs and outputs.
-        pictures = pictures.contiguous(memory_format=torch.channels_last)
+        images = images.contiguous(memory_format=torch.channels_last)
         if self.is_tuned and torch.is_grad_enabled():
-            return _Forward.apply(self._strides, pictures, *self.parameters())
-        return super().forward(pictures)
+            return _ConvForward.apply(self._strides, images, *self.parameters())
+        return super().forward(images)
 
 
-class _Forward(torch.autograd.Function):
+class _ConvForward(torch.autograd.Function):
+    """The forward pass of all layers as one autograd node: h_l = relu(conv(h_(l-1), W_l) + b_l).
+
+    The weights are given as W_1, b_1, W_2, b_2 and so on.
+    """
+
     @staticmethod
-    def forward(ctx: Any, strides: list[int], pictures: Tensor, *parameters: Tensor) -> Tensor:
-        maps = [pictures]
-        for weight, bias, stride in zip(parameters[::2], parameters[1::2], strides, strict=True):
+    def forward(ctx: Any, strides: list[int], images: Tensor, *weights: Tensor) -> Tensor:
+        maps = [images]
+        for weight, bias, stride in zip(weights[::2], weights[1::2], strides, strict=True):
             maps.append(conv2d(maps[-1], weight, bias, stride).relu_())
         ctx.strides = strides
-        ctx.save_for_backward(*maps, *parameters[::2])
+        ctx.save_for_backward(*maps, *weights[::2])
         return maps[-1]
 
     @staticmethod
@@ -53,35 +68,49 @@ class _Forward(torch.autograd.Function):
         saved, depth = [each.detach() for each in ctx.saved_tensors], len(ctx.strides)
         inputs, outputs, weights = saved[:depth], saved[1 : depth + 1], saved[depth + 1 :]
         layers = list(zip(inputs, outputs, weights, ctx.strides, strict=True))
-        return None, None, *_PullBack.apply(layers, cotangent)
+        return None, None, *_ConvBackward.apply(layers, cotangent)
 
 
-class _PullBack(torch.autograd.Function):
-    """u to J'u. That is linear, so its own backward pass is v to J v."""
+class _ConvBackward(torch.autograd.Function):
+    """The backward pass u -> J' u as one autograd node.
+
+    That map is linear in u, so its own backward pass is v -> J v.
+    """
 
     @staticmethod
     def forward(ctx: Any, layers: list[Any], cotangent: Tensor) -> tuple[Tensor, ...]:
+        """Return J' u, as the gradients of W_1, b_1, W_2, b_2 and so on.
+
+        `layers` holds each layer's input, output, kernel and stride.
+        """
         ctx.layers = layers
         gradients: list[Tensor] = []
         for depth, (inputs, outputs, weight, stride) in reversed(list(enumerate(layers))):
+            # Stride, padding, dilation, transposed, output padding and groups.
             geometry = [stride] * 2, [0, 0], [1, 1], False, [0, 0], 1
-            wanted = [depth > 0, True, True]  # the pictures need no gradient
-            cotangent, *gradients[:0] = torch.ops.aten.convolution_backward(
-                _where_active(cotangent, outputs), inputs, weight, [len(weight)], *geometry, wanted
+            wanted = [depth > 0, True, True]  # the images need no gradient
+            cotangent, *layer_gradients = torch.ops.aten.convolution_backward(
+                _relu_backward(cotangent, outputs), inputs, weight, [len(weight)], *geometry, wanted
             )
+            gradients = layer_gradients + gradients
         return tuple(gradients)
 
     @staticmethod
-    def backward(ctx: Any, *changes: Tensor) -> tuple[None, Tensor | None]:
+    def backward(ctx: Any, *direction: Tensor) -> tuple[None, Tensor | None]:
+        """Return J v by forward mode, for the direction v = (dW_1, db_1, dW_2, db_2, ...).
+
+        dh_l = (h_l > 0) * (conv(h_(l-1), dW_l) + db_l + conv(dh_(l-1), W_l)), with dh_0 = 0
+        """
         tangent = None
         for depth, (inputs, outputs, weight, stride) in enumerate(ctx.layers):
-            moved = conv2d(inputs, changes[2 * depth], changes[2 * depth + 1], stride)
+            dz = conv2d(inputs, direction[2 * depth], direction[2 * depth + 1], stride)
             if tangent is not None:
-                moved += conv2d(tangent, weight, None, stride)
-            tangent = _where_active(moved, outputs)
+                dz += conv2d(tangent, weight, None, stride)
+            tangent = _relu_backward(dz, outputs)
         return None, tangent
 
 
-def _where_active(values: Tensor, outputs: Tensor) -> Tensor:
+def _relu_backward(values: Tensor, outputs: Tensor) -> Tensor:
+    """Return `values` where a ReLU's `outputs` are positive, and 0 elsewhere."""
     values = values.contiguous(memory_format=torch.channels_last)
     return torch.ops.aten.threshold_backward(values, outputs, 0)

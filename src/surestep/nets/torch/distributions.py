@@ -1,6 +1,8 @@
-"""Any other torch distribution with a closed-form KL, as a family. It is slower than ours.
+"""Conversions between surestep's action distributions and those of `torch.distributions`.
 
-A policy's outputs as a torch distribution over the environment's own actions.
+`TorchDistribution` lets a user's network return any torch distribution that has a closed-form KL
+divergence. `torch_distribution` goes the other way: it shows a policy's outputs as a torch
+distribution over the environment's own actions.
 """
 
 import inspect
@@ -18,53 +20,62 @@ from surestep.maths.distributions import MASKED, Beta
 from surestep.spaces.actions import ActionCodec, ContinuousActions, DiscreteActions
 from surestep.spaces.tree import BadValue, assemble
 
-# Of a constructor's alternative arguments, the ones that take any value a step can give.
+# Where a constructor has alternative arguments, these stay valid after any step of the weights.
 _PREFERRED = ("scale_tril", "logits")
-_SEED_PART = 2**24  # what a float32 holds exactly
-
-
-def base_of(distribution: Any) -> Any:
-    return base_of(distribution.base_dist) if type(distribution) is Independent else distribution
+# Noise is float32, which holds integers below this exactly. Two such integers make one seed.
+_SEED_PART = 2**24
 
 
 class TorchDistribution:
-    """A row of parameters is the constructor's tensors, side by side."""
+    """An `ActionDistribution` that is computed by a class of `torch.distributions`.
+
+    The parameters [batch, parameter_size] are the tensors that the class's constructor takes,
+    flattened and concatenated. Derivatives come from autograd, so this class is slower than the
+    distributions in `surestep.maths.distributions`.
+
+    :param example: A distribution that the user's network returned.
+    :param rows: The batch size of the example.
+    :param action_size: The number of action dimensions that the example must have.
+    """
 
     def __init__(self, example: Distribution, rows: int, action_size: int) -> None:
         base = base_of(example)
-        self._kind, self.action_size = type(base), action_size
-        self._event = (base.batch_shape + base.event_shape)[1:]
-        if base.batch_shape[:1] != (rows,) or math.prod(self._event) != action_size:
+        self._class, self.action_size = type(base), action_size
+        self._event_shape = (base.batch_shape + base.event_shape)[1:]
+        if base.batch_shape[:1] != (rows,) or math.prod(self._event_shape) != action_size:
             shape = tuple(base.batch_shape + base.event_shape)
             raise BadValue(f"a distribution of shape {shape}, and not ({rows}, {action_size})")
-        arguments = inspect.signature(self._kind).parameters.values()
+        arguments = inspect.signature(self._class).parameters.values()
         names = [a.name for a in arguments if a.default is a.empty or a.name in _PREFERRED]
         try:
             self._shapes = {name: getattr(base, name).shape[1:] for name in names}
             self.parameter_size = sum(map(math.prod, self._shapes.values()))
             rebuilt = self.distribution(self.parameters_of(example, rows))
-            kl_divergence(rebuilt, rebuilt), rebuilt.entropy(), rebuilt.mean
+            kl_divergence(rebuilt, rebuilt), rebuilt.entropy(), rebuilt.mean  # each may raise
         except (AttributeError, TypeError, NotImplementedError):
             raise BadValue(
-                f"a {self._kind.__name__}, for which torch has no closed-form KL, entropy or mean"
+                f"a {self._class.__name__}, for which torch has no closed-form KL, entropy or mean"
             ) from None
 
     def parameters_of(self, distribution: Distribution, rows: int) -> Tensor:
+        """Return the parameters [rows, parameter_size] of a distribution like the example."""
         base = base_of(distribution)
         return torch.cat([getattr(base, name).reshape(rows, -1) for name in self._shapes], 1)
 
     def distribution(self, parameters: Array) -> Distribution:
+        """Return the torch distribution of these parameters, with the batch shape [batch]."""
         parts = torch.as_tensor(parameters).split(list(map(math.prod, self._shapes.values())), 1)
         shaped = zip(self._shapes.items(), parts, strict=True)
         arguments = {name: part.reshape(-1, *shape) for (name, shape), part in shaped}
-        base = self._kind(**arguments, validate_args=False)
+        base = self._class(**arguments, validate_args=False)
         return Independent(base, len(base.batch_shape) - 1, validate_args=False)
 
-    def noise(self, rng: np.random.Generator, rows: int) -> np.ndarray:
-        """A seed for each row."""
-        return rng.integers(_SEED_PART, size=(rows, 2)).astype(np.float32)
+    def noise(self, rng: np.random.Generator, batch_size: int) -> np.ndarray:
+        """Return a seed for each sample, in two parts, [batch, 2]."""
+        return rng.integers(_SEED_PART, size=(batch_size, 2)).astype(np.float32)
 
     def sample(self, parameters: np.ndarray, noise: np.ndarray) -> np.ndarray:
+        """Draw each action from its own seed, and leave torch's global generator as it was."""
         samples = []
         with torch.random.fork_rng(devices=[]):
             for row, (high, low) in zip(parameters, noise.astype(int).tolist(), strict=True):
@@ -73,7 +84,7 @@ class TorchDistribution:
         return torch.stack(samples).numpy()
 
     def mode(self, parameters: np.ndarray) -> np.ndarray:
-        """The mean stands in where there is no single mode."""
+        """Return the mode, or the mean where the distribution has no single mode."""
         distribution = self.distribution(parameters)
         try:
             mode = distribution.mode.where(distribution.mode.isfinite(), distribution.mean)
@@ -85,11 +96,11 @@ class TorchDistribution:
         return mode.reshape(len(parameters), -1).numpy()
 
     def log_prob(self, parameters: Array, actions: Array) -> Array:
-        events = torch.as_tensor(actions).reshape(-1, *self._event)
+        events = torch.as_tensor(actions).reshape(-1, *self._event_shape)
         return _like(parameters, self.distribution(parameters).log_prob(events))
 
     def score(self, parameters: Array, actions: Array) -> Array:
-        return _gradient(lambda free: self.log_prob(free, actions), parameters)
+        return _gradient(lambda each: self.log_prob(each, actions), parameters)
 
     def entropy(self, parameters: Array) -> Array:
         return _like(parameters, self.distribution(parameters).entropy())
@@ -102,8 +113,8 @@ class TorchDistribution:
 
     def kl_gradient(self, old: Array, new: Array, of_new: bool) -> Array:
         if of_new:
-            return _gradient(lambda free: self.kl(torch.as_tensor(old), free), new)
-        return _gradient(lambda free: self.kl(free, new), old)
+            return _gradient(lambda each: self.kl(torch.as_tensor(old), each), new)
+        return _gradient(lambda each: self.kl(each, new), old)
 
     @torch.enable_grad()
     def fisher(self, parameters: Array) -> Callable[[Array], Array]:
@@ -118,47 +129,65 @@ class TorchDistribution:
         return product
 
 
+def base_of(distribution: Any) -> Any:
+    """Return the distribution inside any `Independent` wrappers."""
+    return base_of(distribution.base_dist) if type(distribution) is Independent else distribution
+
+
 def _like(given: Array, result: Tensor) -> Array:
+    """Return `result` as a NumPy array if `given` is one, and otherwise as a tensor."""
     return to_numpy(result) if isinstance(given, np.ndarray) else result
 
 
 @torch.enable_grad()
-def _gradient(of_rows: Callable[[Tensor], Tensor], parameters: Array) -> Array:
-    free = torch.as_tensor(parameters).detach().requires_grad_()
-    (gradient,) = torch.autograd.grad(of_rows(free).sum(), free, materialize_grads=True)
+def _gradient(function: Callable[[Tensor], Tensor], parameters: Array) -> Array:
+    """Return each sample's gradient of a function from parameters [batch, n] to values [batch]."""
+    variable = torch.as_tensor(parameters).detach().requires_grad_()
+    (gradient,) = torch.autograd.grad(function(variable).sum(), variable, materialize_grads=True)
     return _like(parameters, gradient)
 
 
 def torch_distribution(parameters: Tensor, codec: ActionCodec) -> Distribution:
+    """Return the torch distribution that a policy's parameters [batch, parameter_size] describe.
+
+    A Dict or Tuple action space gives a `Joint`.
+    """
     if isinstance(codec.continuous, TorchDistribution):
         return codec.continuous.distribution(parameters)
-    choices, boxes = codec.discrete_leaves.values(), codec.continuous_leaves.values()
-    widths = [leaf.options for leaf in choices] + 2 * [leaf.size for leaf in boxes]
+    discrete, continuous = codec.discrete_leaves.values(), codec.continuous_leaves.values()
+    widths = [leaf.options for leaf in discrete] + 2 * [leaf.size for leaf in continuous]
     columns = parameters.split(widths, 1)
-    firsts, seconds = columns[len(choices) :], columns[len(choices) + len(boxes) :]
-    parts = [*map(_choices, choices, columns), *map(_box, boxes, firsts, seconds)]
+    firsts, seconds = columns[len(discrete) :], columns[len(discrete) + len(continuous) :]
+    parts = list(map(_discrete_part, discrete, columns))
+    parts += map(_continuous_part, continuous, firsts, seconds)
     if () in codec.leaves:
         return parts[0]
     return Joint(assemble(codec.space, dict(zip(codec.leaves, parts, strict=True))))
 
 
-def _choices(leaf: DiscreteActions, logits: Tensor) -> Distribution:
+def _discrete_part(leaf: DiscreteActions, logits: Tensor) -> Distribution:
+    """Return the Categorical of a discrete leaf, from its logits [batch, leaf.options].
+
+    Invalid actions get a logit of -inf, and so does the padding of dimensions with fewer options.
+    """
     event = leaf.space.shape or ()
     groups = logits.masked_fill(logits <= MASKED, -math.inf).T.split(leaf.choices.counts.tolist())
     padded = torch.nn.utils.rnn.pad_sequence(list(groups), padding_value=-math.inf)
-    choice = distributions.Categorical(
-        logits=padded.permute(2, 1, 0).reshape(len(logits), *event, -1)
-    )
-    return Independent(choice, len(event)) if event else choice
+    shaped = padded.permute(2, 1, 0).reshape(len(logits), *event, -1)
+    categorical = distributions.Categorical(logits=shaped)
+    return Independent(categorical, len(event)) if event else categorical
 
 
-def _box(leaf: ContinuousActions, first: Tensor, second: Tensor) -> Distribution:
+def _continuous_part(leaf: ContinuousActions, first: Tensor, second: Tensor) -> Distribution:
+    """Return the distribution of a Box leaf, from the two halves of its parameters [batch, size].
+
+    The result is a Beta on [0, 1] for the style "beta", and the Normal before the tanh for the
+    style "squashed". Otherwise it is a Normal in the units of the action space.
+    """
     kind: Any = distributions.Normal
     if leaf.style == "beta":
-        kind, (first, second) = (
-            distributions.Beta,
-            Beta(leaf.size).shapes(torch.hstack([first, second])),
-        )
+        kind = distributions.Beta
+        first, second = Beta(leaf.size).shapes(torch.hstack([first, second]))
     elif leaf.style == "squashed":
         second = second.exp()
     else:
@@ -169,9 +198,10 @@ def _box(leaf: ContinuousActions, first: Tensor, second: Tensor) -> Distribution
 
 
 class Joint(Distribution):
-    """Independent parts. An event is all their numbers in one vector, in the space's order.
+    """The joint distribution of the independent parts of a Dict or Tuple action.
 
-    `parts` holds the distributions in the dicts and tuples of the space.
+    An event is all the parts' numbers in one vector, in the space's order. The attribute `parts`
+    holds each part's own distribution, in the dicts and tuples of the space.
     """
 
     arg_constraints: dict[str, Any] = {}  # noqa: RUF012
@@ -183,32 +213,35 @@ class Joint(Distribution):
         super().__init__(self.leaves[0].batch_shape, event, validate_args=False)
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        return self._joined([leaf.sample(torch.Size(sample_shape)) for leaf in self.leaves])
+        return self._concatenate([leaf.sample(torch.Size(sample_shape)) for leaf in self.leaves])
 
     @property
     def mode(self) -> Tensor:
-        return self._joined([leaf.mode for leaf in self.leaves])
+        return self._concatenate([leaf.mode for leaf in self.leaves])
 
     def log_prob(self, value: Tensor) -> Tensor:
         pairs = zip(self.leaves, value.split(self._widths, -1), strict=True)
         leading = value.shape[:-1]
-        each = [leaf.log_prob(own.reshape(leading + leaf.event_shape)) for leaf, own in pairs]
+        each = [leaf.log_prob(part.reshape(leading + leaf.event_shape)) for leaf, part in pairs]
         return torch.stack(each).sum(0)
 
     def entropy(self) -> Tensor:
         return torch.stack([leaf.entropy() for leaf in self.leaves]).sum(0)
 
-    def _joined(self, values: list[Tensor]) -> Tensor:
+    def _concatenate(self, values: list[Tensor]) -> Tensor:
+        """Join one value for each part into events [..., event_size]."""
         leading = values[0].shape[: values[0].ndim - len(self.leaves[0].event_shape)]
         return torch.cat([value.reshape(*leading, -1).float() for value in values], -1)
 
 
 @register_kl(Joint, Joint)
 def _joint_kl(old: Joint, new: Joint) -> Tensor:
+    """Return KL(old || new), which is the sum over the independent parts."""
     return torch.stack(list(map(kl_divergence, old.leaves, new.leaves))).sum(0)
 
 
 def _leaves(parts: Any) -> list[Distribution]:
+    """Return the distributions inside nested dicts and tuples, in order."""
     if isinstance(parts, Distribution):
         return [parts]
     children = parts.values() if isinstance(parts, dict) else parts

@@ -1,6 +1,7 @@
-"""A frozen torch module as an actor's way to think."""
+"""Frozen torch modules as the policy functions of actors, on the CPU or on a device."""
 
-from typing import TYPE_CHECKING
+from contextlib import AbstractContextManager
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -9,14 +10,23 @@ from torch import nn
 from surestep.maths.arrays import to_numpy
 from surestep.nets.network import Inputs, Read
 
-if TYPE_CHECKING:
-    from surestep.nets.torch.network import TorchNetwork
+
+class DeviceNetwork(Protocol):
+    """What `DeviceInference` needs of the network whose module it runs."""
+
+    def array(self, values: np.ndarray) -> torch.Tensor:
+        """Return the values as a tensor on the network's device."""
+
+    def exact_kernels(self) -> AbstractContextManager[None]:
+        """Return a context in which torch uses the same kernels as it does in training."""
 
 
 class CPUInference:
-    """Inference on a CPU. Kernels depend on a batch's shape and on a row's place in it.
+    """Runs a frozen module on the CPU, with results that do not depend on the number of workers.
 
-    So copy number i is always row i % tile of a whole tile, whichever worker it is in.
+    The last bits of a kernel's result depend on the batch's shape, and on a sample's position in
+    the batch. So the module always gets whole tiles of `tile` samples, padded with zeros, and
+    environment number i always has position i % tile, whichever worker holds that environment.
     """
 
     def __init__(self, module: nn.Module, read: Read, tile: int) -> None:
@@ -26,13 +36,18 @@ class CPUInference:
     def __call__(
         self, observations: np.ndarray, states: np.ndarray, first: int | None
     ) -> tuple[np.ndarray, np.ndarray]:
+        """Return the outputs [batch, output_size] and the next states [batch, state_size].
+
+        `first` is the index of the batch's first environment among all environments. It is None for
+        a batch that is not split among workers, which then runs as a single tile.
+        """
         vectors, pixels = self._read(observations)
         tile, start = (len(states), 0) if first is None else (self._tile, first % self._tile)
-        own = slice(start, start + len(states))
+        used = slice(start, start + len(states))
 
         def padded(rows: np.ndarray) -> np.ndarray:
-            tiles = np.zeros((-(-own.stop // tile) * tile, rows.shape[1]), rows.dtype)
-            tiles[own] = rows
+            tiles = np.zeros((-(-used.stop // tile) * tile, rows.shape[1]), rows.dtype)
+            tiles[used] = rows
             return tiles
 
         inputs = Inputs(vectors, pixels, states if states.size else None).converted(padded)
@@ -43,20 +58,21 @@ class CPUInference:
         ]
         outputs, next_states = zip(*results, strict=True)
         if states.size:
-            states = torch.cat(next_states).numpy()[own]
-        return torch.cat(outputs).numpy()[own], states
+            states = torch.cat(next_states).numpy()[used]
+        return torch.cat(outputs).numpy()[used], states
 
 
 class DeviceInference:
-    """Inference for all rows in one pass."""
+    """Runs a frozen module on the learner's device, on all environments in one pass."""
 
-    def __init__(self, module: nn.Module, read: Read, network: "TorchNetwork") -> None:
+    def __init__(self, module: nn.Module, read: Read, network: DeviceNetwork) -> None:
         self._module, self._read, self._network = module, read, network
 
     @torch.no_grad()
     def __call__(
         self, observations: np.ndarray, states: np.ndarray, first: int | None
     ) -> tuple[np.ndarray, np.ndarray]:
+        """Return the outputs [batch, output_size] and the next states [batch, state_size]."""
         inputs = Inputs(*self._read(observations), states if states.size else None)
         with self._network.exact_kernels():
             outputs, next_states = self._module(inputs.converted(self._network.array))
