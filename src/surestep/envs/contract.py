@@ -1,4 +1,7 @@
-"""Checking what an environment returns, and naming what went wrong."""
+"""Read and check what an environment provides, and explain what went wrong when it fails.
+
+That covers spaces, rewards, action masks, values in `info`, and the level of a curriculum.
+"""
 
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -12,8 +15,11 @@ from surestep.errors import USER_ERRORS, EnvError, InputError, brief, summary
 from surestep.spaces import Spaces
 from surestep.spaces.tree import BadValue
 
+# Rewards are stored as float32.
 LARGEST_REWARD = float(np.finfo(np.float32).max)
+# The attribute in which an environment with a curriculum keeps its level.
 LEVEL = "curriculum_level"
+# The key of `info` that marks a step on which an Atari game lost a life.
 LIFE_LOST = "life_lost"
 
 
@@ -22,11 +28,12 @@ def is_vector(env: object) -> bool:
 
 
 def vector_size(env: Any) -> int | None:
+    """Return the number of environments in a VectorEnv, or None for any other environment."""
     return env.num_envs if is_vector(env) else None
 
 
 def spaces_of(env: Any, label: str) -> Spaces:
-    """Of one copy."""
+    """Return the spaces of a single environment, also for a VectorEnv. `label` is for errors."""
     prefix = "single_" if is_vector(env) else ""
     names = f"{prefix}observation_space", f"{prefix}action_space"
     for name in names:
@@ -36,55 +43,65 @@ def spaces_of(env: Any, label: str) -> Spaces:
 
 
 def has_time_limit(env: Any) -> bool:
+    """Return whether an environment has a TimeLimit wrapper, or is multi-agent with a limit."""
     if isinstance(env, gym.Wrapper):
         return isinstance(env, gym.wrappers.TimeLimit) or has_time_limit(env.env)
     return getattr(env, "is_limited_team", False)
 
 
 def level_of(env: gym.Env) -> int | None:
-    """How far a task that grows harder has come."""
+    """Return an environment's curriculum level, or None if the environment has no curriculum."""
     return as_level(env.get_wrapper_attr(LEVEL)) if env.has_wrapper_attr(LEVEL) else None
 
 
 def as_level(value: Any) -> int | None:
-    """An attribute of that name that is no whole number means something else."""
+    """Return the value of a `curriculum_level` attribute, or None if it is not an integer.
+
+    An attribute of that name with another type means something else to its environment.
+    """
     return int(value) if isinstance(value, int | np.integer) else None
 
 
 def set_level(env: gym.Env, level: int | None) -> None:
+    """Set the curriculum level, if a level is given and the environment has a curriculum."""
     if level is not None and level_of(env) is not None:
-        with suppress(AttributeError):  # read-only: the result says which level was played
+        with suppress(AttributeError):  # if read-only, the result says which level was played
             env.set_wrapper_attr(LEVEL, level)
 
 
 def highest(levels: Iterable[int | None]) -> int | None:
+    """Return the highest of the curriculum levels, or None if there is no level among them."""
     return max((level for level in levels if level is not None), default=None)
 
 
 def mask_method(env: gym.Env) -> Callable[[], Any] | None:
+    """Return a function that reads an environment's `action_masks`, or None if it has none."""
     if not env.has_wrapper_attr("action_masks"):
         return None
     return lambda: called(env.get_wrapper_attr("action_masks"))
 
 
 def called(method: Any) -> Any:
-    """It may be a property."""
+    """Return the result of a method, or the value itself if the attribute is a property."""
     return method() if callable(method) else method
 
 
 def mask_key(info: Any) -> str | None:
+    """Return the key under which `info` holds an action mask, or None."""
     if info and "action_mask" in info:
         return "action_mask"
     return "action_masks" if info and "action_masks" in info else None
 
 
 def mask_of(info: Any, method: Callable[[], Any] | None) -> Any:
+    """Return the action mask from `info`, or else from `mask_method`'s function, or else None."""
     if key := mask_key(info):
         return info[key]
     return method() if method else None
 
 
 def info_numbers(info: Any, keys: tuple[str, ...]) -> Iterator[tuple[str, float]]:
+    """Yield (key, number) for each of `keys` in `info`. Raise BadValue if one is not a number."""
     for key in keys:
         if key in info:
             value = np.asarray(info[key])
@@ -94,6 +111,7 @@ def info_numbers(info: Any, keys: tuple[str, ...]) -> Iterator[tuple[str, float]
 
 
 def reset(env: Any, seed: int | None) -> tuple[Any, Any]:
+    """Reset an environment, and check that the result is (observation, info)."""
     result: Any = env.reset() if seed is None else env.reset(seed=seed)
     if not (isinstance(result, tuple) and len(result) == 2):
         raise BadValue(f"{brief(result)} from reset, and not (observation, info)")
@@ -101,6 +119,7 @@ def reset(env: Any, seed: int | None) -> tuple[Any, Any]:
 
 
 def as_reward(reward: Any) -> float:
+    """Return a reward as a float. Raise BadValue unless it is one number within float32's range."""
     array = np.asarray(reward)
     if array.size != 1 or array.dtype.kind not in "biuf":
         raise BadValue(f"a reward that is not one number: {brief(reward)}")
@@ -112,6 +131,7 @@ def as_reward(reward: Any) -> float:
 
 @contextmanager
 def blamed(who: str, when: str) -> Iterator[None]:
+    """Turn an error in the block into an EnvError that names the environment; see `failure`."""
     try:
         yield
     except USER_ERRORS as error:
@@ -120,7 +140,11 @@ def blamed(who: str, when: str) -> Iterator[None]:
 
 
 def failure(error: BaseException, who: str, when: str) -> EnvError:
-    """The error to report for what went wrong in a step or a reset."""
+    """Return the EnvError to report for an error in a step or a reset.
+
+    `who` names the environment, and `when` is a phrase that says at which point the error happened.
+    The signs of old Gym's API get a message that shows Gymnasium's.
+    """
     if isinstance(error, BadValue):
         return EnvError(f"{who} returned {error} {when}.")
     # Wrappers unpack the result before surestep sees it, so only this text tells of the old API.

@@ -1,11 +1,9 @@
-"""How to make one copy of an environment, in this process or another.
+"""Make an environment from what a user names: a Gymnasium id, a callable or an instance.
 
-Finding a Gymnasium id, or the one that has replaced it.
-
-`make_env`.
+`EnvFactory` resolves the name once, and then makes environments in this process or in a worker.
+`make_env` is its public form.
 """
 
-import dataclasses
 import inspect
 import re
 import sys
@@ -19,7 +17,6 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from surestep.envs import atari
-from surestep.envs.atari import register_games
 from surestep.envs.contract import is_vector
 from surestep.envs.multi_agent import MultiAgentEnv, is_parallel, registered
 from surestep.errors import (
@@ -38,25 +35,46 @@ from surestep.settings.run import EnvSettings
 from surestep.util.task_ids import NAMESPACE
 from surestep.util.user_code import anchored, load_callable, load_module
 
-_reserved: set[int] = set()  # the ids of users' instances that are in the middle of a run
+_reserved: set[int] = set()  # the id() of each user's instance that is in the middle of a run
+
+
+def make_env(env: Any, *, render_mode: str | None = None, **settings: Any) -> Any:
+    """Make one environment as `train` makes it, for example with Atari's preprocessing.
+
+    :param env: A Gymnasium id, "module:Id-v0", "package.module:callable" or "file.py:callable". It
+        may also be a callable that returns an environment, or an environment.
+    :param render_mode: The render mode to make the environment with, such as "rgb_array".
+    :param settings: The keywords of `train` that concern the environment: `env_args`, `wrappers`,
+        `max_episode_steps`, and those for Atari, such as `frame_size`.
+    :return: The environment, inside its wrappers.
+    """
+    env_factory = EnvFactory.of(EnvSettings(env=env, **settings))
+    return env_factory.make(render_mode=render_mode) if render_mode else env_factory.make()
 
 
 @dataclass(frozen=True)
 class EnvFactory:
-    # As given, but with names that will mean the same later and elsewhere.
+    """Makes instances of one environment, in this process or in another. Build it with `of`.
+
+    :param settings: The user's settings, with every name resolved so that it means the same later
+        and in another process.
+    :param spec: The registry entry of a plain Gymnasium id, or None. The factory carries the entry
+        because a worker's registry may lack it.
+    """
+
     settings: EnvSettings
-    # A plain id's entry in this process's registry, which a worker's registry may lack.
     spec: EnvSpec | None
 
     @classmethod
     def of(cls, settings: EnvSettings) -> "EnvFactory":
+        """Check the settings, resolve the names in them, and fill in the Atari defaults."""
         for name, value in settings:
             refuse_if_lost(name, value)
         env, spec = settings.env, None
         if env is None:
             raise InputError("No environment was named. Try: surestep train CartPole-v1")
         if isinstance(env, str):
-            env = re.sub("^ale_py:", "", env)  # needless, and it would hide the game
+            env = re.sub("^ale_py:", "", env)  # the prefix is needless, and hides the game
             if ":" not in env and not env.endswith(".py"):
                 spec = find_spec(env)
             env = spec.id if spec else anchored(env)
@@ -73,16 +91,20 @@ class EnvFactory:
 
     @property
     def is_instance(self) -> bool:
-        """Whether the user made the environment, and keeps it."""
+        """Whether the user passed an environment that is already made, and so still owns it."""
         return _is_env(self.settings.env)
 
     @property
     def label(self) -> str:
+        """The environment's short name, for messages and plots."""
         return label_of(self.settings.env)
 
     @contextmanager
     def reserved(self) -> Iterator[None]:
-        """Stepping a user's instance from a callback would derail the episodes that train."""
+        """Hold a user's instance for one run, and refuse any other use of it meanwhile.
+
+        Stepping the instance from a callback would derail the training episodes.
+        """
         if not self.is_instance:
             yield
             return
@@ -99,17 +121,19 @@ class EnvFactory:
             _reserved.discard(key)
 
     def make(self, **extra_args: Any) -> Any:
-        """One environment, or a VectorEnv if that is what the user gave."""
+        """Make the environment and apply the user's wrappers. `extra_args` add to `env_args`.
+
+        The result is a `gym.Env`, a `VectorEnv` if the user gave one, or a `MultiAgentEnv` around a
+        PettingZoo environment.
+        """
         try:
             env = self._make_bare({**self.settings.env_args, **extra_args})
             for wrapper in self.settings.wrappers:
                 wrap = load_callable(wrapper) if isinstance(wrapper, str) else wrapper
                 env = _require_env(wrap(env), f"The result of the wrapper {brief(wrapper)}")
-            return (
-                MultiAgentEnv(env, self.label, self.settings.max_episode_steps)
-                if is_parallel(env)
-                else env
-            )
+            if is_parallel(env):
+                return MultiAgentEnv(env, self.label, self.settings.max_episode_steps)
+            return env
         except SurestepError:
             raise
         except gym.error.DependencyNotInstalled as error:
@@ -124,13 +148,20 @@ class EnvFactory:
             raise failure.caused_by(error) from error
 
     def release(self, env: Any) -> None:
-        """Close a copy, unless it is the user's own. A broken one must not hide why it broke."""
+        """Close an environment that `make` returned, unless it is the user's own instance.
+
+        Errors in `close` are ignored, so that a broken environment does not hide why it broke.
+        """
         if not self.is_instance:
             with suppress(*USER_ERRORS):
                 env.close()
 
     def _source(self) -> Any:
-        """An EnvSpec, a callable or an environment."""
+        """Return what the setting `env` stands for: an EnvSpec, a callable or an environment.
+
+        "module:name" is an attribute of the module if there is one. Otherwise it may be an id that
+        the module registers, with PettingZoo or with Gymnasium.
+        """
         env = self.settings.env
         if self.spec or not isinstance(env, str):
             return self.spec or env
@@ -142,6 +173,7 @@ class EnvFactory:
         return find_spec(name) if could_be_id and not is_attribute else load_callable(env)
 
     def _make_bare(self, arguments: dict[str, Any]) -> gym.Env:
+        """Make the environment with its time limit, but without the user's wrappers."""
         source, limit = self._source(), self.settings.max_episode_steps
         if isinstance(source, EnvSpec):
             _creator(source)  # imports MuJoCo, if it is needed, in time to quieten it
@@ -161,13 +193,14 @@ class EnvFactory:
         return gym.wrappers.TimeLimit(env, limit) if limit and not is_parallel(env) else env
 
     def _unknown_argument(self, name: str) -> InputError:
+        """Return the error for an argument that the environment lacks, with the nearest match."""
         source = self._source()
         known = inspect.signature(_creator(source) if isinstance(source, EnvSpec) else source)
         return InputError(f"{self.label} has no argument {name}.{nearest(name, known.parameters)}")
 
 
 def label_of(env: Any) -> str:
-    """A short name for messages and pictures."""
+    """Return a short name of an id, a callable or an environment, for messages and plots."""
     if isinstance(env, str):
         return Path(env).name if ".py:" in env else env
     if _is_env(env):
@@ -176,7 +209,64 @@ def label_of(env: Any) -> str:
     return getattr(env, "__name__", type(env).__name__)
 
 
+def find_spec(env_id: str) -> EnvSpec:
+    """Return the registry entry of a Gymnasium id, or of the id that has replaced it.
+
+    surestep's own tasks are found without their namespace, and Atari games are registered on
+    demand. Raise InputError for an unknown id.
+    """
+    spec = gym.registry.get(env_id) or gym.registry.get(f"{NAMESPACE}/{env_id}")
+    if spec is None and _split_id(env_id)[0] not in _latest_specs():
+        atari.register_games(env_id)
+        spec = gym.registry.get(env_id)
+    if spec is None and f"ALE/{env_id}" in gym.registry:
+        raise InputError(f"There is no environment {brief(env_id)}. Did you mean ALE/{env_id}?")
+    if spec is None or _is_retired(spec):
+        spec = _successor(env_id)
+    if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
+        # A worker has another __main__, so it needs the object and not the name.
+        creator: Any = load_env_creator(spec.entry_point)
+        return replace(spec, entry_point=creator)
+    return spec
+
+
+def _successor(env_id: str) -> EnvSpec:
+    """Return the latest version of an id that is retired or has no version, with a warning.
+
+    Raise InputError if no environment has that name, or if the id is newer than the latest version.
+    """
+    latest, (name, version) = _latest_specs(), _split_id(env_id)
+    spec = latest.get(name) or latest.get(f"{NAMESPACE}/{name}")
+    if spec is None or (version or 0) > (spec.version or 0):
+        ids = [spec.id.removeprefix(f"{NAMESPACE}/") for spec in latest.values()]
+        hint = nearest(env_id, ids) or (
+            " Name a Gymnasium id, module:Id-v0, package.module:callable or file.py:callable."
+        )
+        raise InputError(f"There is no environment {brief(env_id)}.{hint}")
+    reason = "has no version" if version is None else "is retired"
+    log.warning(f"{env_id} {reason}; using {spec.id}.")
+    return spec
+
+
+def _latest_specs() -> dict[str, EnvSpec]:
+    """Return the latest working version of each registered environment, by name."""
+    working = [spec for spec in gym.registry.values() if not _is_retired(spec)]
+    return {_split_id(spec.id)[0]: spec for spec in sorted(working, key=lambda s: s.version or 0)}
+
+
+def _is_retired(spec: EnvSpec) -> bool:
+    """Return whether Gymnasium keeps an id only with an entry point of its own that raises."""
+    return getattr(spec.entry_point, "__module__", None) == "gymnasium.envs"
+
+
+def _split_id(env_id: str) -> tuple[str, int | None]:
+    """Return an id's name and version, such as ("Hopper", 5). The version may be None."""
+    match = re.fullmatch(r"(.*)-v(\d{1,9})", env_id)
+    return (match[1], int(match[2])) if match else (env_id, None)
+
+
 def _creator(spec: EnvSpec) -> Any:
+    """Return the callable behind a registry entry, importing its module if necessary."""
     entry = spec.entry_point
     return load_env_creator(entry) if isinstance(entry, str) else entry
 
@@ -186,6 +276,7 @@ def _is_env(env: object) -> bool:
 
 
 def _require_env(env: object, what: str) -> Any:
+    """Return `env` if it is an environment. Otherwise raise InputError, naming it as `what`."""
     if not _is_env(env):
         raise InputError(
             f"{what} must be a gymnasium.Env or VectorEnv, or a PettingZoo ParallelEnv; "
@@ -196,7 +287,10 @@ def _require_env(env: object, what: str) -> Any:
 
 @contextmanager
 def _quiet_mujoco() -> Iterator[None]:
-    """MuJoCo warns about Gymnasium's own models for every copy, on screen and in a log file."""
+    """Drop a warning that MuJoCo gives about Gymnasium's own models, and log any others.
+
+    MuJoCo would repeat that warning for every environment, on the screen and in a log file.
+    """
     mujoco = sys.modules.get("mujoco")
     if mujoco is None:
         yield
@@ -212,57 +306,3 @@ def _quiet_mujoco() -> Iterator[None]:
         yield
     finally:
         mujoco.set_mju_user_warning(previous)
-
-
-def find_spec(env_id: str) -> EnvSpec:
-    spec = gym.registry.get(env_id) or gym.registry.get(f"{NAMESPACE}/{env_id}")
-    if spec is None and _split(env_id)[0] not in _latest():
-        register_games(env_id)
-        spec = gym.registry.get(env_id)
-    if spec is None and f"ALE/{env_id}" in gym.registry:
-        raise InputError(f"There is no environment {brief(env_id)}. Did you mean ALE/{env_id}?")
-    if spec is None or _is_retired(spec):
-        spec = _successor(env_id)
-    if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
-        # A worker has another __main__, so it needs the object and not the name.
-        creator: Any = load_env_creator(spec.entry_point)
-        return dataclasses.replace(spec, entry_point=creator)
-    return spec
-
-
-def _is_retired(spec: EnvSpec) -> bool:
-    """Gymnasium keeps some retired ids, with an entry point of its own that only raises."""
-    return getattr(spec.entry_point, "__module__", None) == "gymnasium.envs"
-
-
-def _latest() -> dict[str, EnvSpec]:
-    working = [spec for spec in gym.registry.values() if not _is_retired(spec)]
-    return {_split(spec.id)[0]: spec for spec in sorted(working, key=lambda s: s.version or 0)}
-
-
-def _successor(env_id: str) -> EnvSpec:
-    latest, (name, version) = _latest(), _split(env_id)
-    spec = latest.get(name) or latest.get(f"{NAMESPACE}/{name}")
-    if spec is None or (version or 0) > (spec.version or 0):
-        ids = [spec.id.removeprefix(f"{NAMESPACE}/") for spec in latest.values()]
-        hint = nearest(env_id, ids) or (
-            " Name a Gymnasium id, module:Id-v0, package.module:callable or file.py:callable."
-        )
-        raise InputError(f"There is no environment {brief(env_id)}.{hint}")
-    reason = "has no version" if version is None else "is retired"
-    log.warning(f"{env_id} {reason}; using {spec.id}.")
-    return spec
-
-
-def _split(env_id: str) -> tuple[str, int | None]:
-    match = re.fullmatch(r"(.*)-v(\d{1,9})", env_id)
-    return (match[1], int(match[2])) if match else (env_id, None)
-
-
-def make_env(env: Any, *, render_mode: str | None = None, **settings: Any) -> Any:
-    """One copy of an environment as `train` makes it: with Atari's preprocessing, for example.
-
-    The keywords are `train`'s for the environment, such as `env_args` and `frame_size`.
-    """
-    env_factory = EnvFactory.of(EnvSettings(env=env, **settings))
-    return env_factory.make(render_mode=render_mode) if render_mode else env_factory.make()

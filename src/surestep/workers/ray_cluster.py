@@ -1,4 +1,4 @@
-"""Joining a Ray cluster, and leaving it as it was found."""
+"""Connect to a Ray cluster for the length of a run, and leave this process as it was found."""
 
 import importlib.util
 import os
@@ -15,14 +15,18 @@ from surestep.errors import InputError, brief, missing_extra, summary
 
 SECONDS_TO_CONNECT = 10.0
 _HOST_AND_PORT = re.compile(r"(?:ray://)?\[?([^/\s]+?)\]?:([0-9]{1,5})")
-# For a cluster that surestep starts. Without the second, Ray listens on every interface, and asks
-# the system for the route to a public address.
-_LOCAL = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+# Environment variables for a cluster that surestep starts. Without the second one, Ray listens on
+# every interface, and asks the system for the route to a public address.
+_LOCAL_ENVIRON = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 
 @contextmanager
 def joined(address: str) -> Iterator[Any]:
-    """Gives the module `ray`. A connection that the caller has made is used, and left open."""
+    """Connect to a Ray cluster, yield the module `ray`, and disconnect afterwards.
+
+    `address` is HOST:PORT, "auto" for a cluster that Ray finds, or "local" to start one here. If
+    the caller has already connected to Ray, that connection is used and left open.
+    """
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
         yield sys.modules["ray"]
         return
@@ -30,7 +34,7 @@ def joined(address: str) -> Iterator[Any]:
         raise missing_extra("--ray", "ray")
     if address not in ("auto", "local"):
         _check_reachable(address)
-    with _variables(_LOCAL if address == "local" else {}):
+    with _environ_defaults(_LOCAL_ENVIRON if address == "local" else {}):
         import ray
 
         try:
@@ -41,7 +45,8 @@ def joined(address: str) -> Iterator[Any]:
 
 
 def _connect(ray: Any, address: str) -> None:
-    ours = signal.getsignal(signal.SIGTERM)
+    """Call `ray.init`, and keep this process's SIGTERM handler, which Ray would replace."""
+    handler = signal.getsignal(signal.SIGTERM)
     options = {"include_dashboard": False} if address == "local" else {}
     try:
         ray.init(address, logging_level="ERROR", **options)
@@ -51,12 +56,12 @@ def _connect(ray: Any, address: str) -> None:
             "Start one by `ray start --head`, or pass --ray local."
         ) from None
     finally:
-        if ours is not None and threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, ours)  # Ray's own would exit without saving
+        if handler is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)  # Ray's own handler would exit without saving
 
 
 def _check_reachable(address: str) -> None:
-    """Ray itself would go on trying for many minutes."""
+    """Raise InputError if nothing listens at HOST:PORT, where Ray would retry for many minutes."""
     parts = _HOST_AND_PORT.fullmatch(address)
     if not parts or int(parts[2]) > 65_535:
         raise InputError(f"ray must be HOST:PORT, auto, local or off; got {brief(address)}.")
@@ -64,13 +69,14 @@ def _check_reachable(address: str) -> None:
         socket.create_connection((parts[1], int(parts[2])), SECONDS_TO_CONNECT).close()
     except (OSError, UnicodeError) as error:
         raise InputError(
-            f"No Ray cluster answers at {address} ({error}). Pass its present address as --ray, "
+            f"No Ray cluster answers at {address} ({error}). Pass its current address as --ray, "
             "or --ray off for this machine's own workers."
         ) from None
 
 
 @contextmanager
-def _variables(defaults: dict[str, str]) -> Iterator[None]:
+def _environ_defaults(defaults: dict[str, str]) -> Iterator[None]:
+    """Set the environment variables that are not set yet, and remove them again afterwards."""
     added = defaults.keys() - os.environ.keys()
     os.environ.update({name: defaults[name] for name in added})
     try:
