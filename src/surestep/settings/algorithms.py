@@ -1,4 +1,4 @@
-"""The settings that every algorithm has."""
+"""The settings that every algorithm has, and the look-up of an algorithm by its name."""
 
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
@@ -23,8 +23,8 @@ from surestep.util.user_code import load_callable
 Activation = Annotated[Literal["tanh", "softsign", "relu"], AnyCase]
 Distribution = Annotated[Literal["gaussian", "squashed", "beta"], AnyCase]
 Std = Annotated[Literal["learned", "state_dependent", "fixed"], AnyCase]
-Spread = Annotated[Number, within(1e-6, 100)]
-# What saved weights mean depends on these.
+InitialStd = Annotated[Number, within(1e-6, 100)]
+# The meaning of saved weights depends on these settings.
 NETWORK_SETTINGS = (
     "hidden",
     "activation",
@@ -41,84 +41,106 @@ NETWORK_SETTINGS = (
     "mute_sparse",
     "normalize_pixels",
 )
-# An agent or a run whose record lacks one of these was trained so, whatever the default is.
+# A saved agent or run that lacks one of these settings was trained with the value given here,
+# whatever the default is.
 IF_NOT_STORED = {"mute_sparse": 0.0}
 
 
 class Task(NamedTuple):
-    """What some defaults depend on."""
+    """The properties of an environment's spaces on which some defaults depend."""
 
     observation_size: int = 1
     action_size: int = 1
     has_bounds: bool = False  # whether there are Box actions, and all have two finite bounds
-    action_dimensions: int = 1  # the action's Box dimensions
+    action_dimensions: int = 1  # the number of continuous action dimensions
 
 
 class Algorithm(Settings):
-    """The settings that every algorithm has. A subclass of your own names its `learner`."""
+    """The settings that every algorithm has.
+
+    To add an algorithm of your own, subclass this class and set `learner` to your `Learner` class.
+    The algorithm's `name` is then the subclass's name in lower case, unless you set it.
+    """
 
     name: ClassVar[str]
     learner: ClassVar[Any] = None
     default_envs: ClassVar[int] = 16
 
-    gamma: Fraction = setting(0.995, "Discount per step.")
+    gamma: Fraction = setting(0.995, "Discount factor per environment step.")
     batch_size: PositiveCount = setting(
-        2048, "Steps per update, rounded down to a multiple of envs and at least envs.", "N"
+        2048,
+        "Environment steps collected for each update, rounded down to a multiple of envs and at "
+        "least envs.",
+        "N",
     )
     learning_rate: Fraction = setting(
-        1e-3, "Adam's rate at the start of the run. TRPO and NPG use it for the critic alone."
+        1e-3,
+        "Adam's learning rate at the start of the run. TRPO and NPG use it only for the critic.",
     )
     hidden: Widths = setting((64, 64), "Widths of the networks' hidden layers.", "N,N")
-    activation: Activation = setting("tanh", "Of those layers.", "tanh|softsign|relu")
+    activation: Activation = setting(
+        "tanh", "Activation function of the hidden layers.", "tanh|softsign|relu"
+    )
     cnn: Annotated[Literal["auto", "small", "large"], AnyCase] = setting(
         "auto",
-        "The convolutions for images: the TRPO paper's, DQN's, or by the image's size.",
+        "Convolutional network for image observations: small is the TRPO paper's, large is DQN's, "
+        "and auto chooses by the image's size.",
         "auto|small|large",
     )
     memory: Annotated[Literal["none", "gru", "lstm"], AnyCase] = setting(
-        "none", "A recurrent layer, so that the policy remembers its episode.", "none|gru|lstm"
+        "none",
+        "Type of a recurrent layer, which lets the policy remember earlier steps of its episode.",
+        "none|gru|lstm",
     )
     memory_size: Annotated[Count, within(1, MAX_LAYER_WIDTH)] = setting(
-        64, "The width of that layer.", "N"
+        64, "Width of the recurrent layer that memory adds.", "N"
     )
     see_previous: bool = setting(
-        False, "The networks also see the previous observation and the previous action."
+        False, "Give the networks the previous observation and action as further inputs."
     )
     distribution: Distribution = setting(
         "gaussian",
-        "Of Box actions: a clipped Gaussian, one squashed by tanh, or a Beta.",
+        "Distribution of continuous actions: a Gaussian whose samples are clipped, a Gaussian "
+        "squashed by tanh, or a Beta.",
         "gaussian|squashed|beta",
     )
     std: Std = setting(
         "learned",
-        "A Gaussian's std: one parameter per dimension, an output of the network, or constant.",
+        "Standard deviation of a Gaussian policy: one learned parameter per action dimension, an "
+        "output of the network, or a constant.",
         "learned|state_dependent|fixed",
     )
-    initial_std: Spread | None = setting(
+    initial_std: InitialStd | None = setting(
         None,
-        "A continuous action's first std, as a share of half its range. Default: for gaussian, "
-        "1 up to three dimensions, falling to 0.3 at eight; otherwise 0.5.",
+        "Initial standard deviation of continuous actions, as a fraction of half their range. "
+        "Default: for gaussian, 1 up to three action dimensions, falling to 0.3 at eight; "
+        "otherwise 0.5.",
     )
     network_output: Annotated[Literal["features", "actions"], AnyCase] = setting(
         "features",
-        "What your own network returns, unless that is a distribution.",
+        "What your own network's outputs are: features for a built-in output layer, or the "
+        "actions' means or logits. A network that returns a distribution needs neither.",
         "features|actions",
     )
     critic_only: Annotated[tuple[str, ...], OneOrMany] = setting(
-        (), "A key of a Dict observation that the policy does not see. Repeatable.", "KEY"
+        (),
+        "A key of a Dict observation that the critic sees and the policy does not. Repeatable.",
+        "KEY",
     )
     normalize_observations: bool = setting(
-        True, "Standardise Box observations by their running mean and std."
+        True, "Standardise Box observations by their running mean and standard deviation."
     )
-    observation_clip: PositiveNumber = setting(10.0, "Clip standardised observations here.")
+    observation_clip: PositiveNumber = setting(
+        10.0, "Clip standardised observations to plus or minus this value."
+    )
     mute_sparse: Annotated[Number, within(0, 10)] | None = setting(
         None,
-        "Scale down observed numbers that are often exactly 0, such as contact forces: by the "
-        "share of steps in which they are not, to this power. Default: 0.5 for TRPO, NPG and PPO "
-        "with bounded Box actions, else 0.",
+        "Scale down observation entries that are often exactly 0, such as contact forces. Each "
+        "standardised entry is multiplied by the fraction of steps in which it is not 0, raised "
+        "to this power. Default: 0.5 for TRPO, NPG and PPO with bounded Box actions, else 0.",
     )
     normalize_pixels: bool = setting(
-        False, "Standardise each pixel of uint8 images too, so that what moves stands out."
+        False, "Also standardise each pixel of uint8 images, so that moving objects stand out."
     )
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -128,18 +150,23 @@ class Algorithm(Settings):
 
     @property
     def policy_layers(self) -> tuple[int, ...]:
+        """The widths of all the hidden layers between the observation and the action."""
         return self.hidden
 
     def resolved(self, task: Task) -> Self:
-        """These settings, with the defaults that depend on the spaces filled in."""
-        # Wide noise gets few joints out of a local optimum, and only makes many of them flail.
+        """Return these settings with the defaults that depend on the task filled in."""
+        # With few action dimensions, wide noise escapes local optima. With many, it only flails.
         std = round(min(max((3 / max(task.action_dimensions, 1)) ** 1.4, 0.3), 1.0), 2)
         std = self.initial_std or (std if self.distribution == "gaussian" else 0.5)
         return self.replace(initial_std=std, mute_sparse=self.mute_sparse or 0.0)
 
 
 def algorithm_class(algo: Any) -> type[Algorithm]:
-    """Of a built-in name, of file.py:Class (which runs that file), of a class or its instance."""
+    """Return the settings class that `algo` names.
+
+    `algo` is a built-in algorithm's name, a settings class, an instance of one, or "file.py:Class",
+    in which case that file is run.
+    """
     refuse_if_lost("algo", algo)
     if isinstance(algo, str) and ":" not in algo and not algo.endswith(".py"):
         return built_in_algorithm(algo)

@@ -1,4 +1,4 @@
-"""Reading TOML and JSON settings files, however an editor saved them."""
+"""The reader of TOML and JSON settings files, in any usual encoding and with any line ends."""
 
 import codecs
 import json
@@ -11,10 +11,11 @@ from surestep.settings.values import AMBIGUOUS_THOUSANDS
 
 MAX_FILE_BYTES = 256 * 1024
 MAX_NESTING = 16
+_JSON_SUFFIXES = ".json", ".json5", ".jsonc"
 
 
 def read_settings_file(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """The file's top-level table, with keys and values as written."""
+    """Return the file's top-level table, with its keys and values as they are written."""
     path = as_path(path, "config")
     try:
         with path.open("rb") as file:
@@ -24,12 +25,9 @@ def read_settings_file(path: str | os.PathLike[str]) -> dict[str, Any]:
     if len(raw) > MAX_FILE_BYTES:
         raise InputError(f"{path} is over {MAX_FILE_BYTES // 1024} KiB: too large for settings.")
     text = _decode(raw).replace("\r\n", "\n").replace("\r", "\n")
-    is_json = path.suffix.lower() in (".json", ".json5", ".jsonc") or text.lstrip()[:1] in (
-        "{",
-        "/",
-    )
+    is_json = path.suffix.lower() in _JSON_SUFFIXES or text.lstrip().startswith(("{", "/"))
     try:
-        table = _parse_json(text) if is_json else tomllib.loads(text, parse_float=_float)
+        table = _parse_json(text) if is_json else tomllib.loads(text, parse_float=_parse_float)
         if _nests_deeper(table, MAX_NESTING):
             raise RecursionError
     except RecursionError:
@@ -41,32 +39,41 @@ def read_settings_file(path: str | os.PathLike[str]) -> dict[str, Any]:
         ) from None
     if not isinstance(table, dict):
         raise InputError(f"{path} must hold names and their values; it holds {brief(table)}.")
-    return {key: getattr(value, "text", None) or _plain(value) for key, value in table.items()}
+    return {
+        key: getattr(value, "text", None) or _with_plain_floats(value)
+        for key, value in table.items()
+    }
 
 
-class _Ambiguous(float):
-    """12.000, say. It is passed on as text, so that a setting that counts can refuse it."""
+class _AmbiguousFloat(float):
+    """A number such as 12.000, which may mean 12 or 12000.
+
+    At the top level of a file it is passed on as text, so that a setting that takes a count can
+    refuse it.
+    """
 
     text: str
 
 
-def _float(text: str) -> float:
+def _parse_float(text: str) -> float:
     if not AMBIGUOUS_THOUSANDS.fullmatch(text):
         return float(text)
-    number = _Ambiguous(text)
+    number = _AmbiguousFloat(text)
     number.text = text
     return number
 
 
-def _plain(value: Any) -> Any:
+def _with_plain_floats(value: Any) -> Any:
+    """Return the value with every `_AmbiguousFloat` in it turned into a float."""
     if isinstance(value, dict):
-        return {key: _plain(each) for key, each in value.items()}
+        return {key: _with_plain_floats(item) for key, item in value.items()}
     if isinstance(value, list):
-        return list(map(_plain, value))
-    return float(value) if isinstance(value, _Ambiguous) else value
+        return list(map(_with_plain_floats, value))
+    return float(value) if isinstance(value, _AmbiguousFloat) else value
 
 
 def _decode(raw: bytes) -> str:
+    """Decode UTF-8, UTF-16 or UTF-32, or failing those, Windows-1252."""
     # JSON's rule finds UTF-16 and UTF-32, with or without a BOM, in any text that starts in ASCII.
     try:
         return raw.decode(json.detect_encoding(raw)).lstrip("\ufeff")
@@ -76,14 +83,15 @@ def _decode(raw: bytes) -> str:
 
 def _parse_json(text: str) -> Any:
     try:
-        return json.loads(text, parse_float=_float, object_pairs_hook=_without_repeats)
+        return json.loads(text, parse_float=_parse_float, object_pairs_hook=_without_repeats)
     except json.JSONDecodeError:
         import json5  # reads comments and trailing commas, but slowly
 
-        return json5.loads(text, parse_float=_float, object_pairs_hook=_without_repeats)
+        return json5.loads(text, parse_float=_parse_float, object_pairs_hook=_without_repeats)
 
 
 def _without_repeats(pairs: Any) -> dict[str, Any]:
+    """Return a JSON object's pairs as a dict, and refuse a key that is given twice."""
     table: dict[str, Any] = {}
     for key, value in pairs:
         if key in table:
@@ -93,6 +101,7 @@ def _without_repeats(pairs: Any) -> dict[str, Any]:
 
 
 def _nests_deeper(value: Any, levels: int) -> bool:
+    """Return whether lists and dicts are nested more than `levels` deep in the value."""
     if not isinstance(value, dict | list):
         return False
     children = value.values() if isinstance(value, dict) else value

@@ -1,10 +1,10 @@
-"""The settings of the learners that replay their experience under ReF-ER."""
+"""The settings of the off-policy algorithms: V-RACER, RACER, DDPG and NAF, all under ReF-ER."""
 
 import math
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from surestep.errors import InputError
-from surestep.settings.algorithms import Activation, Algorithm, Distribution, Spread, Std, Task
+from surestep.settings.algorithms import Activation, Algorithm, Distribution, InitialStd, Std, Task
 from surestep.settings.base import Settings, redefault, setting
 from surestep.settings.values import (
     AnyCase,
@@ -17,58 +17,67 @@ from surestep.settings.values import (
     within,
 )
 
-NotNegative = Annotated[Number, within(0)]
+NonNegative = Annotated[Number, within(0)]
+Returns = Annotated[Literal["retrace", "gae", "one_step"], AnyCase]
 DEFAULT_REPLAY_STEPS, DEFAULT_REPLAY_BYTES, DEFAULT_WARMUP = 2**17, 2**31, 2000
 LEAST_REPLAY_SIZE = 16
 
 
 class OffPolicyAlgorithm(Algorithm):
+    """The settings of an algorithm that learns from a replay buffer."""
+
     default_envs: ClassVar[int] = 1
 
-    batch_size: PositiveCount = setting(256, "Steps in each minibatch.", "N")
-    learning_rate: Fraction = setting(3e-4, "The rate of Adam, until it is annealed.")
+    batch_size: PositiveCount = setting(
+        256, "Samples in each minibatch from the replay buffer.", "N"
+    )
+    learning_rate: Fraction = setting(3e-4, "Adam's learning rate, before annealing.")
     hidden: Widths = redefault(Algorithm, "hidden", (128, 128))
     distribution: Distribution | None = setting(  # type: ignore[assignment]
         None,
         f"{Algorithm.model_fields['distribution'].description} "
         "Default: squashed if the actions have bounds, else gaussian.",
     )
-    initial_std: Spread | None = redefault(Algorithm, "initial_std", 0.447)
+    initial_std: InitialStd | None = redefault(Algorithm, "initial_std", 0.447)
 
     replay_size: Annotated[Count, within(LEAST_REPLAY_SIZE)] | None = setting(
         None,
-        f"Steps that the memory holds. Default: {DEFAULT_REPLAY_STEPS:,}, or as many "
-        "observations as fit in 2 GiB.",
+        f"Capacity of the replay buffer, in environment steps. Default: {DEFAULT_REPLAY_STEPS:,}, "
+        "or fewer if their observations would not fit in 2 GiB.",
         "N",
     )
     replay_share: PositiveFraction = setting(
         0.25,
-        "Until it is full, the memory keeps only the warm-up's length and this share of the steps "
-        "since. 1 evicts nothing before that.",
+        "Until the replay buffer is full, its size is limited to warmup_steps plus this fraction "
+        "of the steps taken since the warm-up. 1 evicts nothing until it is full.",
     )
     warmup_steps: PositiveCount | None = setting(
-        None, f"Steps before learning starts. Default: {DEFAULT_WARMUP:,}.", "N"
+        None,
+        f"Environment steps collected before learning starts. Default: {DEFAULT_WARMUP:,}.",
+        "N",
     )
     updates_per_step: Annotated[Number, within(0, 1000, exclusive="low")] = setting(
-        1.0, "Gradient steps for each step after the warm-up."
+        1.0, "Gradient steps per environment step, after the warm-up."
     )
     chunk_steps: PositiveCount = setting(
         100,
-        "Steps that one copy of the policy collects, rounded like a batch, and for at most "
-        "500 gradient steps.",
+        "Environment steps that one snapshot of the policy collects. They are rounded to a "
+        "multiple of envs, and limited to the steps that lead to 500 gradient steps.",
         "N",
     )
     normalize_rewards: bool = setting(True, "Divide rewards by their root mean square.")
-    statistics_rate: NotNegative = setting(
+    statistics_rate: NonNegative = setting(
         10.0,
-        "Every 1,000 gradient steps, the observation and reward scales move to the memory's by "
-        "this times the learning rate.",
+        "Every 1,000 gradient steps, the statistics that normalise observations and rewards move "
+        "towards those of the replay buffer, by this value times the learning rate.",
     )
     weight_decay: Fraction = setting(
-        0.0, "Each gradient step shrinks the weights by this times the learning rate."
+        0.0, "Each gradient step shrinks the weights by this value times the learning rate."
     )
-    output_gain: NotNegative = setting(
-        1e-3, "The scale of the last layer's first weights, for values. Those for the policy are 0."
+    output_gain: NonNegative = setting(
+        1e-3,
+        "Scale of the output layer's initial weights for value estimates. The weights for the "
+        "policy's outputs start at 0.",
     )
 
     def resolved(self, task: Task) -> Self:
@@ -84,41 +93,54 @@ class OffPolicyAlgorithm(Algorithm):
 
 
 class ReFERSettings(Settings):
-    """The settings of Remember and Forget Experience Replay, and of its value targets."""
+    """The settings of Remember and Forget Experience Replay (ReF-ER), and of its value targets."""
 
-    ratio_clip: NotNegative | None = setting(
-        None, "ReF-ER's C: a step is far beyond a ratio of 1 + C. 0 turns ReF-ER off. Default: 4."
+    ratio_clip: NonNegative | None = setting(
+        None,
+        "ReF-ER's C. A sample is far from the policy, and ReF-ER ignores it, if its importance "
+        "ratio is above 1 + ratio_clip or below the inverse of that. 0 turns ReF-ER off. Default: "
+        "4.",
     )
-    far_tolerance: Fraction = setting(0.1, "ReF-ER's D: the share of far steps that beta aims at.")
+    far_tolerance: Fraction = setting(
+        0.1,
+        "ReF-ER's D: the target fraction of far samples in the replay buffer. Above it, the KL "
+        "penalty towards the behaviour policies grows.",
+    )
     anneal_rate: Fraction = setting(
-        5e-7, "ReF-ER's A: at gradient step k, C and the learning rate are divided by 1 + A k."
+        5e-7,
+        "ReF-ER's A. At gradient step k, ratio_clip and the learning rate are divided by 1 + A k.",
     )
     kl_direction: Annotated[Literal["forward", "reverse"], AnyCase] = setting(
         "forward",
-        "The penalty: KL(behaviour || policy) as in the paper, or the reverse as in smarties.",
+        "Direction of ReF-ER's KL penalty: forward is KL(behaviour || policy), as in the paper, "
+        "and reverse is the opposite, as in smarties.",
         "forward|reverse",
     )
-    returns: Annotated[Literal["retrace", "gae", "one_step"], AnyCase] = setting(
-        "retrace", "What values are fitted to. gae ignores the ratios.", "retrace|gae|one_step"
+    returns: Returns = setting(
+        "retrace",
+        "Targets of the value estimates: Retrace, lambda-returns that ignore the importance "
+        "ratios (gae), or one-step TD targets.",
+        "retrace|gae|one_step",
     )
-    trace_lambda: Fraction = setting(1.0, "Lambda of retrace and gae.")
+    trace_lambda: Fraction = setting(1.0, "Lambda of the retrace and gae targets.")
     sizing: Annotated[Literal["surestep", "smarties"], AnyCase] = setting(
         "surestep",
-        "Whose defaults replay_size, warmup_steps and ratio_clip take.",
+        "Source of the defaults of replay_size, warmup_steps and ratio_clip. smarties derives "
+        "them from the sizes of the observation and the action.",
         "surestep|smarties",
     )
 
-    def refer_defaults(self, task: Task, general: OffPolicyAlgorithm) -> dict[str, Any]:
-        """Return the defaults that `sizing` chooses. `general` has the sizes that the user gave."""
+    def refer_defaults(self, task: Task, algorithm: OffPolicyAlgorithm) -> dict[str, Any]:
+        """Return the defaults that `sizing` chooses. `algorithm` has the given sizes."""
         if self.sizing != "smarties":
             return {"ratio_clip": 4.0 if self.ratio_clip is None else self.ratio_clip}
-        size = general.replay_size or int(
+        size = algorithm.replay_size or int(
             2**14 * math.sqrt(task.observation_size + task.action_size)
         )
         clip = math.sqrt(task.action_size / 2) if self.ratio_clip is None else self.ratio_clip
         return {
             "replay_size": size,
-            "warmup_steps": general.warmup_steps or size,
+            "warmup_steps": algorithm.warmup_steps or size,
             "ratio_clip": clip,
         }
 
@@ -129,7 +151,7 @@ class VRACER(ReFERSettings, OffPolicyAlgorithm):
     name: ClassVar[str] = "vracer"
 
     unroll: Annotated[Count, within(1, 10_000)] = setting(
-        16, "With memory, a minibatch is made of runs of this many steps.", "N"
+        16, "With a recurrent layer, a minibatch consists of sequences of this many steps.", "N"
     )
 
     def resolved(self, task: Task) -> Self:
@@ -137,7 +159,7 @@ class VRACER(ReFERSettings, OffPolicyAlgorithm):
 
 
 class RACER(ReFERSettings, OffPolicyAlgorithm):
-    """V-RACER with an advantage in closed form."""
+    """RACER: V-RACER with a learned advantage function that has a closed form."""
 
     name: ClassVar[str] = "racer"
 
@@ -148,29 +170,29 @@ class RACER(ReFERSettings, OffPolicyAlgorithm):
 
 
 class DeterministicSettings(ReFERSettings):
-    """They learn a best action, and explore around it with fixed noise."""
+    """The settings of DDPG and NAF, which learn one best action and explore with fixed noise."""
 
     gamma: Fraction = redefault(Algorithm, "gamma", 0.99)
     activation: Activation = redefault(Algorithm, "activation", "relu")
     std: Std = redefault(Algorithm, "std", "fixed")
-    initial_std: Spread | None = redefault(Algorithm, "initial_std", 0.2)
-    returns: Annotated[Literal["retrace", "gae", "one_step"], AnyCase] = redefault(
-        ReFERSettings, "returns", "one_step"
-    )
-    target_delay: NotNegative = setting(
+    initial_std: InitialStd | None = redefault(Algorithm, "initial_std", 0.2)
+    returns: Returns = redefault(ReFERSettings, "returns", "one_step")
+    target_delay: NonNegative = setting(
         0.005,
-        "For one_step. Below 1, the target networks' Polyak rate; from 1 on, gradient steps "
-        "between copies; 0, no target networks.",
+        "Update of the target networks, for one_step returns. A value below 1 is the Polyak "
+        "averaging rate, 1 or more is the number of gradient steps between hard updates, and 0 "
+        "means no target networks.",
     )
 
-    def refer_defaults(self, task: Task, general: OffPolicyAlgorithm) -> dict[str, Any]:
+    def refer_defaults(self, task: Task, algorithm: OffPolicyAlgorithm) -> dict[str, Any]:
+        """Refuse a recurrent layer or a learned std, and return ReF-ER's defaults."""
         for name, needed in (("memory", "none"), ("std", "fixed")):
-            if getattr(general, name) != needed:
+            if getattr(algorithm, name) != needed:
                 raise InputError(
-                    f"{general.name} does not take {name} = {getattr(general, name)!r}. "
+                    f"{algorithm.name} does not take {name} = {getattr(algorithm, name)!r}. "
                     "vracer and racer do."
                 )
-        return super().refer_defaults(task, general)
+        return super().refer_defaults(task, algorithm)
 
 
 class DDPG(DeterministicSettings, OffPolicyAlgorithm):
@@ -180,10 +202,18 @@ class DDPG(DeterministicSettings, OffPolicyAlgorithm):
 
     learning_rate: Fraction = redefault(OffPolicyAlgorithm, "learning_rate", 1e-4)
     encoder: Widths = setting(
-        (), "Widths of layers that the actor and the critic share, before their own.", "N,N"
+        (),
+        "Widths of the layers that the actor and the critic share, before their own hidden layers.",
+        "N,N",
     )
-    critic_rate_factor: NotNegative = setting(10.0, "The critic's learning rate over the actor's.")
-    critic_weight_decay: Fraction = setting(1e-4, "weight_decay, for the critic.")
+    critic_rate_factor: NonNegative = setting(
+        10.0, "The critic's learning rate, as a multiple of the actor's."
+    )
+    critic_weight_decay: Fraction = setting(
+        1e-4,
+        "Each gradient step shrinks the critic's weights by this value times the critic's "
+        "learning rate.",
+    )
 
     @property
     def policy_layers(self) -> tuple[int, ...]:

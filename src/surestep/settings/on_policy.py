@@ -22,60 +22,74 @@ CRITIC_SETTINGS = "critic_hidden", "critic_activation"
 
 
 class OnPolicyAlgorithm(Algorithm):
-    gae_lambda: Fraction = setting(0.95, "Lambda of generalised advantage estimation.")
+    """The settings that the on-policy algorithms share: of the advantages and the critic."""
+
+    gae_lambda: Fraction = setting(0.95, "Lambda of generalised advantage estimation (GAE).")
     fit_horizon: bool | None = setting(
         None,
-        "Look less far ahead than the default gamma and gae_lambda, if observations change much "
-        "in a step or actions have many dimensions. Default: on for bounded Box actions without "
-        "memory, unless you set either.",
+        "Lower gamma and gae_lambda from their defaults if observations change much in one step, "
+        "or if actions have many dimensions. Default: on for bounded Box actions without a "
+        "recurrent layer, unless you set gamma or gae_lambda.",
     )
     value_target: Annotated[Literal["lambda", "monte_carlo", "one_step"], AnyCase] = setting(
-        "lambda", "The returns that the critic fits.", "lambda|monte_carlo|one_step"
+        "lambda",
+        "Targets of the critic: lambda-returns, Monte Carlo returns, or one-step TD targets.",
+        "lambda|monte_carlo|one_step",
     )
-    normalize_rewards: bool = setting(True, "Divide rewards by the spread of discounted returns.")
+    normalize_rewards: bool = setting(
+        True, "Divide rewards by the running standard deviation of the discounted return."
+    )
     reward_clip: PositiveNumber | None = setting(
-        None, "Learn from rewards clipped to this size. Reported returns stay raw. Default: none."
+        None,
+        "Clip rewards to plus or minus this value for learning. Reported returns are not clipped. "
+        "Default: no clipping.",
     )
     entropy_bonus: Annotated[Number, within(0)] = setting(
-        0.0, "The weight of the policy's entropy in its objective."
+        0.0, "Coefficient of the policy's entropy in the policy's objective."
     )
     entropy_until: PositiveFraction | None = setting(
-        None, "The bonus ends after this share of the run. Default: it never does."
+        None, "Fraction of the run after which the entropy bonus ends. Default: it never ends."
     )
     final_learning_rate_fraction: Fraction = setting(
-        0.1, "The rate falls linearly to this share of learning_rate."
+        0.1, "The learning rate falls linearly over the run, to this fraction of learning_rate."
     )
     critic: Annotated[Literal["adam", "lbfgs", "linear"], AnyCase] = setting(
         "adam",
-        "A network fitted by Adam or by L-BFGS, or a ridge regression.",
+        "Type of the critic: a network fitted by Adam, a network fitted by L-BFGS, or a linear "
+        "ridge regression.",
         "adam|lbfgs|linear",
     )
     critic_hidden: Widths | None = setting(
-        None, "Widths of the critic's hidden layers. Default: as hidden.", "N,N"
+        None, "Widths of the critic's hidden layers. Default: the same as hidden.", "N,N"
     )
     critic_activation: Activation | None = setting(
-        None, "Of those layers. Default: as activation.", "tanh|softsign|relu"
+        None,
+        "Activation function of the critic's hidden layers. Default: the same as activation.",
+        "tanh|softsign|relu",
     )
-    critic_epochs: Epochs = setting(5, "Adam: the critic's passes over each batch.", "N")
-    critic_minibatch: PositiveCount = setting(128, "Adam: steps in each minibatch.", "N")
+    critic_epochs: Epochs = setting(5, "Passes of the adam critic over each batch.", "N")
+    critic_minibatch: PositiveCount = setting(
+        128, "Samples in each minibatch of the adam critic.", "N"
+    )
     critic_iterations: Annotated[Count, within(1, 1000)] = setting(
-        25, "L-BFGS: iterations on each batch.", "N"
+        25, "Iterations of the lbfgs critic on each batch.", "N"
     )
     critic_l2: Annotated[Number, within(0)] = setting(
-        1e-3, "L-BFGS: the weight of the critic's squared parameters in its loss."
+        1e-3, "Coefficient of the L2 penalty on the weights of the lbfgs critic."
     )
 
     def resolved(self, task: Task) -> Self:
         horizon, fields = {"gamma", "gae_lambda"}, type(self).model_fields
-        fits = self.fit_horizon
+        fits, mute_sparse = self.fit_horizon, self.mute_sparse
         if fits is None:
             fits = task.has_bounds and self.memory == "none" and not horizon & self.model_fields_set
-        # A run's recorded settings, with another gamma, mean that gamma.
+        # A run's recorded settings may have fit_horizon on. A new gamma beside them must win.
         if fits and any(getattr(self, name) != fields[name].default for name in horizon):
             log.warning("fit_horizon has no effect unless gamma and gae_lambda are the defaults.")
             fits = False
-        muting = 0.5 * task.has_bounds if self.mute_sparse is None else self.mute_sparse
-        return super().resolved(task).replace(fit_horizon=fits, mute_sparse=muting)
+        if mute_sparse is None:
+            mute_sparse = 0.5 if task.has_bounds else 0.0
+        return super().resolved(task).replace(fit_horizon=fits, mute_sparse=mute_sparse)
 
 
 class TrustRegionSettings(Settings):
@@ -83,39 +97,47 @@ class TrustRegionSettings(Settings):
 
     max_kl: PositiveNumber | None = setting(
         None,
-        "Limit on a step's mean KL, summed over action dimensions, at the start of the run. "
-        "Default: 0.005 per dimension, and at least 0.01; for bounded Box actions, at least 0.04 "
-        "at four dimensions and 0.05 from five.",
+        "Limit on the mean KL divergence of one policy update, summed over action dimensions, at "
+        "the start of the run. Default: 0.005 per dimension, and at least 0.01; for bounded Box "
+        "actions, at least 0.04 at four dimensions and 0.05 from five.",
     )
     final_kl_fraction: PositiveFraction = setting(
-        0.1, "The limit falls linearly to this share of max_kl. 1 keeps it constant."
+        0.1,
+        "The KL limit falls linearly over the run, to this fraction of max_kl. 1 keeps it "
+        "constant.",
     )
     damping: Annotated[Number, within(0)] | None = setting(
         None,
-        "Added to the Fisher matrix's diagonal. Default: 0.1; for bounded Box actions, 0.4 at four "
-        "dimensions and 0.5 from five.",
+        "Constant added to the diagonal of the Fisher matrix. Default: 0.1; for bounded Box "
+        "actions, 0.4 at four dimensions and 0.5 from five.",
     )
     cg_iterations: Annotated[Count, within(1, 1000)] = setting(
-        10, "Conjugate gradient iterations.", "N"
+        10, "Conjugate gradient iterations that solve for the natural gradient.", "N"
     )
     fisher_fraction: PositiveFraction = setting(
         0.25,
-        "Share of the batch, but at least 512 steps, that estimates the Fisher matrix. "
-        "The gradient and the measured KL use all of it.",
+        "Fraction of the batch, but at least 512 samples, from which the Fisher matrix is "
+        "estimated. The gradient and the measured KL use the whole batch.",
     )
     step_rule: (
         Annotated[Literal["none", "adaptive", "adaptive_margin", "noise"], AnyCase] | None
     ) = setting(
         None,
-        "Adapts batch_size and max_kl: by the returns, as parallel-trpo does, or by the gradient's "
-        "noise. Default: adaptive if an increment is given, else none.",
+        "Rule that adapts batch_size and max_kl during the run. The adaptive rules follow the "
+        "returns, as parallel-trpo does; noise follows the noise of the policy gradient. Default: "
+        "adaptive if batch_increment or kl_increment is given, else none.",
         "none|adaptive|adaptive-margin|noise",
     )
     batch_increment: Annotated[Count, within(0)] | None = setting(
-        None, "The adaptive rules' change of the batch. Default: 300; 0 beside kl_increment.", "N"
+        None,
+        "Amount by which the adaptive step rules change batch_size at a time. Default: 300, or 0 "
+        "if only kl_increment is given.",
+        "N",
     )
     kl_increment: Annotated[Number, within(0)] | None = setting(
-        None, "Their change of the KL limit. Default: 0.0005; 0 beside batch_increment."
+        None,
+        "Amount by which the adaptive step rules change max_kl at a time. Default: 0.0005, or 0 "
+        "if only batch_increment is given.",
     )
 
     def trust_region_defaults(self, task: Task) -> dict[str, Any]:
@@ -124,10 +146,10 @@ class TrustRegionSettings(Settings):
         rule = self.step_rule or ("adaptive" if steps or kl else "none")
         if rule.startswith("adaptive"):
             steps, kl = (300, 0.0005) if steps is None and kl is None else (steps or 0, kl or 0.0)
-        # Past three joints the first std narrows, and with it the move that a given KL allows.
-        widening = (
-            min(task.action_dimensions, 5) if task.has_bounds and task.action_dimensions > 3 else 1
-        )
+        # Past three action dimensions the initial std narrows, and with it the move that a given
+        # KL allows. So the trust region widens.
+        dimensions = task.action_dimensions
+        widening = min(dimensions, 5) if task.has_bounds and dimensions > 3 else 1
         max_kl = self.max_kl or max(widening / 100, task.action_size / 200)
         damping = widening / 10 if self.damping is None else self.damping
         return {
@@ -145,13 +167,15 @@ class TRPO(TrustRegionSettings, OnPolicyAlgorithm):
     name: ClassVar[str] = "trpo"
 
     backtrack_ratio: Annotated[Number, within(0, 1, exclusive="low high")] = setting(
-        0.8, "The line search shrinks the step by this factor."
+        0.8, "Factor by which the line search shrinks the step at each backtrack."
     )
     max_backtracks: Annotated[Count, within(0, 1000)] = setting(
-        15, "How often it may shrink before the step is rejected.", "N"
+        15, "Backtracks that the line search may take before it rejects the update.", "N"
     )
     accept_ratio: Fraction = setting(
-        0.0, "A step must gain more than this share of its expected improvement."
+        0.0,
+        "The line search accepts a step only if the surrogate objective gains more than this "
+        "fraction of the expected improvement.",
     )
 
     def resolved(self, task: Task) -> Self:
@@ -172,10 +196,20 @@ class PPO(OnPolicyAlgorithm):
 
     name: ClassVar[str] = "ppo"
 
-    clip_range: PositiveNumber = setting(0.2, "No gain is sought from a ratio further from 1.")
-    epochs: Epochs = setting(10, "The policy's passes over each batch.", "N")
-    minibatch: PositiveCount = setting(256, "Steps in each of its minibatches.", "N")
-    max_gradient_norm: PositiveNumber = setting(0.5, "A longer policy gradient is scaled to this.")
+    clip_range: PositiveNumber = setting(
+        0.2,
+        "Epsilon of the clipped objective, which gains nothing from a probability ratio further "
+        "than this from 1.",
+    )
+    epochs: Epochs = setting(10, "Passes of the policy's optimiser over each batch.", "N")
+    minibatch: PositiveCount = setting(
+        256, "Samples in each minibatch of the policy's optimiser.", "N"
+    )
+    max_gradient_norm: PositiveNumber = setting(
+        0.5, "A policy gradient with a larger norm is scaled down to this norm."
+    )
     target_kl: PositiveNumber | None = setting(
-        None, "The passes end once a minibatch's KL is over 1.5 times this. Default: they do not."
+        None,
+        "End an update's epochs once a minibatch's KL divergence is over 1.5 times this value. "
+        "Default: no early stop.",
     )

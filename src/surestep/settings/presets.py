@@ -1,10 +1,10 @@
-"""Named bundles of settings."""
+"""The presets: named groups of settings, which `--preset` chooses."""
 
 from typing import Any
 
 from surestep.errors import InputError, brief, nearest
 
-# What the three small programs have in common.
+# The settings that pytorch-trpo, parallel-trpo and wojzaremba/trpo have in common.
 _CLASSIC = {
     "final_kl_fraction": 1.0,
     "final_learning_rate_fraction": 1.0,
@@ -89,7 +89,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "gamma": 0.99,
         "critic_epochs": 2,
     },
-    # A good stroke pays off only hundreds of steps later.
+    # The horizon is long, because a good stroke pays off only hundreds of steps later.
     "swimmer": {
         "env": "Swimmer-v5",
         "envs": 4,
@@ -122,10 +122,12 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 
 def preset_key(name: object) -> str:
+    """Return a preset's name as `PRESETS` spells it: in lower case, with hyphens."""
     return str(name).strip().lower().replace("_", "-")
 
 
 def preset_named(name: object) -> dict[str, Any]:
+    """Return the settings of the preset with this name."""
     key = preset_key(name)
     if key not in PRESETS:
         hint = nearest(key, PRESETS) or f" Choose from: {', '.join(PRESETS)}."

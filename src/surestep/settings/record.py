@@ -1,8 +1,8 @@
-"""Writing settings down, so that a run can be resumed, repeated or evaluated.
+"""Conversion of settings to and from text, so that a run can be resumed, repeated or evaluated.
 
-Python objects among the settings. No file can hold them, so the user has to pass them again.
-
-Environment arguments that TOML or JSON has no type for, written as tagged text.
+TOML and JSON cannot hold two kinds of value. An environment argument such as a tuple, a path or a
+date is stored as tagged text, like "<path> maps/a.txt", and is restored on reading. Any other
+Python object is stored as a placeholder with its name, and the user has to pass the object again.
 """
 
 import ast
@@ -20,15 +20,16 @@ from surestep import __version__
 from surestep.errors import InputError
 
 _RECORDED_PACKAGES = ("numpy", "gymnasium", "torch", "mujoco", "ale-py")
-
-
-def written_settings(values: dict[str, Any]) -> dict[str, Any]:
-    if "env_args" in values:
-        values = {**values, "env_args": {k: tagged(v) for k, v in values["env_args"].items()}}
-    return {name: written(value) for name, value in values.items() if value is not None}
+PYTHON_OBJECT = "<from Python> "
+_TAG_READERS: dict[str, Callable[[str], Any]] = {
+    "<literal> ": ast.literal_eval,
+    "<path> ": Path,
+    "<date> ": lambda text: tomllib.loads(f"value = {text}")["value"],
+}
 
 
 def to_toml(values: dict[str, Any]) -> str:
+    """Return the text of a run's settings.toml: the settings, and the packages' versions."""
     from importlib import metadata
 
     versions = {"surestep": __version__, "python": platform.python_version()}
@@ -40,11 +41,15 @@ def to_toml(values: dict[str, Any]) -> str:
     return tomli_w.dumps({**values, "versions": versions})
 
 
-PYTHON_OBJECT = "<from Python> "
+def written_settings(values: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings in a form that TOML and JSON can hold, without those that are None."""
+    if "env_args" in values:
+        values = {**values, "env_args": {k: tagged(v) for k, v in values["env_args"].items()}}
+    return {name: written(value) for name, value in values.items() if value is not None}
 
 
 def written(value: Any) -> Any:
-    """A value as both TOML and JSON can hold it."""
+    """Return a value in a form that TOML and JSON can hold. Objects become placeholders."""
     if type(value).__module__ == "numpy" and getattr(value, "ndim", None) == 0:
         return written(value.item())
     if isinstance(value, list | tuple):
@@ -57,29 +62,27 @@ def written(value: Any) -> Any:
 
 
 def lost_object(value: Any) -> str | None:
+    """Return the name in the first placeholder within a stored value, or None if it has none."""
     if isinstance(value, dict | list | tuple):
         items = value.values() if isinstance(value, dict) else value
         return next(filter(None, map(lost_object, items)), None)
-    is_lost = isinstance(value, str) and value.startswith(PYTHON_OBJECT)
-    return value.removeprefix(PYTHON_OBJECT) if is_lost else None
+    is_placeholder = isinstance(value, str) and value.startswith(PYTHON_OBJECT)
+    return value.removeprefix(PYTHON_OBJECT) if is_placeholder else None
 
 
 def refuse_if_lost(name: str, value: Any) -> None:
+    """Raise an `InputError` if a stored setting holds a placeholder for a Python object."""
     if lost := lost_object(value):
         raise InputError(
             f"The run's {name} came from Python ({lost}), so it was not stored. Pass {name} again."
         )
 
 
-_READERS: dict[str, Callable[[str], Any]] = {
-    "<literal> ": ast.literal_eval,
-    "<path> ": Path,
-    "<date> ": lambda text: tomllib.loads(f"value = {text}")["value"],
-}
-
-
 def tagged(value: Any) -> Any:
-    """Text that `untagged` turns back into the value, or the value itself."""
+    """Return text that `untagged` turns back into the value.
+
+    A value that needs no tag, or that no tag can restore, is returned as it is.
+    """
     if isinstance(value, Path):
         return f"<path> {value}"
     if isinstance(value, datetime.date | datetime.time):
@@ -92,7 +95,8 @@ def tagged(value: Any) -> Any:
 
 
 def untagged(value: Any) -> Any:
-    for tag, read in _READERS.items():
+    """Return the value that tagged text stands for. Anything else is returned as it is."""
+    for tag, read in _TAG_READERS.items():
         if isinstance(value, str) and value.startswith(tag):
             try:
                 return read(value.removeprefix(tag))
@@ -102,6 +106,7 @@ def untagged(value: Any) -> Any:
 
 
 def _is_plain(value: Any) -> bool:
+    """Return whether TOML and JSON both give this value back unchanged."""
     if isinstance(value, dict):
         return all(isinstance(key, str) and _is_plain(item) for key, item in value.items())
     if isinstance(value, list):
@@ -110,7 +115,7 @@ def _is_plain(value: Any) -> bool:
 
 
 def typed_argument(text: str) -> Any:
-    """A TOML value, else the text itself."""
+    """Parse the text of a command-line argument as a TOML value, or else return the text."""
     # As a string, Python's False would count as true.
     spelled = text.lower() if text in ("True", "False") else re.sub(r"^(-?)\.", r"\g<1>0.", text)
     try:

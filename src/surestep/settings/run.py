@@ -1,4 +1,4 @@
-"""The settings of a run and of an evaluation, apart from the algorithm's."""
+"""The settings of a run, an evaluation and an environment check, apart from the algorithm's."""
 
 import re
 from typing import Annotated, Any, Literal
@@ -21,9 +21,8 @@ from surestep.settings.values import (
 from surestep.util.user_code import anchored
 
 MAX_ENVS = 4096
-Copies = Annotated[Count, within(1, MAX_ENVS)]
-
-
+ParallelCount = Annotated[Count, within(1, MAX_ENVS)]  # of environments, workers or simulators
+# The defaults of the Atari settings, which apply only to Atari games.
 ATARI_STANDARD = {
     "atari_preprocessing": True,
     "frame_size": 84,
@@ -35,74 +34,97 @@ ATARI_STANDARD = {
 }
 
 
-def _device(name: str) -> str:
+def _check_device(name: str) -> str:
     if not re.fullmatch(r"auto|cpu|mps(:0)?|cuda(:\d{1,2})?", name):
         raise ValueError("cpu, cuda, cuda:N, mps or auto")
     return name
 
 
-Device = Annotated[str, AfterValidator(_device), BeforeValidator(lambda x: str(x).strip().lower())]
+Device = Annotated[
+    str, AfterValidator(_check_device), BeforeValidator(lambda x: str(x).strip().lower())
+]
 
 
 class EnvSettings(Settings):
-    """How to make one copy of the environment. From Python, objects may stand for the names."""
+    """The settings that make one environment. In Python, objects may replace the names."""
 
     env: Any = setting(
-        None, "A Gymnasium id, module:Id-v0, package.module:callable or file.py:callable.", "ENV"
+        None,
+        "The environment: a Gymnasium id, module:Id-v0, package.module:callable or "
+        "file.py:callable.",
+        "ENV",
     )
     env_args: dict[str, Annotated[Any, AfterValidator(untagged)]] = setting(
-        {}, "An argument for the environment: a TOML value, else a string. Repeatable.", "K=V"
+        {},
+        "A keyword argument of the environment. The value is read as TOML, or else as a string. "
+        "Repeatable.",
+        "K=V",
     )
     wrappers: Annotated[tuple[Any, ...], OneOrMany] = setting(
         (), "A callable that wraps the environment. Repeatable.", "FILE.py:NAME"
     )
     max_episode_steps: PositiveCount | None = setting(
-        None, "Truncate episodes at this length. Default: the environment's own limit.", "N"
+        None, "Truncate episodes after this many steps. Default: the environment's own limit.", "N"
     )
     atari_preprocessing: bool | None = setting(
-        None, "Atari: grey frames, and the next six settings. Default: on."
+        None,
+        "Atari: turn frames grey, and apply frame_size, frame_stack, frame_skip, noop_max, "
+        "auto_fire and life_loss. Default: on.",
     )
     frame_size: Annotated[Count, within(8, 210)] | None = setting(
-        None, "Atari: a frame's height and width. Default: 84.", "N"
+        None, "Atari: height and width of a resized frame, in pixels. Default: 84.", "N"
     )
     frame_stack: Annotated[Count, within(1, 16)] | None = setting(
-        None, "Atari: frames in an observation. Default: 4.", "N"
+        None, "Atari: frames stacked in one observation. Default: 4.", "N"
     )
     frame_skip: Annotated[Count, within(1, 60)] | None = setting(
-        None, "Atari: emulator frames in a step. Default: 4.", "N"
+        None, "Atari: emulator frames in one environment step. Default: 4.", "N"
     )
     noop_max: Annotated[Count, within(0, 1000)] | None = setting(
-        None, "Atari: a game starts with up to this many idle frames. Default: 30.", "N"
+        None, "Atari: a game starts with up to this many no-op frames. Default: 30.", "N"
     )
     auto_fire: bool | None = setting(None, "Atari: press FIRE as each life starts. Default: on.")
     life_loss: bool | None = setting(
-        None, "Atari: learn as if a lost life ended the game. Scores do not. Default: on."
+        None,
+        "Atari: treat a lost life as the end of an episode for learning. Reported returns still "
+        "cover whole games. Default: on.",
     )
 
 
 class Experiment(Settings):
-    """What decides a run's result, besides the environment and the algorithm."""
+    """The settings that decide a run's result, besides the environment's and the algorithm's."""
 
     steps: PositiveCount = setting(
-        1_000_000, "The run's total, rounded down to a multiple of envs.", "N"
+        1_000_000, "Total environment steps of the run, rounded down to a multiple of envs.", "N"
     )
-    seed: Seed = setting(0, "The source of all randomness.", "S")
-    envs: Copies | None = setting(
+    seed: Seed = setting(0, "Seed of all the run's random numbers.", "S")
+    envs: ParallelCount | None = setting(
         None,
-        "Copies of the environment. Default: 16; 1 for a replay learner or an instance; "
-        "a VectorEnv's own.",
+        "Number of parallel environments. Default: 16; 1 for an off-policy algorithm or an "
+        "environment instance; for a VectorEnv, its own number.",
         "E",
     )
     network: Annotated[Any, AfterValidator(anchored)] = setting(
-        None, "A function of the observation space that returns your own module.", "FILE.py:NAME"
+        None,
+        "Your own network: a function that takes the observation space and returns a torch module.",
+        "FILE.py:NAME",
     )
-    init: Any = setting(None, "Start from this run's or agent file's weights.", "RUN")
-    fast: bool = setting(True, "Use the tuned path. Without it, plain PyTorch autograd.")
+    init: Any = setting(
+        None, "Warm start: begin with the weights of this run folder or agent file.", "RUN"
+    )
+    fast: bool = setting(
+        True,
+        "Use the fast path, with its hand-written derivatives. Without it, use plain PyTorch "
+        "autograd.",
+    )
     eval_every: PositiveCount | None = setting(
-        None, "Evaluate every N steps and at the end; log eval_return and keep best.zip.", "N"
+        None,
+        "Evaluate the policy every N steps and at the end. This logs eval_return, and keeps the "
+        "best agent as best.zip.",
+        "N",
     )
     eval_episodes: Annotated[Count, within(1, 1_000_000)] = setting(
-        10, "Episodes in each of those evaluations.", "N"
+        10, "Episodes in each evaluation that eval_every asks for.", "N"
     )
     log_info: Annotated[tuple[str, ...], OneOrMany] = setting(
         (), "Log the mean of info[KEY] at episode ends as info/KEY. Repeatable.", "KEY"
@@ -110,68 +132,92 @@ class Experiment(Settings):
 
 
 class Operation(Settings):
-    """Where and how a run is carried out. `resume` may change these."""
+    """The settings of where and how a run is carried out. `resume` may change them."""
 
-    workers: Copies | None = setting(
+    workers: ParallelCount | None = setting(
         None,
-        "Processes that step environments; 1 is the calling process. Default: fits the cores.",
+        "Processes that step the environments. 1 steps them in the calling process. Default: a "
+        "number that fits the cores.",
         "W",
     )
     ray: Text | None = setting(
         None, "Put the workers on a Ray cluster: HOST:PORT, auto, local, or off.", "ADDRESS"
     )
     ray_cpus: Annotated[Number, within(0)] | None = setting(
-        None, "CPUs that Ray reserves for each worker. Default: 0.01, so that any fit.", "X"
+        None,
+        "CPUs that Ray reserves for each worker. Default: 0.01, so that any number of workers "
+        "fits.",
+        "X",
     )
     device: Device = setting(
-        "cpu", "Where the learner runs: cpu, cuda, cuda:N, mps, or auto for a GPU if any.", "D"
+        "cpu",
+        "Device of the learner: cpu, cuda, cuda:N, mps, or auto for a GPU if there is one.",
+        "D",
     )
     checkpoint_every: Duration = setting(60.0, "Time between checkpoints, such as 10m.", "T")
     checkpoint_steps: PositiveCount | None = setting(
-        None, "Also save whenever this many steps have passed.", "N"
+        None, "Also write a checkpoint whenever this many environment steps have passed.", "N"
     )
-    max_time: Duration | None = setting(None, "Save and stop within this time, such as 23h.", "T")
+    max_time: Duration | None = setting(
+        None, "Save the run and stop within this wall time, such as 23h.", "T"
+    )
     on_env_error: Annotated[Literal["stop", "restart"], AnyCase] = setting(
         "stop",
-        "When an environment fails: save and stop, or drop its episode and go on (as serve does).",
+        "What to do when an environment fails: save and stop, or drop its episode and restart it, "
+        "as serve does by default.",
         "stop|restart",
     )
     max_env_restarts: Annotated[Count, within(0)] = setting(
-        100, "With restart, stop after this many failures.", "N"
+        100, "With on_env_error set to restart, stop after this many environment failures.", "N"
     )
     step_timeout: Duration | None = setting(
-        None, "A step or reset that takes longer is a failure. Default: no limit.", "T"
+        None,
+        "An environment fails if one step or reset takes longer than this time. Default: no limit.",
+        "T",
     )
     verbose: bool | None = setting(
-        None, "Print each row of metrics, such as return, KL and entropy."
+        None, "Print a line of metrics, such as the return, KL and entropy, for each logged update."
     )
-    render: bool = setting(False, "Show an episode after each update, on a copy of its own.")
+    render: bool = setting(False, "Show an episode after each update, in a separate environment.")
     log_interval: PositiveCount | None = setting(
-        None, "Print, and render, only every N updates. It implies verbose.", "N"
+        None, "Print metrics, and render, only every N updates. This implies verbose.", "N"
     )
     tensorboard: bool = setting(False, "Also log the metrics to the run folder's tensorboard/.")
 
     @property
     def cluster(self) -> str | None:
+        """The Ray cluster's address, or None if the run does not use Ray."""
         return None if self.ray is None or self.ray.lower() == "off" else self.ray
 
 
-# Runs that differ only in these are repeats of one experiment.
+# Runs that differ only in these settings are repeats of one experiment.
 INCIDENTAL = frozenset({"seed", *Operation.model_fields})
 
 
 class EvalSettings(Settings):
+    """The settings of `evaluate` and `surestep eval`."""
+
     episodes: Annotated[Count, within(1, 1_000_000)] = setting(10, "Episodes to play.", "N")
-    seed: Seed = setting(0, "Decides where the episodes start.", "S")
-    stochastic: bool = setting(False, "Sample actions. Without it, take the most likely one.")
-    workers: Copies = setting(1, "Processes that share the episodes.", "W")
-    device: Device = setting("cpu", "Where a large network runs.", "D")
-    network: Any = setting(None, "The agent's own network, if it has one.", "FILE.py:NAME")
-    algo: Any = setting(None, "The agent's own algorithm, if it has one.", "FILE.py:CLASS")
+    seed: Seed = setting(0, "Seed that decides where the episodes start.", "S")
+    stochastic: bool = setting(
+        False, "Sample actions from the policy. Without it, take the most likely action."
+    )
+    workers: ParallelCount = setting(1, "Processes that play the episodes.", "W")
+    device: Device = setting("cpu", "Device on which a large network runs.", "D")
+    network: Any = setting(
+        None,
+        "The function that builds your own network, if the agent was trained with one.",
+        "FILE.py:NAME",
+    )
+    algo: Any = setting(
+        None, "The class of your own algorithm, if the agent was trained with one.", "FILE.py:CLASS"
+    )
     render: bool = setting(False, "Show the episodes, in a window or as text.")
 
 
 class CheckSettings(Settings):
-    steps: PositiveCount = setting(3000, "Random steps to take.", "N")
-    max_time: Duration = setting(10.0, "Take fewer, if they last longer than this.", "T")
-    seed: Seed = setting(0, "Decides the episodes and the actions.", "S")
+    """The settings of `check`, which tries an environment with random actions."""
+
+    steps: PositiveCount = setting(3000, "Environment steps to take, with random actions.", "N")
+    max_time: Duration = setting(10.0, "Stop taking steps after this time.", "T")
+    seed: Seed = setting(0, "Seed of the episodes and the random actions.", "S")

@@ -12,22 +12,27 @@ from pydantic import AfterValidator, BeforeValidator, model_validator
 
 from surestep.errors import InputError, log
 from surestep.settings.base import Settings, setting
-from surestep.settings.run import Copies, EnvSettings, EvalSettings
+from surestep.settings.run import EnvSettings, EvalSettings, ParallelCount
 from surestep.settings.values import Count, Duration, PositiveCount, Text, within
 
 DEFAULT_ADDRESS = "127.0.0.1:7433"
 _SHELL_SYNTAX = re.compile(r"(^|\s)(\|\|?|&&?|;|\d?>>?\S*|<\S*)(\s|$)|^\w+=")
 _QUOTED = re.compile(r"""'[^']*'|"(\\.|[^"\\])*"|\\.""")
 _DOTTED_PATH = re.compile(r"(?<![^\s;|&(<])\.\.?/[\w./+-]+(?![^\s;|&)<>])")
-# What a simulator that owns its loop decides for itself.
+# The defaults in which `serve` differs from `train`.
+SERVED_DEFAULTS = {"on_env_error": "restart"}
+# The settings of `train` that do not apply, because a simulator runs its own loop.
 UNUSED = (
     *EnvSettings.model_fields,
     *("envs", "workers", "ray", "ray_cpus", "render", "eval_every", "eval_episodes"),
 )
 
 
-def _command(value: Any) -> str:
-    """With the files that it names made absolute, since each copy runs in a folder of its own."""
+def _parse_command(value: Any) -> str:
+    """Return a launch command as one string, with the paths in it made absolute.
+
+    Relative paths would break, because each simulator runs in a folder of its own.
+    """
     text = shlex.join(map(str, value)) if isinstance(value, list | tuple) else str(value)
     try:
         words = shlex.split(text)
@@ -38,24 +43,28 @@ def _command(value: Any) -> str:
     if _SHELL_SYNTAX.search(_QUOTED.sub("x", text.strip())):
         raise ValueError("a program and its arguments; for a shell's syntax, write sh -c '...'")
     is_shell = Path(words[0]).name in ("sh", "bash")
-    for place, (before, word) in enumerate(itertools.pairwise(["", *words])):
+    for index, (before, word) in enumerate(itertools.pairwise(["", *words])):
         if is_shell and before.startswith("-") and before.endswith("c"):
-            words[place] = _DOTTED_PATH.sub(lambda path: shlex.quote(_anchored(path[0])), word)
-        elif before != "-m":  # a module of Python's
-            words[place] = _anchored(word)
+            words[index] = _DOTTED_PATH.sub(
+                lambda path: shlex.quote(_absolute_if_path(path[0])), word
+            )
+        elif before != "-m":  # the word after -m names a Python module, and not a file
+            words[index] = _absolute_if_path(word)
     return shlex.join(words)
 
 
-def _anchored(word: str) -> str:
+def _absolute_if_path(word: str) -> str:
+    """Make a word, or the value in --option=value, absolute if it names an existing path."""
     option, equals, rest = word.partition("=")
     if equals and option.startswith("-"):
-        return f"{option}={_anchored(rest)}"
+        return f"{option}={_absolute_if_path(rest)}"
     path = os.path.expanduser(word)
     is_path = os.path.isfile(path) or ("/" in word and os.path.isdir(path))
     return os.path.abspath(path) if is_path else word
 
 
-def _address(text: str) -> str:
+def _absolute_address(text: str) -> str:
+    """Return an address with the path of a Unix socket's file made absolute."""
     path = text.removeprefix("unix:")
     is_file = path != text or ("/" in text and "://" not in text)
     if not is_file or path.startswith("@"):
@@ -63,49 +72,53 @@ def _address(text: str) -> str:
     return f"unix:{os.path.abspath(os.path.expanduser(path))}"
 
 
-# Where serving's defaults differ from training's.
-SERVED_DEFAULTS = {"on_env_error": "restart"}
-
-
 class Serving(Settings):
-    """`resume` may change these."""
+    """The settings of the server and the simulators that it launches. `resume` may change them."""
 
-    listen: Annotated[Text, AfterValidator(_address)] | None = setting(
+    listen: Annotated[Text, AfterValidator(_absolute_address)] | None = setting(
         None,
-        f"HOST:PORT, a port, or unix:PATH. Default: {DEFAULT_ADDRESS}; private with --launch.",
+        "Address on which to wait for simulators: HOST:PORT, a port, or unix:PATH. Default: "
+        f"{DEFAULT_ADDRESS}, or a private address with --launch.",
         "ADDR",
     )
-    launch: Annotated[str, BeforeValidator(_command)] | None = setting(
-        None, "A command that starts one simulator, or off.", "CMD"
+    launch: Annotated[str, BeforeValidator(_parse_command)] | None = setting(
+        None, "Command that starts one simulator, or off to launch none.", "CMD"
     )
-    copies: Copies | None = setting(None, "How many simulators to launch. Default: 1.", "N")
-    token_file: Annotated[Text, AfterValidator(_anchored)] | None = setting(
-        None, "A file with the token that clients must give. Default: SURESTEP_TOKEN.", "FILE"
+    copies: ParallelCount | None = setting(
+        None, "Number of simulators that --launch starts. Default: 1.", "N"
+    )
+    token_file: Annotated[Text, AfterValidator(_absolute_if_path)] | None = setting(
+        None,
+        "File with the token that clients must present. Default: the environment variable "
+        "SURESTEP_TOKEN holds the token.",
+        "FILE",
     )
     max_clients: Annotated[Count, within(1, 65_536)] = setting(
-        1000, "Connections at one time.", "N"
+        1000, "Largest number of clients that may be connected at one time.", "N"
     )
-    hello_timeout: Duration = setting(10.0, "The time from connecting to saying hello.", "T")
+    hello_timeout: Duration = setting(
+        10.0, "Time within which a client that has connected must send its hello message.", "T"
+    )
 
     @model_validator(mode="before")
     @classmethod
-    def _without_a_launch_that_is_off(cls, values: dict[str, Any]) -> dict[str, Any]:
-        return (
-            values | {"launch": None, "copies": None} if values.get("launch") == "off" else values
-        )
+    def _drop_launch_if_off(cls, values: dict[str, Any]) -> dict[str, Any]:
+        if values.get("launch") == "off":
+            return values | {"launch": None, "copies": None}
+        return values
 
     @property
     def label(self) -> str:
-        """The name of the program, or of its Python script."""
+        """The name of the launched program, or of its Python script."""
         program, *words = shlex.split(self.launch or "simulators")
         return Path(next((word for word in words if word.endswith(".py")), program)).name
 
 
 class Acting(Settings):
-    """Of `serve --policy`."""
+    """The settings of `serve --policy`, which acts with a trained agent and does not learn."""
 
     policy: Any = setting(
-        None, "Act with this run's or agent file's policies; do not learn.", "RUN"
+        None, "Act with the policies of this run folder or agent file, without learning.", "RUN"
     )
     episodes: Annotated[Count, within(1, 1_000_000)] | None = setting(
         None, "With --policy: evaluate each policy on this many episodes, and exit.", "N"
@@ -117,15 +130,22 @@ class Acting(Settings):
 
 
 def for_serving(values: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings without those that `serve` cannot use."""
     return {name: value for name, value in values.items() if name not in UNUSED}
 
 
 def without_the_unused(typed: Collection[str], values: dict[str, Any]) -> dict[str, Any]:
-    """A file or preset that `train` shares may hold them."""
+    """Return `for_serving(values)`, after telling the user about the settings that it drops.
+
+    Such a setting is an error if it is in `typed`, the names that the user gave directly. It gets
+    only a warning if it is `envs` or `workers`, or if it comes from a file or preset, which `train`
+    may share.
+    """
     unused = [name for name in UNUSED if values.get(name)]
     for name in unused:
         if name in typed and name not in ("envs", "workers"):
-            hint = " To evaluate: serve --policy RUN --episodes N." * name.startswith("eval")
+            is_eval = name.startswith("eval")
+            hint = " To evaluate: serve --policy RUN --episodes N." if is_eval else ""
             raise InputError(f"serve has no {name}: its simulators own their loop.{hint}")
     if unused:
         log.warning(f"serve has no use for {', '.join(unused)}. --copies counts its simulators.")

@@ -1,4 +1,4 @@
-"""The settings of a sweep, and what it varies."""
+"""The settings of a sweep, and the parser of its search space."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -17,32 +17,39 @@ _ENV_ARG_SPELLINGS = ("envarg", "envargs")
 
 
 class SweepSettings(Settings):
+    """The settings that `sweep` has beyond those of `train`."""
+
     seeds: Annotated[Count, within(1, 1000)] = setting(
-        3, "Runs of each setting, with the seeds from --seed on.", "N"
+        3, "Runs of each combination of settings, with consecutive seeds from --seed on.", "N"
     )
     vary: Any = setting(
         (),
-        "A setting and its values; env-arg.NAME for the environment's. With --tune also "
-        "K=LOW..HIGH. Repeatable.",
+        "A setting to vary, and its values. Write env-arg.NAME for an argument of the "
+        "environment. With --tune, K=LOW..HIGH gives a range. Repeatable.",
         "K=A,B",
     )
     tune: Annotated[Count, within(1, MAX_RUNS)] | None = setting(
-        None, "Let Optuna choose this many settings, and stop poor ones early.", "TRIALS"
+        None,
+        "Let Optuna choose this many combinations of settings, and stop poor ones early.",
+        "TRIALS",
     )
     jobs: Annotated[Count, within(1, 1024)] | None = setting(
-        None, "Runs at a time. Default: fits the cores, or the cluster.", "J"
+        None,
+        "Runs that train at the same time. Default: a number that fits the cores, or the cluster.",
+        "J",
     )
 
 
 @dataclass(frozen=True)
 class Range:
-    """Of whole numbers, if both ends are."""
+    """An interval from which the tuner draws values. They are integers if both ends are."""
 
     low: float
     high: float
 
     @property
     def is_logarithmic(self) -> bool:
+        """Whether the interval is wide enough to be searched on a logarithmic scale."""
         return self.low > 0 and self.high >= 5 * self.low
 
 
@@ -50,35 +57,40 @@ Space = dict[str, list[Any] | Range]
 
 
 def space_of(vary: Any, known: Iterable[str]) -> Space:
-    """From "K=A,B" texts, or from a dict of lists and "LOW..HIGH" texts."""
+    """Return the search space that `vary` describes, given the `known` names of settings.
+
+    `vary` is one or more texts "K=A,B", or a dict whose values are lists or texts "LOW..HIGH".
+    """
     if isinstance(vary, Mapping):
         pairs = list(vary.items())
     else:
-        pairs = list(map(_split, vary if isinstance(vary, list | tuple) else [vary]))
+        pairs = list(map(_split_key, vary if isinstance(vary, list | tuple) else [vary]))
     space: Space = {}
     for key, values in pairs:
-        name = _proper_name(str(key), list(known))
+        name = _setting_name(str(key), list(known))
         if name in space:
             raise InputError(f"{name} is varied twice. Give all its values at once.")
-        space[name] = _values(name, values)
+        space[name] = _parse_values(name, values)
     return space
 
 
 def layer_of(choice: dict[str, Any]) -> dict[str, Any]:
-    """A point of a space, as settings."""
-    own = {name: value for name, value in choice.items() if not name.startswith(ENV_ARG)}
-    arguments = {key.removeprefix(ENV_ARG): choice[key] for key in choice if key not in own}
-    return own | ({"env_args": arguments} if arguments else {})
+    """Return a point of the search space as settings, with its env_args gathered in one dict."""
+    settings = {name: value for name, value in choice.items() if not name.startswith(ENV_ARG)}
+    arguments = {key.removeprefix(ENV_ARG): choice[key] for key in choice if key not in settings}
+    return settings | ({"env_args": arguments} if arguments else {})
 
 
-def _split(text: Any) -> tuple[str, str]:
+def _split_key(text: Any) -> tuple[str, str]:
+    """Split "K=A,B" into the key and the text of its values."""
     key, equals, values = str(text).partition("=")
     if not (equals and key.strip()):
         raise InputError(f"Write vary as KEY=A,B, such as gamma=0.9,0.99; got {brief(text)}.")
     return key.strip(), values
 
 
-def _proper_name(key: str, known: list[str]) -> str:
+def _setting_name(key: str, known: list[str]) -> str:
+    """Return the name of the setting that a typed key means, or "env_args.NAME"."""
     prefix, _, argument = key.partition(".")
     if letters(prefix) in _ENV_ARG_SPELLINGS:
         if not argument:
@@ -94,26 +106,27 @@ def _proper_name(key: str, known: list[str]) -> str:
     return name
 
 
-def _values(name: str, given: Any) -> list[Any] | Range:
+def _parse_values(name: str, given: Any) -> list[Any] | Range:
+    """Return the list or the range of values that the user gave for one setting."""
     if isinstance(given, str):
         if ends := re.fullmatch(
             r"\s*([-+\d.e_]*\d[km]?)\s*\.\.\s*([-+\d.e_]+[km]?)\s*", given, re.IGNORECASE
         ):
-            return _range(name, ends[1], ends[2])
+            return _parse_range(name, ends[1], ends[2])
         # A comma within brackets belongs to a list, as in hidden=[64,64],[128,128].
-        given = [each.strip() for each in re.split(r",(?![^\[({]*[\])}])", given)]
+        given = [value.strip() for value in re.split(r",(?![^\[({]*[\])}])", given)]
         if not all(given):
             raise InputError(f"{name} has an empty value. Write {name}=A,B.")
         given = list(map(typed_argument, given))
     if not isinstance(given, Iterable) or not (values := list(given)):
         raise InputError(f"{name} needs a list of values to vary; got {brief(given)}.")
-    objects = [repr(each) for each in written(values) if lost_object(each)]
+    objects = [repr(value) for value in written(values) if lost_object(value)]
     if len(set(objects)) < len(objects):
         raise InputError(f"Two values of {name} are Python objects of one name. Name them apart.")
     return values
 
 
-def _range(name: str, *ends: str) -> Range:
+def _parse_range(name: str, *ends: str) -> Range:
     try:
         low, high = (parse_number(x) if re.search("[.e]", x) else parse_count(x) for x in ends)
     except ValueError:

@@ -1,5 +1,9 @@
-"""Types of settings that accept what people type: 1M, 1e6, "0.99", 23h, 64x64."""
+"""The types of settings. They accept what people type: 1M, 1e6, "0.99", 23h, 64x64.
 
+A validator raises a ValueError whose text completes the sentence "NAME must be ...".
+"""
+
+import math
 import os
 import re
 from decimal import Decimal, InvalidOperation
@@ -16,11 +20,12 @@ _DURATION_PART = r"(\d+(?:\.\d*)?|\.\d+)\s*(ms|sec|min|s|m|h|d)\s*"
 
 
 def letters(name: str) -> str:
-    """What counts of a name as typed: maxKL and max-kl are max_kl."""
+    """Return a name without case or separators, so that maxKL and max-kl match max_kl."""
     return re.sub(r"[\s_-]", "", name).lower()
 
 
 def parse_count(value: Any) -> int:
+    """Return the whole number that is written as 2048, 1,000, 500k, 1M or 1e6."""
     text = str(value).strip().lower()
     if AMBIGUOUS_THOUSANDS.fullmatch(text):
         raise ValueError(f"written as {text[:-4]} or as {text.replace('.', '')}")
@@ -37,17 +42,19 @@ def parse_count(value: Any) -> int:
 
 
 def parse_number(value: Any) -> float:
+    """Return a finite float, from a number or its text."""
     try:
         # Through text, so that True is refused and float32(0.99) is 0.99.
         number = float(str(value))
     except ValueError:
         number = float("nan")
-    if number - number != 0:
+    if not math.isfinite(number):
         raise ValueError("a finite number, such as 0.99 or 1e-3")
     return number
 
 
 def parse_duration(value: Any) -> float:
+    """Return the seconds in a time that is written as 90, 30s, 1h30m or 23:00:00."""
     text = str(value).strip().lower()
     if clock := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", text):  # as SLURM writes it
         text = "{}d{}h{}m{}s".format(*clock.groups("0"))
@@ -61,9 +68,10 @@ def parse_duration(value: Any) -> float:
 
 
 def parse_widths(value: Any) -> tuple[int, ...]:
-    words = re.findall(r"[^\s,x\[\]()'\"]+", _as_text(value))
+    """Return the layer widths that are written as 64,64, 64x64 or [64, 64]."""
+    words = re.findall(r"[^\s,x\[\]()'\"]+", _comma_separated(value))
     try:
-        # 1,024 is not two layers.
+        # A leading 0 is refused, so that 1,024 is not read as two layers.
         widths = tuple(0 if word.startswith("0") else parse_count(word) for word in words)
     except ValueError:
         widths = (0,)
@@ -74,27 +82,31 @@ def parse_widths(value: Any) -> tuple[int, ...]:
     return widths
 
 
-def _as_text(value: Any) -> str:
+def _comma_separated(value: Any) -> str:
     return ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
 
 
-def _text(value: Any) -> str:
+def _parse_text(value: Any) -> str:
+    """Return a string, integer or path as stripped text, which must not be empty."""
     is_text = isinstance(value, str | int | os.PathLike) and not isinstance(value, bool)
     if not (is_text and str(value).strip()) or "\0" in str(value):
         raise ValueError("some text")
     return str(value).strip()
 
 
-def _listed(value: Any) -> Any:
+def _as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
-def _choice(value: Any) -> Any:
+def _normalize_option(value: Any) -> Any:
     return value.strip().lower().replace("-", "_") if isinstance(value, str) else value
 
 
 def within(low: float, high: float | None = None, *, exclusive: str = "") -> AfterValidator:
-    """A range whose error states the whole range. `exclusive` names ends: "low", "high"."""
+    """Return a validator for a range, whose error states the whole range.
+
+    `exclusive` names the ends that the range leaves out: "low", "high" or "low high".
+    """
     open_low, open_high = "low" in exclusive, "high" in exclusive
     wanted = f"{'above' if open_low else 'at least'} {low:,}"
     if high is not None:
@@ -119,6 +131,6 @@ Fraction = Annotated[Number, within(0, 1)]
 PositiveFraction = Annotated[Number, within(0, 1, exclusive="low")]
 Duration = Annotated[float, BeforeValidator(parse_duration), within(0, exclusive="low")]
 Widths = Annotated[tuple[int, ...], BeforeValidator(parse_widths)]
-Text = Annotated[str, BeforeValidator(_text)]
-OneOrMany = BeforeValidator(_listed)
-AnyCase = BeforeValidator(_choice)
+Text = Annotated[str, BeforeValidator(_parse_text)]
+OneOrMany = BeforeValidator(_as_list)
+AnyCase = BeforeValidator(_normalize_option)
