@@ -128,7 +128,7 @@ def test_a_resumed_run_is_judged_by_all_its_rows(caplog):
     assert "At the end: The return has collapsed" in caplog.text
 
 
-def test_the_gauges_of_exploration_have_their_closed_forms():
+def test_the_metrics_of_exploration_have_their_closed_forms():
     settings = {"steps": 4096, "batch_size": 4096}
     (row,) = train_with_rows(Target, initial_std=1, **settings)[1]
     assert row["action_std"] == pytest.approx(1)
@@ -154,7 +154,7 @@ def test_the_gauges_of_exploration_have_their_closed_forms():
     ],
 )
 def test_none_fires_at_any_time_in_a_healthy_run(env, algo, steps, caplog, monkeypatch):
-    monkeypatch.setattr("surestep.reporting.console.GROWTH_BETWEEN_LOOKS", 1)
+    monkeypatch.setattr("surestep.reporting.console.GROWTH_BETWEEN_CHECKS", 1)
     train(env, algo, steps=steps, out="run", quiet=False)
     assert len(rows_in("run")) > 20
     assert [each.message for each in caplog.records if each.name == "surestep"] == []

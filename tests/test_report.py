@@ -7,13 +7,16 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from matplotlib.figure import Figure
 from matplotlib.image import imread
 from scipy import stats
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
 import surestep as ss
-from surestep.diagnostics.history import KEYS
-from surestep.reporting.comparison import compare, estimate, on_one_grid, run_folders
+from surestep.diagnostics.history import Histories
+from surestep.diagnostics.metrics import METRICS, Metric
+from surestep.reporting.comparison import align_curves, compare, estimate, run_folders
+from surestep.storage.run_folder import SHARED, RunFolder
 from tests.browser import chromium, show
 from tests.helpers import SMALL, SMALL_FLAGS, TINY, rows_in, start, stop_at, train, wait_for_rows
 
@@ -86,10 +89,10 @@ def test_seeds_of_one_setting_are_pooled_and_ranked():
     for seed, value in enumerate([0, 10, 20, 1000]):
         written_run(f"a{seed}", [0, value], f"gamma = 0.9\nseed = {seed}\nworkers = {seed + 1}")
     written_run("b", [500] * 9 + [16], "gamma = 0.8")
-    (contest,) = compare(run_folders(["."]))
-    ranking = [(each.name, len(each.seeds), each.score.mean) for each in contest.groups]
+    (comparison,) = compare(run_folders(["."]))
+    ranking = [(each.name, len(each.seeds), each.score.mean) for each in comparison.groups]
     assert ranking == [("b", 1, 16), ("gamma = 0.9", 4, 15)]
-    assert contest.differing == ["gamma"]
+    assert comparison.differing == ["gamma"]
 
 
 def test_the_estimate_is_scipys():
@@ -107,7 +110,7 @@ def test_the_estimate_is_scipys():
 
 def test_a_short_run_is_not_drawn_past_its_end_and_no_peak_is_averaged_away():
     x = np.arange(3000.0)
-    grid, columns = on_one_grid([(x, 1.0 * (x == 1234)), (x[:1000], x[:1000])], largest=True)
+    grid, columns = align_curves([(x, 1.0 * (x == 1234)), (x[:1000], x[:1000])], largest=True)
     assert columns[:, 0].max() == 1
     assert np.isnan(columns[grid > 1020, 1]).all()
     assert not np.isnan(columns[grid < 990, 1]).any()
@@ -129,12 +132,50 @@ def test_a_run_in_progress_is_reported_and_goes_on():
     assert "Return by steps" in text
 
 
+class Costly(ss.Learner):
+    def update(self, batch):
+        return {"cost": -0.25}
+
+
+class CostlyAlgorithm(ss.Algorithm):
+    learner = Costly
+
+
+@pytest.mark.draws
+@pytest.mark.parametrize("is_declared", [True, False])
+def test_a_metric_is_shown_everywhere_once_the_table_declares_it(is_declared, monkeypatch, capsys):
+    if is_declared:
+        cost = Metric("price", in_progress=True, panel="mean cost", title="Cost", chart="Falls.")
+        monkeypatch.setitem(METRICS, "cost", cost)
+    figures, savefig = [], Figure.savefig
+
+    def keep_and_save(figure, *arguments, **options):
+        figures.append(figure)
+        savefig(figure, *arguments, **options)
+
+    monkeypatch.setattr(Figure, "savefig", keep_and_save)
+    small = {"steps": 512, "batch_size": 256, "envs": 4, "workers": 1}
+    ss.train("CartPole-v1", CostlyAlgorithm, out="run", verbose=True, **small)
+    lines = [line for line in capsys.readouterr().err.splitlines() if "price -0.25" in line]
+    panels = {axes.get_ylabel(): axes for axes in figures[-1].axes}
+    shown = {
+        "verbose": any(line.startswith("update 2") for line in lines),
+        "progress": any("steps/s" in line for line in lines),
+        "curve": "mean cost" in panels,
+        "report": "<figcaption>Cost</figcaption>" in ss.report("run").read_text(),
+    }
+    assert shown == dict.fromkeys(shown, is_declared)
+    if is_declared:
+        assert panels["mean cost"].lines[0].get_xydata().tolist() == [[256, -0.25], [512, -0.25]]
+        assert Histories.read(RunFolder(Path("run")))[SHARED]["cost"].tolist() == [-0.25, -0.25]
+
+
 JUNK = st.none() | st.booleans() | st.floats() | st.integers() | st.text(max_size=3)
 
 
 @pytest.mark.filterwarnings("error")
 @settings(max_examples=12, suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(st.lists(st.dictionaries(st.sampled_from(KEYS), JUNK), max_size=30), st.integers(0, 2))
+@given(st.lists(st.dictionaries(st.sampled_from([*METRICS]), JUNK), max_size=30), st.integers(0, 2))
 def test_odd_or_torn_rows_do_not_stop_a_report(rows, stride):
     written_run("run", [], 'algo = "gone.py:Mine"\nsteps = "many"')
     lines = [json.dumps({"steps": n * stride} | row) for n, row in enumerate(rows)]

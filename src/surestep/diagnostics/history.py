@@ -1,7 +1,4 @@
-"""One policy's metrics, as columns.
-
-Whether a noisy return has risen, stayed or fallen.
-"""
+"""The history of a run's metrics, as columns, and the trend of its return."""
 
 import math
 from array import array
@@ -11,70 +8,79 @@ from typing import Any
 
 import numpy as np
 
+from surestep.diagnostics.metrics import METRICS
 from surestep.errors import InputError
 from surestep.settings.files import read_settings_file
 from surestep.storage.metrics import Row, Spent, read_rows, read_timing
 from surestep.storage.run_folder import SHARED, RunFolder
 
-KEYS = (
-    *("steps", "seconds", "episodes", "level"),
-    *("reward_per_step", "episode_return", "episode_length", "eval_return"),
-    *("action_std", "at_bounds", "certainty", "explained_variance"),
-    *("kl", "max_kl", "accepted", "backtracks", "beta", "far_fraction", "c_max"),
-)
-LARGEST = 1e150  # so that squares stay finite
-FINAL_SHARE = 0.1
+LARGEST = 1e150  # larger values count as missing, so that squares stay finite
+FINAL_SHARE = 0.1  # of the rows, over which a final return is averaged
+LEAST_ROWS, FIRST_ROWS, USUAL_WINDOW = 10, 3, 10  # for a trend: in all, at its start, in a window
+SIGMAS = 3.0  # the standard errors by which two means must differ
+LOST_SHARE = 0.7  # of its gain, that a return must lose to count as collapsed
 
 
 class History:
-    """`settings` are as a run's settings.toml has them. A value that a row lacks is NaN."""
+    """The logged metrics of one policy. `history[key]` is a column, with NaN for gaps.
+
+    There is a column for each key of `METRICS`. `settings` are as in the run's settings.toml, and
+    `spent` holds the run's seconds by activity.
+    """
 
     def __init__(self, settings: dict[str, Any], spent: Spent, policy: str = SHARED) -> None:
         self.settings, self.spent, self.policy = settings, spent, policy
         self.last_rejection: Any = None
-        self._values = array("d")
+        self._keys, self._values = list(METRICS), array("d")  # the values are stored row by row
 
     def add(self, row: Row) -> None:
+        """Append a row of metrics. A row without a valid step count is ignored."""
         if not math.isnan(number(row.get("steps"))):
-            self._values.extend([number(row.get(key)) for key in KEYS])
+            self._values.extend([number(row.get(key)) for key in self._keys])
             self.last_rejection = row.get("rejection") or self.last_rejection
 
     def __len__(self) -> int:
-        return len(self._values) // len(KEYS)
+        return len(self._values) // len(self._keys)
 
     def __getitem__(self, key: str) -> np.ndarray:
-        return np.frombuffer(self._values[KEYS.index(key) :: len(KEYS)])
+        return np.frombuffer(self._values[self._keys.index(key) :: len(self._keys)])
 
     def has(self, key: str) -> bool:
+        """Return whether any row has a value for this metric."""
         return not np.isnan(self[key]).all()
 
     def setting(self, name: str) -> float:
+        """Return a numeric setting of the run, or NaN if it is missing or not a number."""
         return number(self.settings.get(name))
 
     @property
     def steps(self) -> int:
-        return int(self._values[-len(KEYS)]) if self._values else 0
+        """The environment steps taken as of the last row."""
+        return int(self._values[-len(self._keys)]) if self._values else 0
 
     @property
-    def copies(self) -> float:
-        """Of the environment, or of a served run's simulator."""
+    def env_count(self) -> float:
+        """The number of parallel environments, or of a served run's simulators."""
         return next((x for x in map(self.setting, ("envs", "copies")) if x >= 1), 1)
 
     def final(self, key: str) -> float:
-        """The last evaluation; or the mean of the last tenth of the rows that have the key."""
+        """Return a metric's final value: the last evaluation, or else a mean of the last rows.
+
+        The mean is over the last tenth of the rows that have the metric.
+        """
         values = self[key]
-        has_it = ~np.isnan(values)
-        if not has_it.any():
+        present = ~np.isnan(values)
+        if not present.any():
             return math.nan
-        count = 1 if key == "eval_return" else math.ceil(has_it.sum() * FINAL_SHARE)
+        count = 1 if key == "eval_return" else math.ceil(present.sum() * FINAL_SHARE)
         weights = np.ones(len(values))
-        if key == "episode_return":  # by episodes, so that a row with one does not count as many
+        if key == "episode_return":  # weighted by the number of episodes that each row averages
             weights = np.fmax(np.diff(self["episodes"], prepend=0), 1)
-        return float(np.average(values[has_it][-count:], weights=weights[has_it][-count:]))
+        return float(np.average(values[present][-count:], weights=weights[present][-count:]))
 
 
 class Histories(dict[str, History]):
-    """Of a run, by policy."""
+    """The histories of one run, by the name of the policy. Only a served run has several."""
 
     def __init__(self, settings: dict[str, Any], spent: Spent) -> None:
         self.settings, self._spent = settings, spent
@@ -82,17 +88,18 @@ class Histories(dict[str, History]):
 
     @classmethod
     def read(cls, folder: RunFolder) -> "Histories":
-        """Also while it is being written."""
+        """Read the histories of a run folder, even while the run is writing to it."""
         histories = cls(cls.settings_of(folder), read_timing(folder.timing))
         histories.add_logged(folder)
         return histories
 
     @staticmethod
     def settings_of(folder: RunFolder) -> dict[str, Any]:
-        """As they are written, so that no code that they name is loaded."""
+        """Return a run's settings as they are written, without loading any code that they name."""
         return read_settings_file(folder.settings) if folder.settings.exists() else {}
 
     def add_logged(self, folder: RunFolder) -> None:
+        """Add every row of the folder's metrics.jsonl."""
         try:
             for row in read_rows(folder.metrics):
                 self.add(row)
@@ -100,6 +107,7 @@ class Histories(dict[str, History]):
             raise InputError(f"Cannot read {folder.metrics}: {error.strerror}.") from None
 
     def add(self, row: Row) -> History:
+        """Add a row to the history of its policy, and return that history."""
         policy = str(row.get("policy", SHARED)) if self.settings.get("serve") else SHARED
         if policy not in self:
             if SHARED in self and not self[SHARED]:
@@ -110,46 +118,47 @@ class Histories(dict[str, History]):
 
 
 def measure_for(histories: Iterable[History]) -> str:
-    """The key by which these runs are compared."""
-    begun = list(filter(None, histories))
-    if begun and all(each.has("eval_return") for each in begun):
+    """Return the metric by which to compare runs: eval_return, if all that have rows log it."""
+    begun = [history for history in histories if len(history)]
+    if begun and all(history.has("eval_return") for history in begun):
         return "eval_return"
     return training_measure_for(begun)
 
 
 def training_measure_for(histories: Iterable[History]) -> str:
-    ends = any(each.has("episode_return") for each in histories)
-    return "episode_return" if ends else "reward_per_step"
+    """Return "episode_return", or "reward_per_step" if no episode has ended in any run."""
+    episodes_end = any(history.has("episode_return") for history in histories)
+    return "episode_return" if episodes_end else "reward_per_step"
 
 
 def number(value: Any) -> float:
+    """Return a logged value if it is a number of a usable size, and otherwise NaN."""
     return value if isinstance(value, int | float) and -LARGEST < value < LARGEST else math.nan
-
-
-LEAST_ROWS, FIRST_ROWS, USUAL_WINDOW = 10, 3, 10
-SIGMAS = 3.0
-LOST_SHARE = 0.7
 
 
 @dataclass(frozen=True)
 class Trend:
-    """Means of the return: in the first rows, the best window and the last window."""
+    """Whether a noisy return has risen, stayed level or fallen.
+
+    `first`, `best` and `last` are its means over the first rows, the best window of rows and the
+    last window. `name` is what messages call it.
+    """
 
     name: str
     first: float
     best: float
     last: float
-    best_at: int
+    best_at: int  # the step at which the best window ends
     noise: float  # the standard deviation of a row about its neighbours
-    window: int
+    window: int  # in rows
 
     @classmethod
     def of(cls, history: History, key: str) -> "Trend | None":
-        """None before there are rows enough."""
-        has_it = ~np.isnan(history[key])
-        if key == "episode_return":  # the first to end are the short ones, and no fair sample
-            has_it &= ~(history["episodes"] < history.copies)
-        if len(values := history[key][has_it]) < LEAST_ROWS:
+        """Return the trend of the metric `key`, or None while there are too few rows."""
+        present = ~np.isnan(history[key])
+        if key == "episode_return":  # the first episodes to end are the short ones, a biased sample
+            present &= ~(history["episodes"] < history.env_count)
+        if len(values := history[key][present]) < LEAST_ROWS:
             return None
         window = max(min(USUAL_WINDOW, len(values) // 2), len(values) // 10)
         sums = np.concatenate([[0], np.cumsum(values)])
@@ -162,21 +171,23 @@ class Trend:
             float(values[:first_rows].mean()),
             float(means[best]),
             float(means[-1]),
-            int(history["steps"][has_it][best + window - 1]),
+            int(history["steps"][present][best + window - 1]),
             math.sqrt(np.mean(np.diff(values) ** 2) / 2),
             window,
         )
 
     @property
     def has_risen(self) -> bool:
+        """Whether the best window is above the first rows by more than the noise explains."""
         return self.best - self.first > self._margin(FIRST_ROWS)
 
     @property
     def has_collapsed(self) -> bool:
-        """It has lost most of what it had gained; or, if it gained little, much of what it had."""
+        """Whether the return has lost most of its gain or, if that was small, much of its value."""
         at_stake = max(LOST_SHARE * (self.best - self.first), abs(self.best) / 4)
         return self.best - self.last > max(at_stake, 2 * self._margin(self.window))
 
     def _margin(self, other_rows: int) -> float:
+        """Return the gap that noise explains between the means of a window and of other rows."""
         rounding = 1e-6 * abs(self.best)
         return SIGMAS * self.noise * math.sqrt(1 / self.window + 1 / other_rows) + rounding

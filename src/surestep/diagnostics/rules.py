@@ -1,7 +1,9 @@
-"""The rules. Each gives its evidence and its advice, or None if it sees nothing wrong.
+"""The diagnostic rules, which read a run's metrics and say what keeps it from learning.
 
-A solved task also has a certain policy, small steps and nothing left for the critic to explain.
-So most rules keep quiet once the return has risen.
+A rule is a function that returns its evidence and its advice, or None if it sees nothing wrong.
+`RULES`, at the end, lists them. A solved task looks like several faults: it has a certain policy,
+small steps and nothing left for the critic to explain. So most rules keep quiet once the return has
+risen.
 """
 
 import math
@@ -16,9 +18,9 @@ from surestep.storage.run_folder import SHARED
 from surestep.util.formatting import figure
 
 MOST_RECENT_ROWS = 100
-Verdict = tuple[str, str] | None
+Verdict = tuple[str, str] | None  # the evidence and the advice, or None if nothing is wrong
 
-_AFTER_REJECTION = {
+_ADVICE_BY_REJECTION = {
     "no_gradient": "Check that the reward depends on the action; or try --entropy-bonus 0.01.",
     "no_curvature": "Raise --damping.",
     "kl_too_large": "Raise --damping or --max-backtracks.",
@@ -29,6 +31,15 @@ _AFTER_REJECTION = {
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """A fault that a rule found in a run.
+
+    Attributes:
+        name: The rule's name, such as "stuck_return".
+        evidence: What the metrics show, with its figures.
+        advice: What to try, with the flags to change.
+        policy: The policy's name in a served run that has several, and otherwise empty.
+    """
+
     name: str
     evidence: str
     advice: str
@@ -36,6 +47,7 @@ class Diagnosis:
 
     @property
     def title(self) -> str:
+        """The fault in a few words."""
         return RULES[self.name][0]
 
     def __str__(self) -> str:
@@ -44,81 +56,94 @@ class Diagnosis:
 
 
 def diagnose(history: History) -> list[Diagnosis]:
-    """Causes come before their symptoms."""
-    view = _View(history)
-    verdicts = {name: rule(view) for name, (_, rule) in RULES.items() if history}
-    return [Diagnosis(name, *each, history.policy) for name, each in verdicts.items() if each]
+    """Apply every rule to one policy's history. Causes are listed before their symptoms."""
+    run = _RunSummary(history)
+    verdicts = {name: rule(run) for name, (_, rule) in RULES.items() if len(history)}
+    return [Diagnosis(name, *found, history.policy) for name, found in verdicts.items() if found]
 
 
-class _View:
-    """What several rules ask of a history."""
+class _RunSummary:
+    """A history, and the quantities that several rules derive from it."""
 
     def __init__(self, history: History) -> None:
         self.history, self.steps, self.setting = history, history.steps, history.setting
-        self.rows = min(max(LEAST_ROWS // 2, len(history) // 5), MOST_RECENT_ROWS)
-        self.is_replay = history.has("beta")
+        self.recent_rows = min(max(LEAST_ROWS // 2, len(history) // 5), MOST_RECENT_ROWS)
+        self.is_off_policy = history.has("beta")
         self.step_flag = "--max-kl" if history.has("max_kl") else "--learning-rate"
-        # Of the run's total. If that is unknown, this may be all of it.
-        self.done = self.steps / total if (total := history.setting("steps")) > 0 else 1.0
+        # The fraction of the run that is done. If the total is unknown, the run may be complete.
+        self.progress = self.steps / total if (total := history.setting("steps")) > 0 else 1.0
 
     def recent(self, key: str) -> float:
-        """The median of the last rows; NaN, which passes no threshold, while they are too few."""
-        values = self.history[key][-self.rows :]
+        """Return a metric's median over the recent rows.
+
+        While there are too few rows, the result is NaN, which passes no threshold.
+        """
+        values = self.history[key][-self.recent_rows :]
         values = values[np.isfinite(values)]
         return float(np.median(values)) if len(values) >= LEAST_ROWS // 2 else math.nan
 
     @cached_property
     def trend(self) -> Trend | None:
+        """The trend of the return, or None if rows are too few or cannot be compared."""
         key = training_measure_for([self.history])
         return None if self._level_has_risen else Trend.of(self.history, key)
 
     @property
     def _level_has_risen(self) -> bool:
-        """Returns then cannot be compared."""
+        """Whether a curriculum has advanced, in which case returns cannot be compared."""
         return bool(self.history["level"][-1] > self.history["level"][0])
 
     @cached_property
     def shows_gain(self) -> bool:
-        """Where episodes differ widely in length, the reward per step shows one sooner."""
+        """Whether the run has improved in its level, its return or its reward per step.
+
+        Where episodes differ widely in length, the reward per step shows a gain sooner.
+        """
         trends = self.trend, Trend.of(self.history, "reward_per_step")
-        return self._level_has_risen or any(each and each.has_risen for each in trends)
+        return self._level_has_risen or any(trend and trend.has_risen for trend in trends)
 
     @cached_property
     def shows_no_gain(self) -> bool:
+        """Whether there are rows enough to tell, and they show no gain."""
         return self.trend is not None and not self.shows_gain
 
     @property
     def has_had_time(self) -> bool:
-        return len(self.history) >= 2 * LEAST_ROWS and (self.done >= 0.5 or self.steps >= 300_000)
+        """Whether the run has been long enough for a gain to be expected."""
+        return len(self.history) >= 2 * LEAST_ROWS and (
+            self.progress >= 0.5 or self.steps >= 300_000
+        )
 
 
-def _constant_rewards(view: _View) -> Verdict:
-    rewards, returns = view.history["reward_per_step"], view.history["episode_return"]
+def _constant_rewards(run: _RunSummary) -> Verdict:
+    """Detect rewards that never vary, so that no action looks better than another."""
+    rewards, returns = run.history["reward_per_step"], run.history["episode_return"]
     returns = returns[~np.isnan(returns)]
     if len(rewards) < LEAST_ROWS // 2 or not _is_constant(rewards):
         return None
-    # A reward of 1 for staying alive is constant too: there, the returns differ.
+    # A reward of 1 for staying alive is constant too, but is no fault: the returns differ.
     if rewards[0] and len(returns) and not (len(returns) > 2 and _is_constant(returns)):
         return None
-    each = f", and every mean return {figure(returns[0])}" if len(returns) else ""
-    explore = "--initial-std" if view.history.has("action_std") else "--envs"
+    also = f", and every mean return {figure(returns[0])}" if len(returns) else ""
+    explore = "--initial-std" if run.history.has("action_std") else "--envs"
     return (
-        f"In {view.steps:,} steps, every row's reward per step was {figure(rewards[0])}{each}.",
+        f"In {run.steps:,} steps, every row's reward per step was {figure(rewards[0])}{also}.",
         "No action looks better than another. If the reward is sparse, shape it with a --wrapper, "
         f"or raise {explore} or --max-episode-steps to reach it.",
     )
 
 
-def _endless_episodes(view: _View) -> Verdict:
-    history, ended = view.history, view.history["episodes"]
-    if math.isnan(ended[-1]) or view.setting("max_episode_steps") > 0:
+def _endless_episodes(run: _RunSummary) -> Verdict:
+    """Detect environments that have gone unusually long without ending an episode."""
+    history, ended = run.history, run.history["episodes"]
+    if math.isnan(ended[-1]) or run.setting("max_episode_steps") > 0:
         return None
     last_end = history["steps"][np.argmax(ended == ended[-1])] if ended[-1] else 0
-    waited, patience = (view.steps - last_end) / history.copies, 5000.0
+    waited, patience = (run.steps - last_end) / history.env_count, 5000.0
     if ended[-1]:
         patience = max(patience, 3 * np.nanmax(history["episode_length"], initial=0))
-    elif view.done > 0.99:
-        patience = 1100  # past the usual limit of 1,000
+    elif run.progress > 0.99:
+        patience = 1100  # just past the usual episode limit of 1,000 steps
     if waited < patience:
         return None
     stale = f" The last return is from step {last_end:,.0f}." if ended[-1] else ""
@@ -129,73 +154,78 @@ def _endless_episodes(view: _View) -> Verdict:
     )
 
 
-def _rejected_steps(view: _View) -> Verdict:
-    accepted, reason = view.history["accepted"][-view.rows :], view.history.last_rejection
+def _rejected_steps(run: _RunSummary) -> Verdict:
+    """Detect a trust-region method that has rejected nearly all of its recent updates."""
+    accepted, reason = run.history["accepted"][-run.recent_rows :], run.history.last_rejection
     rejected = int((accepted == 0).sum())
     if rejected < max(0.8 * len(accepted), LEAST_ROWS // 2):
         return None
-    if reason == "no_gradient" and view.shows_gain:
+    if reason == "no_gradient" and run.shows_gain:
         return None
-    known = reason if isinstance(reason, str) and reason in _AFTER_REJECTION else None
+    known = reason if isinstance(reason, str) and reason in _ADVICE_BY_REJECTION else None
     why = f", the latest for {known}" if known else ""
     return (
         f"{rejected} of the last {len(accepted)} steps were rejected{why}.",
-        _AFTER_REJECTION[known or "no_improvement"],
+        _ADVICE_BY_REJECTION[known or "no_improvement"],
     )
 
 
-def _kl_near_zero(view: _View) -> Verdict:
-    kl = view.recent("kl")
-    if view.recent("accepted") < 1:
+def _kl_near_zero(run: _RunSummary) -> Verdict:
+    """Detect updates that are accepted but hardly change the policy."""
+    kl = run.recent("kl")
+    if run.recent("accepted") < 1:
         return None
-    limit = view.recent("max_kl")
-    if kl < 0.02 * limit and (view.done < 0.5 or view.shows_no_gain):
-        shrunk = view.recent("backtracks") > 1
+    limit = run.recent("max_kl")
+    if kl < 0.02 * limit and (run.progress < 0.5 or run.shows_no_gain):
+        shrunk = run.recent("backtracks") > 1
         return (
             f"Recent steps had a KL of {kl:.2g}, against a limit of {limit:.2g}.",
             "The search shrinks them: raise --fisher-fraction or --batch-size."
             if shrunk
             else "Lower --damping, which outweighs the Fisher matrix.",
         )
-    if kl < 1e-5 and not view.shows_gain:
-        return f"The policy hardly moves: its recent KL is {kl:.2g}.", f"Raise {view.step_flag}."
+    if kl < 1e-5 and not run.shows_gain:
+        return f"The policy hardly moves: its recent KL is {kl:.2g}.", f"Raise {run.step_flag}."
     return None
 
 
-def _collapsed_exploration(view: _View) -> Verdict:
-    std, certainty = view.recent("action_std"), view.recent("certainty")
-    if view.shows_gain:
+def _collapsed_exploration(run: _RunSummary) -> Verdict:
+    """Detect a policy that became nearly deterministic before the return rose."""
+    std, certainty = run.recent("action_std"), run.recent("certainty")
+    if run.shows_gain:
         return None
-    bonus = "" if view.is_replay else ", or try --entropy-bonus 0.01"
+    bonus = "" if run.is_off_policy else ", or try --entropy-bonus 0.01"
     if std < 0.03:
         return (
             f"The std of actions is {std:.2g} of their half-range, and the return shows no gain.",
-            f"Raise --initial-std, or lower {view.step_flag}{bonus}.",
+            f"Raise --initial-std, or lower {run.step_flag}{bonus}.",
         )
-    if certainty > 0.99 and (view.trend or view.history["certainty"][0] > 0.99):
+    if certainty > 0.99 and (run.trend or run.history["certainty"][0] > 0.99):
         return (
             f"The likeliest option has probability {certainty:.4f}, and the return shows no gain.",
-            f"Lower {view.step_flag}{bonus}.",
+            f"Lower {run.step_flag}{bonus}.",
         )
     return None
 
 
-def _clipped_actions(view: _View) -> Verdict:
-    if not (share := view.recent("at_bounds")) > 0.9:
+def _clipped_actions(run: _RunSummary) -> Verdict:
+    """Detect continuous actions that nearly always lie at their bounds."""
+    if not (share := run.recent("at_bounds")) > 0.9:
         return None
-    is_noise = view.recent("action_std") > 2
-    if not is_noise and view.shows_gain:
+    is_noise = run.recent("action_std") > 2
+    if not is_noise and run.shows_gain:
         return None
-    other = "" if view.is_replay else ", or try --distribution beta"
+    other = "" if run.is_off_policy else ", or try --distribution beta"
     return (
         f"{share:.0%} of recent action values were at a bound, where samples differ in vain.",
         f"Lower --initial-std{other}." if is_noise else f"Check the action space's bounds{other}.",
     )
 
 
-def _blind_critic(view: _View) -> Verdict:
-    explained = view.recent("explained_variance")
-    if not (explained < 0.05 and view.shows_no_gain and view.has_had_time):
+def _blind_critic(run: _RunSummary) -> Verdict:
+    """Detect a critic that explains almost none of the variance of its targets."""
+    explained = run.recent("explained_variance")
+    if not (explained < 0.05 and run.shows_no_gain and run.has_had_time):
         return None
     return (
         f"Its explained variance is {explained:.2f}, and the return has not risen.",
@@ -204,43 +234,48 @@ def _blind_critic(view: _View) -> Verdict:
     )
 
 
-def _low_beta(view: _View) -> Verdict:
-    beta = view.recent("beta")
-    if not (beta < 0.03 and view.recent("far_fraction") >= view.setting("far_tolerance")):
+def _low_beta(run: _RunSummary) -> Verdict:
+    """Detect that ReF-ER's KL penalty has crowded out the learning objective."""
+    beta = run.recent("beta")
+    if not (beta < 0.03 and run.recent("far_fraction") >= run.setting("far_tolerance")):
         return None
     return (
-        f"It is {beta:.2g}, so nearly all of each step only pulls the policy back to the memory.",
+        f"It is {beta:.2g}, so nearly all of each step only pulls the policy back to the "
+        "replay buffer's behaviour.",
         "Lower --learning-rate or --updates-per-step, or raise --ratio-clip.",
     )
 
 
-def _far_fraction(view: _View) -> Verdict:
-    far, target = view.recent("far_fraction"), view.setting("far_tolerance")
-    if math.isnan(view.recent("c_max")):  # ReF-ER is off
+def _far_fraction(run: _RunSummary) -> Verdict:
+    """Detect a fraction of far samples that is well above or below ReF-ER's target."""
+    far, target = run.recent("far_fraction"), run.setting("far_tolerance")
+    if math.isnan(run.recent("c_max")):  # ReF-ER is off
         return None
-    evidence = f"{far:.1%} of the memory is far, against a target of {target:.0%}."
+    evidence = f"{far:.1%} of the replay buffer is far, against a target of {target:.0%}."
     if far > max(1.5 * target, target + 0.05):
         return evidence, "Lower --learning-rate, or raise --ratio-clip."
-    if far < 0.05 * target and view.shows_no_gain and view.has_had_time:
+    if far < 0.05 * target and run.shows_no_gain and run.has_had_time:
         return f"{evidence} The return has not risen.", "Raise --learning-rate."
     return None
 
 
-def _collapsed_return(view: _View) -> Verdict:
-    if not ((trend := view.trend) and trend.has_collapsed):
+def _collapsed_return(run: _RunSummary) -> Verdict:
+    """Detect a return that has fallen far from its best."""
+    if not ((trend := run.trend) and trend.has_collapsed):
         return None
     return (
         f"The {trend.name} fell from {figure(trend.best)}, at step {trend.best_at:,}, to "
         f"{figure(trend.last)}.",
-        f"Lower {view.step_flag}, or raise --batch-size. --eval-every keeps the best agent.",
+        f"Lower {run.step_flag}, or raise --batch-size. --eval-every keeps the best agent.",
     )
 
 
-def _stuck_return(view: _View) -> Verdict:
-    trend = view.trend
-    if not (trend and view.shows_no_gain and view.has_had_time) or trend.has_collapsed:
+def _stuck_return(run: _RunSummary) -> Verdict:
+    """Detect a return that has not risen beyond its noise, although it has had time to."""
+    trend = run.trend
+    if not (trend and run.shows_no_gain and run.has_had_time) or trend.has_collapsed:
         return None
-    gamma, length = view.setting("gamma"), view.recent("episode_length")
+    gamma, length = run.setting("gamma"), run.recent("episode_length")
     advice = "Try more --steps, or a --gamma that suits how late the reward comes."
     if gamma < 1 and 4 * length < 1 / (1 - gamma):
         advice = (
@@ -249,30 +284,31 @@ def _stuck_return(view: _View) -> Verdict:
         )
     return (
         f"The {trend.name} began at {figure(trend.first)}, and is {figure(trend.last)} after "
-        f"{view.steps:,} steps: no gain beyond its noise.",
+        f"{run.steps:,} steps: no gain beyond its noise.",
         f"{advice} A sweep with --tune searches for better settings.",
     )
 
 
-def _slow_simulator(view: _View) -> Verdict:
-    history = view.history
+def _slow_simulator(run: _RunSummary) -> Verdict:
+    """Detect a run that spends nearly all of its time on slow environment steps."""
+    history = run.history
     spent, total = history.spent.get("collecting", 0.0), sum(history.spent.values())
     least = 3.0 if len(history) > 2 else 30.0
     if spent < least:
         return None
-    # The median, since a process's first row holds its start. That counts as collecting.
+    # A process's first row includes its start-up, which counts as collecting. The median skips it.
     seconds, steps = (np.diff(history[key], prepend=0) for key in ("seconds", "steps"))
-    if not (pace := np.median(seconds / np.fmax(steps, 1))) > 5e-4:
+    if not (per_step := np.median(seconds / np.fmax(steps, 1))) > 5e-4:
         return None
-    starts = max(total - pace * steps.sum(), 0.0)
-    spent, total = spent - starts, total - starts
+    startup = max(total - per_step * steps.sum(), 0.0)
+    spent, total = spent - startup, total - startup
     if spent < max(0.9 * total, least):
         return None
     more = "Raise --workers and --envs, or use --ray"
     more = "Raise --copies" if history.settings.get("serve") else more
-    fewer = "raise --updates-per-step" if view.is_replay else "try --algo vracer"
+    fewer = "raise --updates-per-step" if run.is_off_policy else "try --algo vracer"
     return (
-        f"Collecting takes {spent / total:.0%} of the time, and a step {1000 * pace:.3g} ms.",
+        f"Collecting takes {spent / total:.0%} of the time, and a step {1000 * per_step:.3g} ms.",
         f"{more}. To need fewer steps, {fewer}.",
     )
 
@@ -281,7 +317,8 @@ def _is_constant(values: np.ndarray) -> bool:
     return bool(np.allclose(values, values[0], rtol=1e-9, atol=0))
 
 
-RULES: dict[str, tuple[str, Callable[[_View], Verdict]]] = {
+# Each rule's title and function, by its name. Causes come before their symptoms.
+RULES: dict[str, tuple[str, Callable[[_RunSummary], Verdict]]] = {
     "constant_rewards": ("Rewards are constant", _constant_rewards),
     "endless_episodes": ("Episodes do not end", _endless_episodes),
     "rejected_steps": ("Steps are always rejected", _rejected_steps),

@@ -1,13 +1,13 @@
-"""What people see of a run: progress lines, the learning curve and the report."""
+"""What a user sees of a run: the progress display, the learning curve and the report."""
 
 from surestep.storage.metrics import Row
 
 
 class Observer:
-    """Hears what the loop has done. Override what is of interest."""
+    """A listener to the training loop. A subclass overrides the events that it needs."""
 
     def on_row(self, row: Row) -> None:
-        """After each update."""
+        """Receive the row of metrics that an update has just logged."""
 
     def on_save(self) -> None:
-        """After each checkpoint that has rows to show."""
+        """React to a checkpoint. This is called only once there are rows to show."""

@@ -1,6 +1,7 @@
-"""The interquartile mean of seeds, and its bootstrap interval (Agarwal et al. 2021).
+"""The comparison of runs: they are grouped by their settings, scored over seeds, and ranked.
 
-Run folders, gathered into groups of seeds and ranked.
+A group's score is the interquartile mean of its seeds, with a bootstrap confidence interval
+(Agarwal et al. 2021).
 """
 
 import json
@@ -23,82 +24,39 @@ from surestep.settings.serving import Serving
 from surestep.storage.run_folder import RunFolder
 from surestep.util.formatting import as_text
 
-RESAMPLES, CONFIDENCE = 1000, 0.95
-POINTS = 150
+RESAMPLES, CONFIDENCE = 1000, 0.95  # of the bootstrap
+POINTS = 150  # the most that a drawn curve has
+FOLDER_DEPTH = 3  # the levels of folders in which runs are looked for
+FINISHED = "finished"
+# Runs that differ only in these settings belong to one group.
+_UNCOMPARED = {*INCIDENTAL, "versions", "out", *Serving.model_fields} - {"launch"}
+_MOST_IN_A_NAME = 3  # the most settings that a group's name lists
 
 
 class Estimate(NamedTuple):
-    """Of one seed, the interval is NaN."""
+    """An interquartile mean and its confidence interval. With one seed, the interval is NaN."""
 
     mean: float
     low: float
     high: float
 
 
-def interquartile_mean(values: np.ndarray) -> np.ndarray:
-    """Along the last axis, without its lowest and highest quarters, each rounded down."""
-    cut = values.shape[-1] // 4
-    return np.sort(values)[..., cut : values.shape[-1] - cut].mean(-1)
-
-
-def estimate(values: np.ndarray, with_interval: bool = True) -> Estimate:
-    """From the seeds that have a value."""
-    values = values[~np.isnan(values)]
-    if len(values) < 2 or not with_interval:
-        mean = float(interquartile_mean(values)) if len(values) else math.nan
-        return Estimate(mean, math.nan, math.nan)
-    picks = np.random.default_rng(0).integers(len(values), size=(RESAMPLES, len(values)))
-    tail = (1 - CONFIDENCE) / 2
-    low, high = np.quantile(interquartile_mean(np.sort(values)[picks]), [tail, 1 - tail])
-    return Estimate(float(interquartile_mean(values)), float(low), float(high))
-
-
-def on_one_grid(
-    curves: list[tuple[np.ndarray, np.ndarray]], largest: bool = False
-) -> tuple[np.ndarray, np.ndarray]:
-    """Shared x values, and a column for each curve: the mean, or the largest, of its nearest y.
-
-    A curve is NaN beyond its own ends.
-    """
-    known = [~(np.isnan(x) | np.isnan(y)) for x, y in curves]
-    curves = [(x[each], y[each]) for (x, y), each in zip(curves, known, strict=True) if each.any()]
-    if not curves:
-        return np.zeros(0), np.zeros((0, 0))
-    everywhere = np.concatenate([x for x, _ in curves])
-    count = min(POINTS, max(len(x) for x, _ in curves))
-    grid = np.linspace(everywhere.min(), everywhere.max(), count)
-    columns = []
-    for x, y in curves:
-        cells = np.searchsorted((grid[1:] + grid[:-1]) / 2, x)
-        filled, members, sizes = np.unique(cells, return_inverse=True, return_counts=True)
-        values = np.bincount(members, y) / sizes
-        if largest:
-            np.maximum.at(values, members, y)
-        columns.append(np.interp(np.arange(count), filled, values, np.nan, np.nan))
-    return grid, np.stack(columns, 1)
-
-
-FOLDER_DEPTH = 3
-FINISHED = "finished"
-_UNCOMPARED = {*INCIDENTAL, "versions", "out", *Serving.model_fields} - {"launch"}
-_MOST_IN_A_NAME = 3
-
-
 @dataclass(frozen=True)
-class Seed:
-    """One policy of one run."""
+class PolicyRun:
+    """One policy of one run, which is one seed of a `SeedGroup`."""
 
     name: str
     history: History
-    state: str  # FINISHED, or why it is not
+    state: str  # FINISHED, or why the run stopped short
 
     @cached_property
     def settings(self) -> dict[str, str]:
-        """As text, with each argument of the environment on its own."""
+        """The settings that decide the result, as text, with an entry for each of `env_args`."""
         table = dict(self.history.settings)
         if isinstance(table.get("env_args"), dict):
             table |= {f"env_args.{key}": value for key, value in table.pop("env_args").items()}
-        table |= {"policy": self.history.policy} if self.history.policy else {}
+        if self.history.policy:
+            table["policy"] = self.history.policy
         return {key: as_text(table[key]) for key in table if key not in _UNCOMPARED}
 
     @cached_property
@@ -111,11 +69,11 @@ class Seed:
 
 
 @dataclass(frozen=True)
-class Group:
-    """The seeds of one setting."""
+class SeedGroup:
+    """The runs that have the same settings apart from the seed, and their score."""
 
     name: str
-    seeds: list[Seed]
+    seeds: list[PolicyRun]
     score: Estimate
 
     @property
@@ -128,70 +86,78 @@ class Group:
 
     @property
     def remarks(self) -> list[str]:
+        """The caveats about the score, such as "1 unfinished"."""
         states = Counter(seed.state for seed in self.seeds if not seed.is_finished)
         seeds = [x for history in self.histories if not math.isnan(x := history.setting("seed"))]
-        repeats = ["a seed is repeated"] * (len(set(seeds)) < len(seeds))
+        repeats = ["a seed is repeated"] if len(set(seeds)) < len(seeds) else []
         return [f"{count} {state}" for state, count in states.items()] + repeats
 
 
 @dataclass(frozen=True)
-class Contest:
-    """The groups on one environment, best first."""
+class Comparison:
+    """The groups of runs on one environment, best first by the metric `measure`."""
 
     env: str
-    groups: list[Group]
+    groups: list[SeedGroup]
     measure: str
 
     @property
-    def seeds(self) -> list[Seed]:
+    def seeds(self) -> list[PolicyRun]:
         return [seed for group in self.groups for seed in group.seeds]
 
     @property
     def differing(self) -> list[str]:
-        return _differing([group.settings for group in self.groups])
+        """The names of the settings in which the groups differ."""
+        return _differing_names([group.settings for group in self.groups])
+
+
+def compare(folders: list[RunFolder], states: dict[Path, str] | None = None) -> list[Comparison]:
+    """Group and rank these runs, and return a comparison for each environment.
+
+    `states` says why some runs stopped short, by the absolute path of their folder.
+    """
+    paths = [Path(os.path.abspath(folder.path)) for folder in folders]
+    root = os.path.commonpath([path.parent for path in paths])
+    by_env: dict[str, dict[str, list[PolicyRun]]] = {}
+    for folder, path in zip(folders, paths, strict=True):
+        histories = list(Histories.read(folder).values())
+        left = histories[0].setting("steps") - max(history.steps for history in histories)
+        state = "unfinished" if left >= histories[0].env_count else FINISHED
+        state = (states or {}).get(folder.path.absolute(), state)
+        for history in histories:
+            name = as_text(str(path.relative_to(root)))
+            seed = PolicyRun(
+                f"{name}: {history.policy}" if history.policy else name, history, state
+            )
+            env = seed.settings.get("env") or seed.settings.get("launch") or "Simulators"
+            key = json.dumps(seed.settings, sort_keys=True) if seed.settings else name
+            by_env.setdefault(env, {}).setdefault(key, []).append(seed)
+    return [_comparison(env, list(groups.values())) for env, groups in by_env.items()]
 
 
 def run_folders(paths: Iterable[str | os.PathLike[str]]) -> list[RunFolder]:
-    """A folder that is no run stands for the runs within it."""
+    """Return the run folders at these paths. Any other folder stands for the runs within it."""
     found: dict[Path, RunFolder] = {}
-    for path in (as_path(each, "A run") for each in paths):
+    for path in (as_path(given, "A run") for given in paths):
         if not path.is_dir():
             what = "is a file, which has no metrics" if path.exists() else "does not exist"
             raise InputError(f"{path} {what}. Name a run folder, or a folder of runs.")
         within = list(_runs_within(path, FOLDER_DEPTH))
         if not within:
             raise InputError(f"{path} holds no run: there is no metrics.jsonl in it or below it.")
-        found |= {each.path.resolve(): each for each in within}
+        found |= {folder.path.resolve(): folder for folder in within}
     if not found:
         raise InputError("Name at least one run folder.")
     return list(found.values())
 
 
-def compare(folders: list[RunFolder], states: dict[Path, str] | None = None) -> list[Contest]:
-    """`states` says why some runs stopped short, by their folder's absolute path."""
-    paths = [Path(os.path.abspath(folder.path)) for folder in folders]
-    root = os.path.commonpath([path.parent for path in paths])
-    by_env: dict[str, dict[str, list[Seed]]] = {}
-    for folder, path in zip(folders, paths, strict=True):
-        histories = list(Histories.read(folder).values())
-        left = histories[0].setting("steps") - max(each.steps for each in histories)
-        state = "unfinished" if left >= histories[0].copies else FINISHED
-        state = (states or {}).get(folder.path.absolute(), state)
-        for history in histories:
-            name = as_text(str(path.relative_to(root)))
-            seed = Seed(f"{name}: {history.policy}" if history.policy else name, history, state)
-            env = seed.settings.get("env") or seed.settings.get("launch") or "Simulators"
-            key = json.dumps(seed.settings, sort_keys=True) if seed.settings else name
-            by_env.setdefault(env, {}).setdefault(key, []).append(seed)
-    return [_contest(env, list(groups.values())) for env, groups in by_env.items()]
-
-
 def score_of(histories: list[History], measure: str) -> Estimate:
+    """Return the estimate, over seeds, of the final value of the metric `measure`."""
     return estimate(np.array([history.final(measure) for history in histories]))
 
 
 def best_first(score: Estimate) -> float:
-    """A key for sorting."""
+    """Return a sort key that puts the highest score first, and NaN last."""
     return math.inf if math.isnan(score.mean) else -score.mean
 
 
@@ -203,35 +169,39 @@ def _runs_within(path: Path, depth: int) -> Iterator[RunFolder]:
             yield from _runs_within(child, depth - 1)
 
 
-def _contest(env: str, groups: list[list[Seed]]) -> Contest:
-    measure = measure_for(_furthest([seed for seeds in groups for seed in seeds]))
-    differing = _differing([seeds[0].settings for seeds in groups])
+def _comparison(env: str, groups: list[list[PolicyRun]]) -> Comparison:
+    """Name, score and rank the groups of runs on one environment."""
+    measure = measure_for(_scored_histories([seed for seeds in groups for seed in seeds]))
+    differing = _differing_names([seeds[0].settings for seeds in groups])
     scored = [
-        Group(_name(seeds, differing), seeds, score_of(_furthest(seeds), measure))
+        SeedGroup(_group_name(seeds, differing), seeds, score_of(_scored_histories(seeds), measure))
         for seeds in groups
     ]
-    scored.sort(key=_place)
-    return Contest(Path(env).name if ".py:" in env else env, scored, measure)
+    scored.sort(key=_rank_key)
+    return Comparison(Path(env).name if ".py:" in env else env, scored, measure)
 
 
-def _furthest(seeds: list[Seed]) -> list[History]:
-    """A run that stopped short counts only where all did."""
+def _scored_histories(seeds: list[PolicyRun]) -> list[History]:
+    """Return the histories of the finished runs, or of all the runs if none has finished."""
     return [seed.history for seed in [x for x in seeds if x.is_finished] or seeds]
 
 
-def _place(group: Group) -> tuple[int, float]:
+def _rank_key(group: SeedGroup) -> tuple[int, float]:
+    """Return a sort key that ranks groups by how their runs ended, and then by their score."""
     states = {seed.state for seed in group.seeds}
-    tier = ("failed" in states) if FINISHED in states else 2 + (states == {"failed"})
-    return tier, best_first(group.score)
+    if FINISHED in states:
+        return (1 if "failed" in states else 0), best_first(group.score)
+    return (3 if states == {"failed"} else 2), best_first(group.score)
 
 
-def _differing(tables: list[dict[str, str]]) -> list[str]:
+def _differing_names(tables: list[dict[str, str]]) -> list[str]:
+    """Return the names whose values are not the same in all the tables."""
     names = dict.fromkeys(name for table in tables for name in table)
     return [name for name in names if len({table.get(name) for table in tables}) > 1]
 
 
-def _name(seeds: list[Seed], differing: list[str]) -> str:
-    """A run's own name; for several, what sets them apart, or else what their names share."""
+def _group_name(seeds: list[PolicyRun], differing: list[str]) -> str:
+    """Return a lone run's name, or the settings that set a group apart, or its runs' prefix."""
     settings = seeds[0].settings
     if len(seeds) == 1:
         return seeds[0].name
@@ -240,3 +210,50 @@ def _name(seeds: list[Seed], differing: list[str]) -> str:
     shared = os.path.commonprefix([seed.name for seed in seeds])  # noqa: RUF071
     shared = shared.rstrip("0123456789").rstrip("-_ ").removesuffix("seed").rstrip("-_ /\\")
     return shared or f"{seeds[0].name} and {len(seeds) - 1} more"
+
+
+def interquartile_mean(values: np.ndarray) -> np.ndarray:
+    """Return the mean over the last axis, without its lowest and highest quarters.
+
+    The size of a quarter is rounded down.
+    """
+    cut = values.shape[-1] // 4
+    return np.sort(values)[..., cut : values.shape[-1] - cut].mean(-1)
+
+
+def estimate(values: np.ndarray, with_interval: bool = True) -> Estimate:
+    """Return the interquartile mean of the values that are not NaN, with a bootstrap interval."""
+    values = values[~np.isnan(values)]
+    if len(values) < 2 or not with_interval:
+        mean = float(interquartile_mean(values)) if len(values) else math.nan
+        return Estimate(mean, math.nan, math.nan)
+    resamples = np.random.default_rng(0).integers(len(values), size=(RESAMPLES, len(values)))
+    tail = (1 - CONFIDENCE) / 2
+    low, high = np.quantile(interquartile_mean(np.sort(values)[resamples]), [tail, 1 - tail])
+    return Estimate(float(interquartile_mean(values)), float(low), float(high))
+
+
+def align_curves(
+    curves: list[tuple[np.ndarray, np.ndarray]], largest: bool = False
+) -> tuple[np.ndarray, np.ndarray]:
+    """Resample curves, given as (x, y) pairs, at shared and evenly spaced values of x.
+
+    Return those values [points], and the curves [points, curves]. A point is the mean of the y
+    values nearest to it, or their maximum with `largest`. A curve is NaN beyond its own ends.
+    """
+    known = [~(np.isnan(x) | np.isnan(y)) for x, y in curves]
+    curves = [(x[ok], y[ok]) for (x, y), ok in zip(curves, known, strict=True) if ok.any()]
+    if not curves:
+        return np.zeros(0), np.zeros((0, 0))
+    all_x = np.concatenate([x for x, _ in curves])
+    count = min(POINTS, max(len(x) for x, _ in curves))
+    shared_x = np.linspace(all_x.min(), all_x.max(), count)
+    columns = []
+    for x, y in curves:
+        bins = np.searchsorted((shared_x[1:] + shared_x[:-1]) / 2, x)
+        filled, members, sizes = np.unique(bins, return_inverse=True, return_counts=True)
+        values = np.bincount(members, y) / sizes
+        if largest:
+            np.maximum.at(values, members, y)
+        columns.append(np.interp(np.arange(count), filled, values, np.nan, np.nan))
+    return shared_x, np.stack(columns, 1)

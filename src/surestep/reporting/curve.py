@@ -1,4 +1,4 @@
-"""curve.png: the learning curve, and for a replay learner the state of ReF-ER."""
+"""The learning curve, curve.png: the return, and below it panels such as the state of ReF-ER."""
 
 import io
 import warnings
@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from surestep.config import RunConfig
+from surestep.diagnostics.metrics import METRICS
 from surestep.envs.factory import label_of
 from surestep.reporting import Observer
 from surestep.settings.off_policy import ReFERSettings
@@ -16,48 +17,59 @@ from surestep.storage.metrics import read_rows
 from surestep.storage.run_folder import SHARED, RunFolder
 
 _RETURNS = ("episode_return", "reward_per_step", "eval_return")
-REFER_TITLES = {"beta": "beta", "far_fraction": "far fraction", "c_max": "c_max", "kl": "KL"}
+REFER_TITLES = {key: metric.panel for key, metric in METRICS.items() if metric.refer_only}
 MOST_IN_LEGEND = 8
-Points = dict[str, list[tuple[int, float]]]
+Points = dict[str, list[tuple[int, float]]]  # one policy's (steps, value) pairs, by metric
 
 
 class Curve(Observer):
+    """An observer that draws curve.png again from metrics.jsonl at each checkpoint."""
+
     def __init__(self, folder: RunFolder, config: RunConfig) -> None:
         self._folder, self._is_served, algorithm = folder, bool(config.serving), config.algorithm
         name = config.serving.label if config.serving else label_of(config.env.env)
         self._title = f"{name}, {algorithm.name.upper()}, seed {config.experiment.seed}"
-        self._tolerance = None
+        self._far_tolerance = None  # None unless the algorithm uses ReF-ER
         if isinstance(algorithm, ReFERSettings) and algorithm.learner is None:
-            self._tolerance = algorithm.far_tolerance
+            self._far_tolerance = algorithm.far_tolerance
 
     def on_save(self) -> None:
         policies: dict[str, Points] = defaultdict(lambda: defaultdict(list))
+        keys = [*_RETURNS, *(key for key, metric in METRICS.items() if metric.panel)]
         for row in read_rows(self._folder.metrics):
             points = policies[row.get("policy", SHARED) if self._is_served else SHARED]
-            for key in (*_RETURNS, *REFER_TITLES):
+            for key in keys:
                 if row.get(key) is not None:
                     points[key].append((row["steps"], row[key]))
         if policies:
-            write_atomically(self._folder.curve, _draw(policies, self._title, self._tolerance))
+            write_atomically(self._folder.curve, _draw(policies, self._title, self._far_tolerance))
 
 
 def _draw(policies: dict[str, Points], title: str, far_tolerance: float | None) -> bytes:
+    """Return the curve as a PNG. `far_tolerance` is None unless the algorithm uses ReF-ER."""
     from matplotlib.figure import Figure  # not pyplot, whose state belongs to the user
     from matplotlib.ticker import EngFormatter
 
-    if far_tolerance is None:
+    keys = _panel_keys(policies, has_refer=far_tolerance is not None)
+    if not keys:
         figure = Figure(figsize=(8, 4.5), dpi=110)
         figure.subplots_adjust(left=0.13, right=0.97, top=0.92, bottom=0.2)
         main = figure.subplots()
         main.set_xlabel("steps")
     else:
-        figure = Figure(figsize=(8, 8), dpi=110)
-        figure.subplots_adjust(0.13, 0.12, 0.97, 0.95, wspace=0.3, hspace=0.2)
-        mosaic: Any = [["return"] * 2, ["beta", "far_fraction"], ["c_max", "kl"]]
-        panels = figure.subplot_mosaic(mosaic, height_ratios=[2, 1, 1], sharex=True)
+        # There are two panels in a row. An odd one at the end takes the whole row.
+        rows: Any = [(keys[first : first + 2] * 2)[:2] for first in range(0, len(keys), 2)]
+        height = 4 + 2 * len(rows)  # in inches, like the margins
+        figure = Figure(figsize=(8, height), dpi=110)
+        figure.subplots_adjust(0.13, 0.96 / height, 0.97, 1 - 0.4 / height, wspace=0.3, hspace=0.2)
+        ratios = [2] + [1] * len(rows)
+        panels = figure.subplot_mosaic([["return"] * 2, *rows], height_ratios=ratios, sharex=True)
         main = panels["return"]
         main.tick_params(labelbottom=True)
-        _draw_refer(panels, list(policies.values()), far_tolerance)
+        for key in keys:
+            _draw_panel(panels[key], key, policies, is_lowest=key in rows[-1])
+        if far_tolerance is not None:
+            _annotate_refer(panels, next(iter(policies.values())), far_tolerance)
     _draw_returns(main, policies)
     main.set_title(title, parse_math=False, usetex=False)
     for axes in figure.axes:
@@ -75,8 +87,21 @@ def _draw(policies: dict[str, Points], title: str, far_tolerance: float | None) 
     return image.getvalue()
 
 
+def _panel_keys(policies: dict[str, Points], has_refer: bool) -> list[str]:
+    """Return the metrics that get a panel. ReF-ER's get theirs even before they are logged."""
+    logged = {key for points in policies.values() for key in points}
+    return [
+        key
+        for key, metric in METRICS.items()
+        if metric.panel and (has_refer if metric.refer_only else key in logged)
+    ]
+
+
 def _draw_returns(axes: Any, policies: dict[str, Points]) -> None:
-    """A line's gid is its name in the legend, where a label could not start with "_"."""
+    """Draw each policy's return, raw and smoothed, and its evaluations.
+
+    A line's name in the legend is its gid, because matplotlib hides a label that starts with "_".
+    """
     episodes_end = any(points["episode_return"] for points in policies.values())
     key, is_alone = "episode_return" if episodes_end else "reward_per_step", [*policies] == [SHARED]
     for number, (policy, points) in enumerate(policies.items()):
@@ -92,14 +117,19 @@ def _draw_returns(axes: Any, policies: dict[str, Points]) -> None:
     axes.ticklabel_format(axis="y", scilimits=(-3, 5))  # keeps the labels within the margin
 
 
-def _draw_refer(panels: dict[str, Any], policies: list[Points], far_tolerance: float) -> None:
-    for key, name in REFER_TITLES.items():
-        for number, points in enumerate(policies, 0 if len(policies) > 1 else 2):
-            style = {"color": f"C{number}", "marker": "." if len(points[key]) < 30 else ""}
-            panels[key].plot(*np.array(points[key]).reshape(-1, 2).T, **style)
-        panels[key].set(ylabel=name, xlabel="steps" if key in ("c_max", "kl") else "")
-        panels[key].ticklabel_format(axis="y", useOffset=False)
-    if policies[0]["c_max"]:
+def _draw_panel(axes: Any, key: str, policies: dict[str, Points], is_lowest: bool) -> None:
+    """Draw one metric of every policy. Only the lowest panels name the x axis."""
+    # A lone policy takes the third colour, since its returns and evaluations have the first two.
+    for number, points in enumerate(policies.values(), 0 if len(policies) > 1 else 2):
+        style = {"color": f"C{number}", "marker": "." if len(points[key]) < 30 else ""}
+        axes.plot(*np.array(points[key]).reshape(-1, 2).T, **style)
+    axes.set(ylabel=METRICS[key].panel, xlabel="steps" if is_lowest else "")
+    axes.ticklabel_format(axis="y", useOffset=False)
+
+
+def _annotate_refer(panels: dict[str, Any], points: Points, far_tolerance: float) -> None:
+    """Mark the far fraction's target, or say that ReF-ER is off, and set the panels' ranges."""
+    if points["c_max"]:
         panels["far_fraction"].axhline(far_tolerance, color="grey", ls="--", gid="far_tolerance")
     else:
         middle = {"ha": "center", "transform": panels["c_max"].transAxes}
@@ -111,7 +141,7 @@ def _draw_refer(panels: dict[str, Any], policies: list[Points], far_tolerance: f
 
 
 def _moving_average(values: np.ndarray) -> np.ndarray:
-    """Centred, over a twentieth of the points, and narrower at the ends."""
+    """Return a centred moving average over a twentieth of the points, narrower at the ends."""
     index = np.arange(len(values))
     reach = np.minimum(max(1, len(values) // 40), np.minimum(index, index[::-1]))
     sums = np.concatenate([[0], np.cumsum(values)])

@@ -1,4 +1,4 @@
-"""A run's metrics as TensorBoard's events."""
+"""The writer of a run's metrics as TensorBoard events."""
 
 import importlib.util
 import math
@@ -13,17 +13,22 @@ from surestep.storage.run_folder import RunFolder
 
 
 def require_tensorboard() -> None:
+    """Raise an error with the install command if TensorBoard is missing."""
     if not importlib.util.find_spec("tensorboard"):
         raise missing_extra("--tensorboard", "tensorboard")
 
 
 class Events(Observer):
-    """Follows metrics.jsonl from its start, so rows that a resume dropped are dropped here too."""
+    """An observer that copies every number in metrics.jsonl to the run's tensorboard/ folder.
+
+    It replaces earlier events and reads the file from its start, so rows that a resume dropped are
+    dropped here too.
+    """
 
     def __init__(self, folder: RunFolder) -> None:
         from tensorboard.summary import Writer
 
-        self._folder, self._read = folder, 0
+        self._folder, self._bytes_read = folder, 0
         with writing(folder.tensorboard):
             for earlier in folder.tensorboard.glob("events.out.tfevents.*"):
                 earlier.unlink()
@@ -31,7 +36,8 @@ class Events(Observer):
         self.on_row({})
 
     def on_row(self, row: Row) -> None:
-        start, self._read = self._read, self._folder.metrics.stat().st_size
+        """Write the rows that metrics.jsonl has gained since the last call."""
+        start, self._bytes_read = self._bytes_read, self._folder.metrics.stat().st_size
         self._write(read_rows(self._folder.metrics, start))
 
     def close(self) -> None:
