@@ -229,7 +229,7 @@ def test_the_command(cli):
     for flags, cause in [
         (["--out", "p.txt"], "onnx, numpy or c"),
         (["--out", "a.zip", "--format", "c"], "a run's own file"),
-        (["--out", "p.onnx", "--mask"], "no choices to mask"),
+        (["--out", "p.onnx", "--mask"], "no discrete actions to mask"),
     ]:
         status, _, error = cli("export", "a.zip", *flags)
         assert (status, cause in error) == (2, True)

@@ -1,4 +1,4 @@
-"""`export`."""
+"""The public function `export`, which writes a policy that runs without surestep."""
 
 import importlib.util
 import os
@@ -8,9 +8,7 @@ from typing import Any
 from surestep.agent import Agent
 from surestep.errors import InputError, as_path, brief, missing_extra
 from surestep.evaluation.evaluate import opened_agent
-from surestep.exporting.c_file import c_source
-from surestep.exporting.numpy_file import numpy_source
-from surestep.exporting.plain import BANNER, PlainPolicy
+from surestep.exporting.source_files import BANNER, MLPPolicy, c_source, numpy_source
 from surestep.settings.run import EvalSettings
 from surestep.storage.atomic import write_atomically
 
@@ -26,9 +24,23 @@ def export(
     network: Any = None,
     algo: Any = None,
 ) -> None:
-    """Write the policy alone, with its normaliser and action scaling, as "onnx", "numpy" or "c".
+    """Write an agent's policy alone, with its observation normaliser and action scaling.
 
-    The format follows `out`'s suffix by default. With `mask`, an ONNX model takes an action mask.
+    The exported policy takes a raw observation and returns the most likely action.
+
+    Args:
+        agent: An `Agent`, or the path of an agent file or a run folder.
+        out: The file to write. Source code that is not an earlier export is never overwritten.
+        format: "onnx", "numpy" or "c". The default follows the suffix of `out`: .onnx, .py or .c.
+            Only ONNX can hold image observations, a recurrent layer, `see_previous`, or a network
+            of your own.
+        mask: Whether an ONNX model gets an input for an action mask. The other formats always
+            take an optional mask.
+        network: The function that builds your own network, if a saved agent was trained with one.
+        algo: The class of your own algorithm, if a saved agent was trained with one.
+
+    Raises:
+        InputError: If the format cannot hold the policy, or `out` is not a suitable name.
     """
     path, formats = as_path(out, "out"), {suffix: name for name, suffix in SUFFIXES.items()}
     chosen = str(format).lower() if format else formats.get(path.suffix.lower())
@@ -44,12 +56,13 @@ def export(
         raise InputError(f"{path} is named like a run's own file. End it in {SUFFIXES[chosen]}.")
     agent = opened_agent(agent, EvalSettings(network=network, algo=algo))
     if mask and not agent.spaces.actions.options:
-        raise InputError(f"{brief(agent.action_space)} has no choices to mask.")
+        raise InputError(f"{brief(agent.action_space)} has no discrete actions to mask.")
     if chosen != "onnx":
-        source = (c_source if chosen == "c" else numpy_source)(PlainPolicy.of(agent, chosen))
+        policy = MLPPolicy.of(agent, chosen)
+        source = c_source(policy) if chosen == "c" else numpy_source(policy)
         return write_atomically(path, source.encode())
     if not importlib.util.find_spec("onnxscript"):
         raise missing_extra("The onnx format", "onnx")
-    from surestep.exporting.onnx_file import onnx_content
+    from surestep.exporting.onnx_file import onnx_content  # it imports torch
 
     write_atomically(path, onnx_content(agent, mask))

@@ -1,5 +1,5 @@
 
-/* Define it to put several policies in one program. */
+/* Define SURESTEP_POLICY as another name, to put several policies in one program. */
 #ifndef SURESTEP_POLICY
 #define SURESTEP_POLICY surestep_policy
 #endif
@@ -7,7 +7,7 @@
 #ifdef __cplusplus
 extern "C"
 #endif
-/* Fills `action` with the most likely one, for a raw observation. It keeps no state.
+/* Fills `action` with the most likely action for a raw observation. It keeps no state.
  * `mask` is NULL, or has SURESTEP_MASK_SIZE entries: not 0 for each option that is allowed.
  * Returns 0; or 1 if the observation is not finite or not of its space, or the mask allows nothing. */
 int SURESTEP_POLICY(const double *observation, const unsigned char *mask, double *action);
@@ -16,7 +16,7 @@ static double policy_clip(double x, double low, double high) {
     return x < low ? low : x > high ? high : x;
 }
 
-/* Lambert's continued fraction for x / 4, and twice the doubling formula. */
+/* Returns tanh(x), from Lambert's continued fraction at x / 4 and the doubling formula, twice. */
 static float policy_tanh(float x) {
     double t = policy_clip(x, -10, 10) / 4, s = t * t;
     t *= (135135 + s * (17325 + s * (378 + s))) / (135135 + s * (62370 + s * (3150 + s * 28)));
@@ -34,6 +34,7 @@ static float policy_activate(float x) {
 #endif
 }
 
+/* Fills `inputs` with the one-hot encoded and normalised observation. Returns 1 if it is invalid. */
 static int policy_read(const double *observation, float *inputs) {
     int i, width = 0;
     for (i = 0; i < SURESTEP_OBSERVATION_SIZE; i++) {
@@ -48,8 +49,8 @@ static int policy_read(const double *observation, float *inputs) {
         if (count && !hits) return 1;
     }
     for (i = 0; i < width; i++) {
-        const float *own = policy_statistics + 4 * i; /* mean, inverse std, low, high */
-        inputs[i] = (float)policy_clip((inputs[i] - own[0]) * own[1], own[2], own[3]);
+        const float *entry = policy_statistics + 4 * i; /* mean, inverse std, low, high */
+        inputs[i] = (float)policy_clip((inputs[i] - entry[0]) * entry[1], entry[2], entry[3]);
     }
     return 0;
 }
@@ -66,20 +67,20 @@ int SURESTEP_POLICY(const double *observation, const unsigned char *mask, double
             values[1 - layer % 2][i] = layer + 1 < POLICY_LAYERS ? policy_activate((float)sum) : (float)sum;
         }
     }
-    for (i = 0; i < POLICY_CHOICES; i++) {
+    for (i = 0; i < POLICY_DISCRETE_SIZE; i++) {
         int best = -1;
-        for (j = 0; j < policy_choices[2 * i + 1]; j++)
+        for (j = 0; j < policy_discrete[2 * i + 1]; j++)
             if ((!mask || mask[option + j]) && (best < 0 || outputs[option + j] > outputs[option + best]))
                 best = j;
         if (best < 0) return 1;
-        action[policy_places[i]] = (double)(policy_choices[2 * i] + best);
+        action[policy_places[i]] = (double)(policy_discrete[2 * i] + best);
         option += j;
     }
-    for (i = 0; i < SURESTEP_ACTION_SIZE - POLICY_CHOICES; i++) {
-        const double *own = policy_boxes + 5 * i; /* centre, scale, low, high, whether it is whole */
+    for (i = 0; i < SURESTEP_ACTION_SIZE - POLICY_DISCRETE_SIZE; i++) {
+        const double *entry = policy_continuous + 5 * i; /* centre, scale, low, high, whether it is an integer */
         double x = POLICY_SQUASHES ? policy_tanh(outputs[option + i]) : outputs[option + i];
-        x = policy_clip(own[0] + own[1] * x, own[2], own[3]);
-        action[policy_places[POLICY_CHOICES + i]] = own[4] > 0 ? (double)(long long)(x + (x < 0 ? -0.5 : 0.5)) : x;
+        x = policy_clip(entry[0] + entry[1] * x, entry[2], entry[3]);
+        action[policy_places[POLICY_DISCRETE_SIZE + i]] = entry[4] > 0 ? (double)(long long)(x + (x < 0 ? -0.5 : 0.5)) : x;
     }
     return 0;
 }

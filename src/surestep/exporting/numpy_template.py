@@ -16,7 +16,10 @@ _ACTIVATIONS = {
 
 
 def predict(observation: Any, mask: Any = None) -> Any:
-    """For one raw observation. A mask is flat, with a true entry for each allowed option."""
+    """Return the most likely action for one raw observation.
+
+    `mask` is flat, with a true entry for each allowed option of the discrete actions.
+    """
     policy = _policy()
     return policy.action(policy.outputs(policy.inputs(observation)), mask)
 
@@ -27,24 +30,27 @@ def _policy() -> _Policy:
 
 
 class _Policy:
+    """The network, with the encoding of its observations and the decoding of its actions."""
+
     def __init__(self, numbers: dict[str, Any]) -> None:
         self.numbers = numbers
         self.statistics = list(map(_unpacked, numbers["statistics"]))
         self.layers = [tuple(map(_unpacked, layer)) for layer in numbers["layers"]]
-        self.boxes = np.array(numbers["boxes"])
+        self.continuous = np.array(numbers["continuous"])
 
     def inputs(self, observation: Any) -> np.ndarray:
+        """Check an observation, and return it flat, one-hot encoded and normalised."""
         columns = []
-        for path, shape, choices in self.numbers["observations"]:
+        for path, shape, ranges in self.numbers["observations"]:
             part = observation
             for key in path:
                 part = part[key]
             values = np.asarray(part, np.float32)
             if values.shape != shape or not np.isfinite(values).all():
                 raise ValueError(f"The observation {path or ''} must be finite, of shape {shape}.")
-            if choices is None:
+            if ranges is None:
                 columns.append(values.ravel())
-            for index, (start, count) in enumerate(choices or ()):
+            for index, (start, count) in enumerate(ranges or ()):
                 columns.append(np.arange(start, start + count) == np.ravel(part)[index])
                 if not columns[-1].any():
                     raise ValueError(f"The observation {path or ''} is outside its space: {part}.")
@@ -52,23 +58,25 @@ class _Policy:
         return np.clip((np.concatenate(columns).astype(np.float32) - mean) * inverse_std, low, high)
 
     def outputs(self, values: np.ndarray) -> np.ndarray:
+        """Return the network's outputs: the logits, and then the continuous values."""
         activation: Any = _ACTIVATIONS[self.numbers["activation"]]
         for weight, bias in self.layers[:-1]:
             values = activation(weight @ values + bias)
         return self.layers[-1][0] @ values + self.layers[-1][1]
 
     def action(self, outputs: np.ndarray, mask: Any) -> Any:
-        options, chosen, first = sum(count for _, count in self.numbers["choices"]), [], 0
+        """Return the most likely action that the mask allows, in the action space's own form."""
+        options, chosen, first = sum(count for _, count in self.numbers["discrete"]), [], 0
         allowed = np.ones(options, bool) if mask is None else np.ravel(mask).astype(bool)
-        for start, count in self.numbers["choices"]:
-            own, first = slice(first, first + count), first + count
-            if len(allowed) != options or not allowed[own].any():
+        for start, count in self.numbers["discrete"]:
+            span, first = slice(first, first + count), first + count
+            if len(allowed) != options or not allowed[span].any():
                 raise ValueError(f"The mask must have {options} entries, and allow an action.")
-            chosen.append(start + np.where(allowed[own], outputs[own], -np.inf).argmax())
-        centre, scale, low, high, is_whole = self.boxes
+            chosen.append(start + np.where(allowed[span], outputs[span], -np.inf).argmax())
+        centre, scale, low, high, is_integer = self.continuous
         values = np.tanh(outputs[options:]) if self.numbers["squashes"] else outputs[options:]
         values = np.clip(centre + scale * values, low, high)
-        rest, parts = np.r_[chosen, np.where(is_whole, np.rint(values), values)], []
+        rest, parts = np.r_[chosen, np.where(is_integer, np.rint(values), values)], []
         for shape, dtype in self.numbers["parts"]:
             part, rest = np.split(rest, [int(np.prod(shape))])
             parts.append(part.astype(dtype).reshape(shape)[()])
@@ -76,14 +84,16 @@ class _Policy:
 
 
 def _nested(nesting: Any, parts: list[Any]) -> Any:
+    """Arrange the parts of an action in the dicts and tuples of its space."""
     if isinstance(nesting, dict):
-        return {key: _nested(each, parts) for key, each in nesting.items()}
+        return {key: _nested(item, parts) for key, item in nesting.items()}
     return (
         tuple(_nested(x, parts) for x in nesting) if isinstance(nesting, tuple) else parts[nesting]
     )
 
 
 def _unpacked(packed: tuple[tuple[int, ...], bytes]) -> np.ndarray:
+    """Return the float32 array that a shape and base-64 bytes describe."""
     return np.frombuffer(base64.b64decode(packed[1]), "<f4").reshape(packed[0])
 
 
