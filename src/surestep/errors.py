@@ -1,4 +1,4 @@
-"""The errors that surestep raises on purpose, and the words that they share."""
+"""The errors that surestep raises on purpose, its logger, and helpers that word error messages."""
 
 import difflib
 import logging
@@ -21,14 +21,14 @@ class SurestepError(Exception):
     user_traceback: str | None = None
 
     def caused_by(self, error: BaseException) -> Self:
-        """Keep the traceback of an exception in the user's own code."""
+        """Record the exception that the user's own code raised, with its traceback; return self."""
         self.__cause__ = error
         self.user_traceback = "".join(traceback.format_exception(error))
         return self
 
 
 class InputError(SurestepError, ValueError):
-    """A setting, a name or a file that cannot be used."""
+    """A setting, a name or a file that the user gave cannot be used."""
 
     exit_status = 2
 
@@ -36,7 +36,7 @@ class InputError(SurestepError, ValueError):
 class EnvError(SurestepError):
     """An environment raised, hung, died, or returned something unusable."""
 
-    # If it ended a training run: the agent after its last update.
+    # The agent after its last update, if the error ended a training run.
     agent: Any = None
 
 
@@ -53,32 +53,35 @@ class Interrupted(KeyboardInterrupt):
 
 
 def nearest(name: str, known: Iterable[str]) -> str:
-    """A sentence that offers the closest known name, or nothing if none is close."""
+    """Return " Did you mean X?" for the closest known name, or "" if no name is close."""
     by_lower_case = {candidate.lower(): candidate for candidate in known}
     matches = difflib.get_close_matches(name.lower()[:200], by_lower_case, n=1)
     return f" Did you mean {by_lower_case[matches[0]]}?" if matches else ""
 
 
 def missing_extra(purpose: str, extra: str) -> InputError:
+    """Return the error that tells the user which extra to install for `purpose`."""
     return InputError(f'{purpose} needs the {extra} extra: pip install "surestep[{extra}]"')
 
 
 def as_path(value: object, name: str) -> Path:
+    """Return `value` as a path with ~ expanded, or raise an InputError that calls it `name`."""
     if not isinstance(value, str | os.PathLike) or value == "":
         raise InputError(f"{name} must be a path; got {brief(value)}.")
     return Path(value).expanduser()
 
 
 def brief(value: object, limit: int = 80) -> str:
-    """A value's repr, short enough for a message."""
+    """Return a value's repr on one line, cut to `limit` characters for use in a message."""
     text = " ".join(repr(value).split())
     return text if len(text) <= limit else f"{text[: limit - 3]}..."
 
 
 def printable(value: object) -> str:
-    """A file's name may be in no encoding."""
+    """Return `value` as text that can be printed, even a file name with undecodable bytes."""
     return str(value).encode(errors="replace").decode()
 
 
 def summary(error: BaseException) -> str:
+    """Return an exception's type and message, as in the last line of a traceback."""
     return f"{type(error).__name__}: {error}"

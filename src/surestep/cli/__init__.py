@@ -1,4 +1,4 @@
-"""Flags in, text out. Nothing heavy is imported until a command runs."""
+"""The `surestep` command. It imports nothing heavy until a subcommand runs."""
 
 import os
 import sys
@@ -12,6 +12,11 @@ from surestep.util.machine import one_thread_environment
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command line, by default this process's own, and return the exit status.
+
+    An error that surestep raises on purpose is printed without surestep's traceback, unless --debug
+    is given.
+    """
     arguments = sys.argv[1:] if arguments is None else arguments
     debug = "--debug" in arguments
     if "numpy" not in sys.modules:

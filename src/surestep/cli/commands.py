@@ -1,6 +1,7 @@
-"""Each command: call the API, print the result, return the exit status.
+"""The subcommands. Each takes the parsed flags, prints its result and returns the exit status.
 
-Keeping stdout for results.
+Only results go to stdout. Each subcommand imports what it needs when it runs, so that --help is
+quick.
 """
 
 import ctypes
@@ -21,39 +22,43 @@ if TYPE_CHECKING:
     from surestep.evaluation import Evaluation
     from surestep.training.conducting import RunResult
 
-INTERRUPTED = 130
+INTERRUPTED = 130  # the exit status that shells give for Ctrl-C
 
 
 def train(flags: dict[str, Any]) -> int:
+    """Train an agent, or with --dry-run print the resolved settings."""
     from surestep.training.train import resolve_settings, start_run
 
     quiet, resume = flags.pop("quiet", False), flags.pop("resume", False)
     if flags.pop("dry_run", False):
-        with chatter_to_stderr():
+        with _stdout_to_stderr():
             _, text = resolve_settings(flags)
         print(text, end="")
         return 0
-    return _tell(start_run(flags, quiet=quiet, resume=resume, names_its_folder=True))
+    return _print_run_result(start_run(flags, quiet=quiet, resume=resume, names_its_folder=True))
 
 
 def resume(flags: dict[str, Any]) -> int:
+    """Continue the run in a folder."""
     from surestep.training.train import resume_run
 
     run, quiet = flags.pop("run"), flags.pop("quiet", False)
-    return _tell(resume_run(run, flags, quiet=quiet))
+    return _print_run_result(resume_run(run, flags, quiet=quiet))
 
 
 def evaluate(flags: dict[str, Any]) -> int:
+    """Play episodes with a saved agent, and print their statistics."""
     from surestep.evaluation import evaluate as evaluating
 
     as_json = flags.pop("json", False)
-    with chatter_to_stderr():
+    with _stdout_to_stderr():
         result = evaluating.evaluate(flags.pop("run"), **flags)
-    print(json.dumps(asdict(result)) if as_json else _sentence(result))
+    print(json.dumps(asdict(result)) if as_json else _describe_evaluation(result))
     return 0
 
 
 def serve(flags: dict[str, Any]) -> int:
+    """Learn from simulators that connect to us, or with --policy only act for them."""
     from surestep.serving.serve import act_for_clients, for_learning
 
     if "policy" not in flags:
@@ -61,27 +66,29 @@ def serve(flags: dict[str, Any]) -> int:
     quiet, as_json = flags.pop("quiet", False), flags.pop("json", False)
     if as_json and "episodes" not in flags:
         raise InputError("--json prints an evaluation, so it needs --episodes.")
-    with chatter_to_stderr():
+    with _stdout_to_stderr():
         result = act_for_clients(flags, quiet)
     if result and as_json:
         print(json.dumps(asdict(result)))
     elif result:
-        print(_sentence(result))
-        for name, each in result.policies.items():
-            print(f"Policy {name}: {_sentence(each)}")
+        print(_describe_evaluation(result))
+        for name, evaluation in result.policies.items():
+            print(f"Policy {name}: {_describe_evaluation(evaluation)}")
     return 0
 
 
 def check(flags: dict[str, Any]) -> int:
+    """Try an environment, and print the findings. The exit status is 1 if any is a fault."""
     from surestep import checking as checks
 
     as_json = flags.pop("json", False)
-    with chatter_to_stderr():
+    with _stdout_to_stderr():
         checkup = checks.check(flags.pop("env"), **flags)
     if checkup.user_traceback:
         print(checkup.user_traceback, file=sys.stderr)
     lines = [
-        f"{'Fault' if x.is_fault else 'Warning'}, {x.name}: {x.text}" for x in checkup.findings
+        f"{'Fault' if finding.is_fault else 'Warning'}, {finding.name}: {finding.text}"
+        for finding in checkup.findings
     ]
     if checkup.step_seconds is not None:
         lines.append(
@@ -90,13 +97,13 @@ def check(flags: dict[str, Any]) -> int:
             f"--envs {checkup.envs} --workers {checkup.workers}"
         )
     lines.append("Passed." if checkup.passed else "Failed.")
-    print(
-        json.dumps({"passed": checkup.passed, **asdict(checkup)}) if as_json else "\n".join(lines)
-    )
+    table = {"passed": checkup.passed, **asdict(checkup)}
+    print(json.dumps(table) if as_json else "\n".join(lines))
     return 0 if checkup.passed else 1
 
 
 def export(flags: dict[str, Any]) -> int:
+    """Write a saved agent's policy as ONNX, NumPy or C."""
     from surestep import exporting
 
     exporting.export(flags.pop("run"), **flags)
@@ -105,6 +112,7 @@ def export(flags: dict[str, Any]) -> int:
 
 
 def report(flags: dict[str, Any]) -> int:
+    """Write the report of one or more runs."""
     from surestep.reporting import report as reports
 
     print(f"Wrote {printable(reports.report(**flags))}")
@@ -112,9 +120,10 @@ def report(flags: dict[str, Any]) -> int:
 
 
 def sweep(flags: dict[str, Any]) -> int:
+    """Run or continue a sweep, and print its ranking."""
     from surestep.tuning import sweep as sweeps
 
-    flags.pop("resume", None)  # it always does
+    flags.pop("resume", None)  # a sweep always resumes
     result = sweeps.sweep(**flags)
     if result:
         print(result)
@@ -122,50 +131,17 @@ def sweep(flags: dict[str, Any]) -> int:
 
 
 def client(flags: dict[str, Any]) -> int:
+    """Write the files of a client for `serve`, and print how to try its example."""
     from surestep.serving.client_files import CLIENTS, write_client
 
     folder = as_path(flags.get("out", "."), "--out")
     for path, is_ours in write_client(flags["language"], folder):
         print(f"Wrote {path}" if is_ours else f"Kept {path}, which differs. Remove it to get ours.")
     build = CLIENTS[flags["language"]][1]
-    steps = [f"cd {shlex.quote(str(folder))}" * ("out" in flags), build]
+    change_folder = f"cd {shlex.quote(str(folder))}" if "out" in flags else ""
     launch = "./cartpole" if build else "'python3 cartpole.py'"
-    print("To try it:", *filter(None, steps), sep="\n  ")
+    print("To try it:", *(step for step in (change_folder, build) if step), sep="\n  ")
     print(f"  surestep serve --launch {launch} --copies 2 --steps 100k")
-    return 0
-
-
-def _sentence(result: "Evaluation") -> str:
-    at_level = "" if result.level is None else f", at level {result.level}"
-    reports = getattr(result, "reports", {})
-    return (
-        f"Mean return {figure(result.mean)}, std {figure(result.std)}, over "
-        f"{len(result.returns)} episodes of mean length {figure(fmean(result.lengths))}{at_level}."
-    ) + "".join(f" Mean {name} {figure(fmean(values))}." for name, values in reports.items())
-
-
-def _tell(outcome: "RunResult") -> int:
-    from surestep.util.stopping import Reason
-
-    assert outcome.folder is not None
-    state, path = outcome.state, outcome.folder.path
-    for diagnosis in outcome.diagnoses:
-        print(f"Diagnosis: {diagnosis}")
-    if outcome.reason is not Reason.FINISHED:
-        print(f"Stopped by {outcome.reason.value}, and saved at step {state.steps:,}.")
-        print(f"To go on: surestep resume {shlex.quote(str(path))}")
-        return INTERRUPTED
-    if outcome.recent_return is None:
-        print(
-            f"The run has already finished, at {state.steps:,} steps. A larger --steps extends it."
-        )
-    else:
-        print(f"Trained {state.steps:,} steps in {clock(state.seconds)}; {outcome.recent_return}.")
-    for policy in sorted(outcome.agents):
-        print(f"Agent: {path / outcome.folder.agent_of(policy).relative_to(path.absolute())}")
-    if state.best_return is not None:
-        print(f"Best:  {path / 'best.zip'}")
-    print(f"Curve: {path / 'curve.png'}")
     return 0
 
 
@@ -182,11 +158,47 @@ COMMANDS = {
 }
 
 
+def _describe_evaluation(result: "Evaluation") -> str:
+    """Return an evaluation's statistics as text, with the means of what clients reported."""
+    at_level = "" if result.level is None else f", at level {result.level}"
+    reports = getattr(result, "reports", {})
+    return (
+        f"Mean return {figure(result.mean)}, std {figure(result.std)}, over "
+        f"{len(result.returns)} episodes of mean length {figure(fmean(result.lengths))}{at_level}."
+    ) + "".join(f" Mean {name} {figure(fmean(values))}." for name, values in reports.items())
+
+
+def _print_run_result(result: "RunResult") -> int:
+    """Print how a training run ended and where its files are, and return the exit status."""
+    from surestep.util.stopping import Reason
+
+    assert result.folder is not None
+    state, path = result.state, result.folder.path
+    for diagnosis in result.diagnoses:
+        print(f"Diagnosis: {diagnosis}")
+    if result.reason is not Reason.FINISHED:
+        print(f"Stopped by {result.reason.value}, and saved at step {state.steps:,}.")
+        print(f"To go on: surestep resume {shlex.quote(str(path))}")
+        return INTERRUPTED
+    if result.recent_return is None:
+        print(
+            f"The run has already finished, at {state.steps:,} steps. A larger --steps extends it."
+        )
+    else:
+        print(f"Trained {state.steps:,} steps in {clock(state.seconds)}; {result.recent_return}.")
+    for policy in sorted(result.agents):
+        print(f"Agent: {path / result.folder.agent_of(policy).relative_to(path.absolute())}")
+    if state.best_return is not None:
+        print(f"Best:  {path / 'best.zip'}")
+    print(f"Curve: {path / 'curve.png'}")
+    return 0
+
+
 @contextmanager
-def chatter_to_stderr() -> Iterator[None]:
-    """Whatever a simulator prints meanwhile: from Python, from native code, or in a worker."""
+def _stdout_to_stderr() -> Iterator[None]:
+    """Send to stderr whatever a simulator prints: from Python, from native code, or in a worker."""
     sys.stdout.flush()
-    results = os.dup(1)
+    saved_stdout = os.dup(1)
     os.dup2(2, 1)
     try:
         with redirect_stdout(sys.stderr):
@@ -194,5 +206,5 @@ def chatter_to_stderr() -> Iterator[None]:
     finally:
         if sys.platform != "win32":
             ctypes.CDLL(None).fflush(None)
-        os.dup2(results, 1)
-        os.close(results)
+        os.dup2(saved_stdout, 1)
+        os.close(saved_stdout)

@@ -1,4 +1,7 @@
-"""The flags, derived from the settings classes. Values stay text: those classes check them."""
+"""The command line's flags, which are derived from the settings classes.
+
+Values stay text here, because those classes parse and validate them.
+"""
 
 import argparse
 import copy
@@ -14,11 +17,7 @@ from surestep.compat.aliases import ALIASES
 from surestep.config import RUN_GROUPS, setting_names
 from surestep.errors import InputError, nearest
 from surestep.registry import BUILT_IN
-from surestep.settings.algorithms import (
-    Algorithm,
-    algorithm_class,
-    listed_algorithms,
-)
+from surestep.settings.algorithms import Algorithm, algorithm_class, listed_algorithms
 from surestep.settings.base import Settings
 from surestep.settings.presets import PRESETS
 from surestep.settings.record import typed_argument
@@ -42,7 +41,7 @@ _REPEATABLE = {
     "vary": "--vary",
 }
 _WIDTH_FLAGS = ["--hidden"], ["--critic-hidden"], ["--encoder"]
-_ELSEWHERE = {
+_HINTS_FOR_UNKNOWN_FLAGS = {
     "--level": " Write --env-arg level=N.",
     "--monitor": " To record episodes: surestep eval RUN --video FILE",
     "--token": " Others could read it there. Set SURESTEP_TOKEN, or pass --token-file.",
@@ -51,6 +50,8 @@ _ELSEWHERE = {
 
 
 class _Parser(argparse.ArgumentParser):
+    """An argument parser with short error messages, no abbreviations and no defaults."""
+
     def __init__(self, **options: Any) -> None:
         # Flags that were not given stay out of the result, so that a file or preset can set them.
         super().__init__(**options, allow_abbrev=False, argument_default=argparse.SUPPRESS)
@@ -59,32 +60,34 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"surestep: {message}\nSee `{self.prog} --help`.\n")
 
     def flags(self) -> list[str]:
+        """Return every flag that this parser accepts."""
         return [flag for action in self._actions for flag in action.option_strings]
 
 
 def parse(arguments: Sequence[str]) -> dict[str, Any]:
-    top, commands = build()
+    """Return the flags that were given, by their settings' names, and the "command".
+
+    A command line that cannot be parsed prints a hint and exits with status 2.
+    """
+    top, commands = build_parsers()
     if arguments and arguments[0] in ("train", "serve", "sweep"):
-        _add_own_algorithm(commands[arguments[0]], _tidied(arguments))
+        _add_own_algorithm(commands[arguments[0]], _normalize_arguments(arguments))
     if not arguments:
         top.print_help()
         top.exit(2)
     if not arguments[0].startswith("-") and arguments[0] not in commands:
         top.error(f"There is no command {arguments[0]!r}.{nearest(arguments[0], commands)}")
-    namespace, unknown = top.parse_known_args(_tidied(arguments))
+    namespace, unknown = top.parse_known_args(_normalize_arguments(arguments))
     command = commands[namespace.command]
     if unknown:
-        word = next((word for word in unknown if word.startswith("-")), unknown[0]).partition("=")[
-            0
-        ]
-        hint = nearest(word, set(command.flags()) - {"-h", "--help"})
-        hint = _ELSEWHERE.get(word, hint)
-        if (
-            namespace.command == "resume"
-            and word not in _ELSEWHERE
-            and word in commands["train"].flags()
-        ):
+        word = next((word for word in unknown if word.startswith("-")), unknown[0])
+        word = word.partition("=")[0]
+        if word in _HINTS_FOR_UNKNOWN_FLAGS:
+            hint = _HINTS_FOR_UNKNOWN_FLAGS[word]
+        elif namespace.command == "resume" and word in commands["train"].flags():
             hint = " A run keeps its settings; start another for new ones."
+        else:
+            hint = nearest(word, set(command.flags()) - {"-h", "--help"})
         command.error(f"{word!r} is not understood here.{hint}")
     flags = vars(namespace)
     if "ENV" in flags:
@@ -94,7 +97,8 @@ def parse(arguments: Sequence[str]) -> dict[str, Any]:
     return flags
 
 
-def build() -> tuple[_Parser, dict[str, _Parser]]:
+def build_parsers() -> tuple[_Parser, dict[str, _Parser]]:
+    """Return the top-level parser, and the parser of each subcommand by its name."""
     top = _Parser(prog="surestep", description="Trust-region reinforcement learning.")
     top.add_argument("--version", action="version", version=f"surestep {__version__}")
     subparsers = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -125,7 +129,7 @@ def build() -> tuple[_Parser, dict[str, _Parser]]:
 def _add_train(parser: _Parser) -> None:
     env_help = EnvSettings.model_fields["env"].description
     parser.add_argument("ENV", nargs="?", help=env_help)
-    _add_starting(parser)
+    _add_start_flags(parser)
     _add_settings(parser, "the run", Experiment)
     _add_settings(parser, "the environment", EnvSettings)
     _add_settings(parser, "where and how it runs", Operation)
@@ -133,14 +137,15 @@ def _add_train(parser: _Parser) -> None:
 
 
 def _add_serve(parser: _Parser) -> None:
-    _add_starting(parser)
+    _add_start_flags(parser)
     _add_settings(parser, "the simulators", Serving)
     _add_settings(parser, "acting without learning", Acting)
     _add_switch(parser, "--json", "With --episodes: print the returns and reports as JSON.")
     _add_settings(parser, "the run", Experiment, UNUSED)
     _add_settings(parser, "where and how it runs", Operation, UNUSED)
     _add_algorithms(parser)
-    for name in set(UNUSED) - Acting.model_fields.keys():  # so that they get a reason
+    # Hidden flags: the settings then say why serve has no use for them, which argparse cannot.
+    for name in set(UNUSED) - Acting.model_fields.keys():
         parser.add_argument(flag_for(name), dest=name, nargs="?", const=1, help=argparse.SUPPRESS)
 
 
@@ -175,6 +180,7 @@ def _add_export(parser: _Parser) -> None:
 
 
 def _add_own_code(parser: _Parser, title: str) -> None:
+    """Add --network and --algo, which say where a saved agent's user-defined code is."""
     _add_fields(
         parser, title, {name: EvalSettings.model_fields[name] for name in ("network", "algo")}
     )
@@ -185,7 +191,8 @@ def _add_client(parser: _Parser) -> None:
     parser.add_argument("--out", metavar="DIR", help="The folder. Default: the present one.")
 
 
-def _add_starting(parser: _Parser) -> None:
+def _add_start_flags(parser: _Parser) -> None:
+    """Add the flags that start a run and belong to no settings class."""
     parser.add_argument("--algo", help=f"{', '.join(BUILT_IN)}, or file.py:Class. Default: trpo.")
     parser.add_argument("--out", metavar="DIR", help="The run folder. Default: a new one in runs/.")
     parser.add_argument("--config", metavar="FILE", help="Settings in TOML or JSON. Flags win.")
@@ -197,6 +204,7 @@ def _add_starting(parser: _Parser) -> None:
 
 
 def _add_algorithms(parser: _Parser) -> None:
+    """Add the flags of the listed algorithms, and other programs' aliases for settings."""
     for title, fields in algorithm_groups(listed_algorithms()).items():
         _add_fields(parser, title, fields)
     group = parser.add_argument_group("the names of pytorch-trpo, parallel-trpo and smarties")
@@ -206,33 +214,41 @@ def _add_algorithms(parser: _Parser) -> None:
 
 
 def algorithm_groups(algorithms: dict[str, type[Algorithm]]) -> dict[str, dict[str, FieldInfo]]:
-    """Each setting once, under the names of the algorithms that have it."""
+    """Group the algorithms' settings under titles that name the algorithms that have them.
+
+    Each setting appears once.
+    """
     groups: dict[str, dict[str, FieldInfo]] = {}
     for name in dict.fromkeys(setting_names(*algorithms.values())):
-        fields = {key: each.model_fields.get(name) for key, each in algorithms.items()}
+        fields = {key: kind.model_fields.get(name) for key, kind in algorithms.items()}
         owned = {key: field for key, field in fields.items() if field}
         title = "every algorithm" if len(owned) == len(fields) else ", ".join(owned)
-        groups.setdefault(title, {})[name] = _as_one(owned)
+        groups.setdefault(title, {})[name] = _merge_fields(owned)
     return groups
 
 
-def _as_one(fields: dict[str, FieldInfo]) -> FieldInfo:
-    """The first, whose description goes on with what the other algorithms have instead."""
+def _merge_fields(fields: dict[str, FieldInfo]) -> FieldInfo:
+    """Merge the fields that several algorithms have for one setting, for use in --help.
+
+    The result is the first field. Its description goes on with the other algorithms' descriptions
+    and defaults, where these differ.
+    """
     owners: dict[str, list[str]] = {}
     for key, field in fields.items():
         owners.setdefault(described(field), []).append(key)
     first, *others = owners
-    joined = copy.copy(next(iter(fields.values())))
-    joined.default, joined.description = None, first
+    merged = copy.copy(next(iter(fields.values())))
+    merged.default, merged.description = None, first
     for before, text in zip(owners, others, strict=False):
         shared = before.partition(" Default: ")[0]
         text, names = text.removeprefix(shared).strip(), ", ".join(owners[text])
-        joined.description += f" For {names}: {text.removeprefix('Default: ')}"
-    return joined
+        merged.description += f" For {names}: {text.removeprefix('Default: ')}"
+    return merged
 
 
 def _add_own_algorithm(parser: _Parser, arguments: Sequence[str]) -> None:
-    words = [word for each in arguments for word in re.split("(?<=^--algo)=", each)]
+    """Add the flags of the algorithm that --algo names, if that is a user's or an unlisted one."""
+    words = [word for argument in arguments for word in re.split("(?<=^--algo)=", argument)]
     named = [value for flag, value in itertools.pairwise(words) if flag == "--algo"]
     unlisted = BUILT_IN.keys() - listed_algorithms().keys()
     if not (named and (":" in named[-1] or named[-1].lower() in unlisted)):
@@ -274,11 +290,13 @@ def _add_switch(parser: _Parser, flag: str, description: str) -> None:
 def _add_settings(
     parser: _Parser, title: str, settings: type[Settings], skip: Iterable[str] = ()
 ) -> None:
+    """Add a titled group with a flag for each setting of a class, except those in `skip`."""
     fields = settings.model_fields
     _add_fields(parser, title, {name: fields[name] for name in fields if name not in skip})
 
 
 def _add_fields(parser: _Parser, title: str, fields: dict[str, FieldInfo]) -> None:
+    """Add a titled group with a flag for each field."""
     group = parser.add_argument_group(title)
     for name, field in fields.items():
         options: dict[str, Any] = {"dest": name, "help": described(field).replace("%", "%%")}
@@ -292,14 +310,17 @@ def _add_fields(parser: _Parser, title: str, fields: dict[str, FieldInfo]) -> No
 
 
 def is_switch(field: FieldInfo) -> bool:
+    """Return whether a setting is a boolean, and so has the flags --name and --no-name."""
     return field.annotation in (bool, bool | None)
 
 
 def flag_for(name: str) -> str:
+    """Return the flag for a setting's name, such as --max-kl for max_kl."""
     return _REPEATABLE.get(name, f"--{name.replace('_', '-')}")
 
 
 def described(field: FieldInfo) -> str:
+    """Return a setting's help text, followed by its default if it has one."""
     default = field.default
     if field.is_required() or default is None or default in ((), {}):
         return field.description or ""
@@ -311,23 +332,28 @@ def described(field: FieldInfo) -> str:
 
 
 def _key_and_value(text: str) -> tuple[str, Any]:
+    """Parse the KEY=VALUE of an --env-arg."""
     key, equals, value = text.partition("=")
     if not (equals and key.strip()):
         raise argparse.ArgumentTypeError(f"write it as KEY=VALUE; got {text!r}.")
     return key.strip(), typed_argument(value)
 
 
-def _tidied(arguments: Sequence[str]) -> list[str]:
-    """--max_kl is --max-kl, `--hidden 64 64` is 64,64, and -1e-3 is a value and not a flag."""
-    tidy: list[str] = []
+def _normalize_arguments(arguments: Sequence[str]) -> list[str]:
+    """Rewrite the spellings that argparse would refuse.
+
+    --max_kl becomes --max-kl, and `--hidden 64 64` becomes `--hidden 64,64`. A negative number such
+    as -1e-3 is joined to its flag, so that it is not taken for a flag itself.
+    """
+    normalized: list[str] = []
     for word in arguments:
         if word.startswith("--"):
             flag, equals, value = word.partition("=")
-            tidy.append(flag.replace("_", "-") + equals + value)
-        elif tidy[-2:-1] in _WIDTH_FLAGS and word.rstrip(",").isdigit():
-            tidy[-1] += f",{word}"
-        elif tidy and re.fullmatch(r"--[\w-]+", tidy[-1]) and re.match(r"-[\d.]", word):
-            tidy[-1] += f"={word}"
+            normalized.append(flag.replace("_", "-") + equals + value)
+        elif normalized[-2:-1] in _WIDTH_FLAGS and word.rstrip(",").isdigit():
+            normalized[-1] += f",{word}"
+        elif normalized and re.fullmatch(r"--[\w-]+", normalized[-1]) and re.match(r"-[\d.]", word):
+            normalized[-1] += f"={word}"
         else:
-            tidy.append(word)
-    return tidy
+            normalized.append(word)
+    return normalized

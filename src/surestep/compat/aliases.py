@@ -1,4 +1,4 @@
-"""What earlier programs call surestep's settings."""
+"""The names that pytorch-trpo, parallel-trpo and smarties use for surestep's settings."""
 
 from collections.abc import Collection
 from typing import Any
@@ -25,17 +25,21 @@ ALIASES = {
 
 
 def without_aliases(values: dict[str, Any], own: Collection[str], preset: str) -> dict[str, Any]:
-    """The values under surestep's names. The names of the algorithm's `own` settings stay."""
+    """Return the values with each alias replaced by surestep's name for the setting.
+
+    A name in `own`, the algorithm's own settings, is never treated as an alias. The ambiguous
+    `n_steps` is accepted only with the preset parallel-trpo.
+    """
     renamed: dict[str, Any] = {}
     for key, value in values.items():
         name = key if key in own else ALIASES.get(key, key)
-        if key == "n_steps" != name and preset != "parallel-trpo":
+        if key == "n_steps" and name != key and preset != "parallel-trpo":
             raise InputError(
                 "n_steps is the run's total in parallel-trpo, and part of a batch in "
                 "Stable-Baselines3. Write steps or batch_size, or use the preset parallel-trpo."
             )
         if name in renamed:
-            both = [each for each in values if name in (each, ALIASES.get(each))]
+            both = [given for given in values if name in (given, ALIASES.get(given))]
             raise InputError(f"{' and '.join(both)} are the same setting. Give one of them.")
         renamed[name] = value
     return renamed

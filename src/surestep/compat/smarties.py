@@ -1,4 +1,4 @@
-"""The settings files of smarties (github.com/cselab/smarties), under surestep's names."""
+"""Translation of the settings files of smarties (github.com/cselab/smarties) to surestep's."""
 
 import math
 import re
@@ -21,7 +21,7 @@ from surestep.settings.off_policy import (
 from surestep.settings.on_policy import PPO
 from surestep.settings.values import letters, parse_count, parse_number, parse_widths
 
-# None stands for a default that depends on the spaces, or that only PPO has a use for.
+# smarties' own defaults. None stands for one that depends on the spaces, or that only PPO uses.
 DEFAULTS: dict[str, Any] = {
     "learner": "VRACER",
     "returnsEstimator": "default",
@@ -52,8 +52,9 @@ DEFAULTS: dict[str, Any] = {
     "saveFreq": 50_000,
 }
 _KEYS = {letters(key): key for key in DEFAULTS}
-_ALSO_OURS = "gamma", "lambda", "batchSize"
+_AMBIGUOUS_KEYS = "gamma", "lambda", "batchSize"  # a surestep file may have these too
 _LEARNERS = {"VRACER": "vracer", "RACER": "racer", "DPG": "ddpg", "DDPG": "ddpg", "NAF": "naf"}
+# For each key that names a choice: the values that surestep implements, and its word for each.
 _CHOICES: dict[str, dict[str, Any]] = {
     "learner": {**_LEARNERS, "PPO": "ppo", "default": "vracer"},
     "returnsEstimator": {"default": None, "retrace": "retrace", "GAE": "gae", "none": "one_step"},
@@ -63,8 +64,9 @@ _CHOICES: dict[str, dict[str, Any]] = {
     "nnOutputFunc": {"Linear": None},
     "nnType": {"FFNN": "none", "LSTM": "lstm", "GRU": "gru"},
 }
-_SHARED = {"gamma": "gamma", "explNoise": "initial_std", "learnrate": "learning_rate"}
-_OF_REPLAY = {
+# Keys that need only a new name: for every algorithm, for off-policy ones, and for PPO.
+_COMMON_NAMES = {"gamma": "gamma", "explNoise": "initial_std", "learnrate": "learning_rate"}
+_OFF_POLICY_NAMES = {
     "lambda": "trace_lambda",
     "clipImpWeight": "ratio_clip",
     "penalTol": "far_tolerance",
@@ -74,7 +76,7 @@ _OF_REPLAY = {
     "nnLambda": "weight_decay",
     "outWeightsPrefac": "output_gain",
 }
-_OF_PPO = {
+_PPO_NAMES = {
     "lambda": "gae_lambda",
     "clipImpWeight": "clip_range",
     "klDivConstraint": "target_kl",
@@ -84,56 +86,69 @@ _OF_PPO = {
 
 
 def is_smarties_file(table: dict[str, Any]) -> bool:
-    """A slip such as learn_rate, or a lambda alone, must not change the algorithm."""
-    telling = _KEYS.keys() - map(letters, _ALSO_OURS)
-    return any(key.strip().lower() in telling for key in table)
+    """Return whether the table has a key that only smarties uses, spelled as smarties spells it.
+
+    The test is strict because a smarties file changes the default algorithm. A slip such as
+    learn_rate, or a lambda alone, must not do that.
+    """
+    distinctive = _KEYS.keys() - map(letters, _AMBIGUOUS_KEYS)
+    return any(key.strip().lower() in distinctive for key in table)
 
 
 def split_off(table: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """smarties' keys, as it spells them, and the others."""
-    theirs, rest = {}, {}
+    """Split a table into smarties' settings, under smarties' spelling, and all the others."""
+    smarties_values, rest = {}, {}
     for key, value in table.items():
         if letters(key) not in _KEYS or re.fullmatch("batch[_-]size", key.lower()):
             rest[key] = value
-        elif _KEYS[letters(key)] in theirs:
+        elif _KEYS[letters(key)] in smarties_values:
             raise InputError(f"{_KEYS[letters(key)]} is given twice.")
         else:
-            theirs[_KEYS[letters(key)]] = value
-    return theirs, rest
+            smarties_values[_KEYS[letters(key)]] = value
+    return smarties_values, rest
 
 
-def translated(given: dict[str, Any], kind: type[Algorithm] | None) -> dict[str, Any]:
-    """With smarties' defaults for what is left out. `kind` takes the place of `learner`."""
-    file = _File(given)
+def translated(given: dict[str, Any], algo: type[Algorithm] | None) -> dict[str, Any]:
+    """Return surestep's settings for smarties' ones, with smarties' defaults for any left out.
+
+    `algorithm`, if given, takes the place of the file's `learner`. A value that surestep does not
+    implement raises an InputError, and a key that the algorithm ignores logs a warning.
+    """
+    file = _SmartiesFile(given)
     named = file.choice("learner")
-    if kind is None and "learner" not in file.given:
+    if algo is None and "learner" not in file.given:
         log.warning(
             f"With {', '.join(given)}, it is read as a smarties file: the learner is VRACER."
         )
-    kind = kind or built_in_algorithm(named)
-    if not issubclass(kind, OffPolicyAlgorithm | PPO):
+    algo = algo or built_in_algorithm(named)
+    if not issubclass(algo, OffPolicyAlgorithm | PPO):
         raise InputError(
-            f"{', '.join(given)}: these are smarties' settings, and it has no {kind.name}."
+            f"{', '.join(given)}: these are smarties' settings, and it has no {algo.name}."
         )
     for key in ("ERoldSeqFilter", "dataSamplingAlgo", "nnOutputFunc"):
         file.choice(key)
     if file.read("ESpopSize", parse_count) != 1:
         raise _not_implemented("ESpopSize", given["ESpopSize"], "It takes 1.")
     steps_per_update = file.read("obsPerStep", _positive)
-    values = {"algo": kind.name, **_network(file, kind), **file.renamed(_SHARED, kind)}
-    values |= (_ppo if issubclass(kind, PPO) else _replay)(file, kind, steps_per_update)
+    values = {"algo": algo.name, **_network_settings(file, algo)}
+    values |= file.renamed(_COMMON_NAMES, algo)
+    own_settings = _ppo_settings if issubclass(algo, PPO) else _off_policy_settings
+    values |= own_settings(file, algo, steps_per_update)
     values["checkpoint_steps"] = math.ceil(file.read("saveFreq", _positive) * steps_per_update)
-    if idle := [key for key in given if key not in file.used]:
-        log.warning(f"{kind.name} has no use for {', '.join(idle)}, in smarties or here.")
+    if unused := [key for key in given if key not in file.used]:
+        log.warning(f"{algo.name} has no use for {', '.join(unused)}, in smarties or here.")
     return values
 
 
-class _File:
+class _SmartiesFile:
+    """The values of a smarties file. `used` collects the keys that have been read."""
+
     def __init__(self, given: dict[str, Any]) -> None:
         self.given = {key: value for key, value in given.items() if value is not None}
         self.used: set[str] = set()
 
     def read(self, key: str, parse: Any) -> Any:
+        """Return a key's parsed value, or its parsed default if the file leaves the key out."""
         self.used.add(key)
         value = self.given.get(key, DEFAULTS[key])
         try:
@@ -144,6 +159,7 @@ class _File:
             raise InputError(f"{key} must be {error}; got {brief(value)}.") from None
 
     def choice(self, key: str) -> Any:
+        """Return surestep's word for the value of a key in `_CHOICES`."""
         value, choices = self.read(key, str), _CHOICES[key]
         for name, meaning in choices.items():
             if letters(name) == letters(value):
@@ -151,73 +167,77 @@ class _File:
         hint = nearest(value, choices) if key != "learner" else ""
         raise _not_implemented(key, value, f"It takes {', '.join(choices)}.{hint}")
 
-    def renamed(self, names: dict[str, str], kind: type[Algorithm]) -> dict[str, Any]:
+    def renamed(self, names: dict[str, str], algo: type[Algorithm]) -> dict[str, Any]:
+        """Return the values of the keys in `names` under their new names, validated."""
         values = {}
         for key, name in names.items():
             if (value := self.read(key, lambda same: same)) is not None:
-                with _named(key, name):
-                    values[name] = getattr(kind(**{name: value}), name)
+                with _errors_naming(key, name):
+                    values[name] = getattr(algo(**{name: value}), name)
         return values
 
 
-def _network(file: _File, kind: type[Algorithm]) -> dict[str, Any]:
-    encoder, own = (file.read(key, _layers) for key in ("encoderLayerSizes", "nnLayerSizes"))
+def _network_settings(file: _SmartiesFile, algo: type[Algorithm]) -> dict[str, Any]:
+    """Translate the layer sizes, the activation function and the type of recurrence."""
+    encoder, hidden = (file.read(key, _widths) for key in ("encoderLayerSizes", "nnLayerSizes"))
     values = {"activation": file.choice("nnFunc"), "memory": file.choice("nnType")}
     if values["memory"] != "none":
-        if issubclass(kind, DeterministicSettings):
-            raise _not_implemented("nnType", file.given["nnType"], f"{kind.name} takes FFNN.")
-        if not encoder + own:
+        if issubclass(algo, DeterministicSettings):
+            raise _not_implemented("nnType", file.given["nnType"], f"{algo.name} takes FFNN.")
+        if not encoder + hidden:
             raise InputError("A recurrent nnType needs a layer in nnLayerSizes.")
-        *layers, values["memory_size"] = encoder + own
+        *layers, values["memory_size"] = encoder + hidden
         if layers:
             log.warning("nnType makes only the last layer recurrent here; in smarties, all are.")
         return {**values, "hidden": layers}
-    if issubclass(kind, DDPG):
-        return {**values, "encoder": encoder, "hidden": own}
-    return {**values, "hidden": encoder + own}
+    if issubclass(algo, DDPG):
+        return {**values, "encoder": encoder, "hidden": hidden}
+    return {**values, "hidden": encoder + hidden}
 
 
-def _replay(file: _File, kind: Any, steps_per_update: float) -> dict[str, Any]:
+def _off_policy_settings(file: _SmartiesFile, algo: Any, steps_per_update: float) -> dict[str, Any]:
+    """Translate the settings of the replay buffer, of ReF-ER and of the update schedule."""
     values: dict[str, Any] = {
         "sizing": "smarties",
         "kl_direction": "reverse",
         "statistics_rate": 10.0,
+        "replay_share": 1.0,
     }
-    values["replay_share"] = 1.0
-    values |= file.renamed(_OF_REPLAY, kind)
-    is_racer = issubclass(kind, VRACER | RACER)
+    values |= file.renamed(_OFF_POLICY_NAMES, algo)
+    is_racer = issubclass(algo, VRACER | RACER)
     values["returns"] = file.choice("returnsEstimator") or ("retrace" if is_racer else "one_step")
     if file.choice("nnType") != "none":
-        values |= file.renamed({"nnBPTTseq": "unroll"}, kind)
+        values |= file.renamed({"nnBPTTseq": "unroll"}, algo)
     if not is_racer and values["returns"] == "one_step":
-        values |= file.renamed({"targetDelay": "target_delay"}, kind)
+        values |= file.renamed({"targetDelay": "target_delay"}, algo)
     values["updates_per_step"] = 1 / steps_per_update
     if warmup := file.read("minTotObsNum", _not_negative):
         values["warmup_steps"] = min(warmup, values.get("replay_size", warmup))
     return values
 
 
-def _ppo(file: _File, kind: Any, steps_per_update: float) -> dict[str, Any]:
+def _ppo_settings(file: _SmartiesFile, algo: Any, steps_per_update: float) -> dict[str, Any]:
+    """Translate PPO's settings, and warn of where surestep's PPO differs from smarties'."""
     for key in ("epsAnneal", "nnLambda"):
         if file.read(key, parse_number) and key in file.given:
             raise _not_implemented(key, file.given[key], "ppo takes 0.")
-    for key in file.given.keys() & {"outWeightsPrefac", "nnBPTTseq"}:
+    if key := min(file.given.keys() & {"outWeightsPrefac", "nnBPTTseq"}, default=""):
         raise _not_implemented(key, file.given[key], "Leave it out for ppo.")
     if file.choice("returnsEstimator") not in (None, "gae"):
         raise _not_implemented("returnsEstimator", file.given["returnsEstimator"], "ppo takes GAE.")
-    values = file.renamed(_OF_PPO, kind)
+    values = file.renamed(_PPO_NAMES, algo)
     epochs = max(1, round(values["minibatch"] / steps_per_update))
     log.warning(
         "PPO here has two networks, and ends its passes at klDivConstraint where smarties adapts a "
         "penalty. maxTotObsNum and clipImpWeight default to 2,048 and 0.2."
     )
     critic = {"critic_epochs": epochs, "critic_minibatch": values["minibatch"]}
-    plain = {"final_learning_rate_fraction": 1.0, "mute_sparse": 0.0}
-    return {**values, **critic, **plain, "epochs": epochs}
+    disabled = {"final_learning_rate_fraction": 1.0, "mute_sparse": 0.0}
+    return {**values, **critic, **disabled, "epochs": epochs}
 
 
-def _layers(value: Any) -> tuple[int, ...]:
-    """A width of 0 is no layer."""
+def _widths(value: Any) -> tuple[int, ...]:
+    """Parse a list of layer widths, in which a width of 0 means no layer."""
     text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
     return parse_widths(re.sub(r"(?<![\w.+-])0+(\.0*)?(?![\w.])", "", text))
 
@@ -239,8 +259,8 @@ def _not_implemented(key: str, value: Any, hint: str) -> InputError:
 
 
 @contextmanager
-def _named(key: str, name: str) -> Iterator[None]:
-    """An error names the key that the user wrote."""
+def _errors_naming(key: str, name: str) -> Iterator[None]:
+    """Make an InputError about the setting `name` speak of `key`, which the user wrote."""
     try:
         yield
     except InputError as error:

@@ -1,1 +1,1 @@
-"""Plumbing that knows nothing of reinforcement learning."""
+"""General helpers that know nothing of reinforcement learning."""

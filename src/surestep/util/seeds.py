@@ -1,7 +1,7 @@
-"""Random streams, each named by the run's seed, a purpose and a place in the run.
+"""Random generators, each derived from the run's seed, a purpose and a place in the run.
 
-A stream is derived whenever it is needed and never carried along. So none depends on how the
-work is split between processes, and a checkpoint has none to save.
+A generator is derived whenever it is needed and never carried along. So no random number depends on
+how the work is split between processes, and a checkpoint has no generator to save.
 """
 
 from enum import IntEnum
@@ -10,6 +10,8 @@ import numpy as np
 
 
 class Purpose(IntEnum):
+    """What a generator is used for. The values enter the seed, so changing one changes results."""
+
     POLICY_WEIGHTS = 0
     CRITIC_WEIGHTS = 1
     ENVIRONMENT = 2
@@ -23,9 +25,10 @@ class Purpose(IntEnum):
 
 
 def rng_for(seed: int, purpose: Purpose, *place: int) -> np.random.Generator:
+    """Return the generator for a purpose and a place, such as an environment's index and a step."""
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(int(purpose), *place)))
 
 
 def draw_reset_seed(rng: np.random.Generator) -> int:
-    """A seed for `env.reset` that fits a C int, as many simulators need."""
+    """Draw a seed for `env.reset` that fits a C int, as many simulators need."""
     return int(rng.integers(2**31))

@@ -1,4 +1,4 @@
-"""Gymnasium ids for the tape tasks. Registering them must not be what imports Gymnasium."""
+"""Registration of the tape tasks' Gymnasium ids, without being the first to import Gymnasium."""
 
 import importlib.util
 import sys
@@ -19,26 +19,30 @@ TAPE_TASKS: dict[str, tuple[str, dict[str, int], float]] = {
 
 
 def register_with_gymnasium() -> None:
-    """Now if it is imported, and otherwise as soon as it is."""
+    """Register the ids now if Gymnasium has been imported, and otherwise as soon as it is."""
     if "gymnasium" in sys.modules:
         _register(sys.modules["gymnasium"])
     else:
-        sys.meta_path.insert(0, _AfterGymnasium())
+        sys.meta_path.insert(0, _GymnasiumImportHook())
 
 
 def _register(gym: Any) -> None:
-    for name, (kind, arguments, mark) in TAPE_TASKS.items():
+    for name, (class_name, arguments, reward_threshold) in TAPE_TASKS.items():
         if f"{NAMESPACE}/{name}" not in gym.registry:
-            entry_point = f"surestep.envs.tapes:{kind}"
-            gym.register(f"{NAMESPACE}/{name}", entry_point, mark, kwargs=arguments)
+            entry_point = f"surestep.envs.tapes:{class_name}"
+            gym.register(f"{NAMESPACE}/{name}", entry_point, reward_threshold, kwargs=arguments)
 
 
-class _AfterGymnasium:
-    """An import hook. Gymnasium 1.0 dropped the plug-in entry points that did this."""
+class _GymnasiumImportHook:
+    """An import hook that registers the ids once Gymnasium has been imported.
+
+    Gymnasium 1.0 dropped the plug-in entry points that used to do this.
+    """
 
     _is_searching = False
 
     def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
+        """Find Gymnasium in the usual way, and make its loader register the ids afterwards."""
         if name != "gymnasium" or self._is_searching:
             return None
         self._is_searching = True

@@ -1,6 +1,6 @@
-"""Loading what a user names as package.module:name or path/file.py:name.
+"""Loading a user's code, and sending it to other processes and machines.
 
-A user's Python files, for a machine that does not have them.
+A user names code as package.module:name or path/file.py:name.
 """
 
 import hashlib
@@ -28,28 +28,15 @@ from surestep.errors import (
 )
 
 _loaded_files: dict[tuple[Path, int], ModuleType] = {}
-moved_folders: dict[Path, Path] = {}  # on a node of a cluster, to their copies there
-_pickling = threading.Lock()
+# On a cluster's node: each folder of the user's code -> the folder where it was unpacked.
+moved_folders: dict[Path, Path] = {}
+_pickling_lock = threading.Lock()
 
-
-def anchored(name: Any) -> Any:
-    """A name with its file's path made absolute, so that it holds in any working folder."""
-    if not isinstance(name, str):
-        return name
-    source, _, attribute = name.rpartition(":")
-    return f"{Path(source).expanduser().resolve()}:{attribute}" if source.endswith(".py") else name
-
-
-def file_of(name: Any) -> Path | None:
-    source = name.rpartition(":")[0] if isinstance(name, str) else ""
-    return _path(source) if source.endswith(".py") else None
-
-
-def loaded_files() -> list[Path]:
-    return [path for path, _ in _loaded_files]
+MAX_FOLDER_BYTES = 32 * 2**20
 
 
 def load_callable(name: str) -> Callable[..., Any]:
+    """Return the function or class named by file.py:name or package.module:name."""
     source, _, attribute = name.rpartition(":")
     if not source:
         raise InputError(
@@ -67,13 +54,14 @@ def load_callable(name: str) -> Callable[..., Any]:
 
 
 def load_module(source: str) -> ModuleType:
+    """Import a module by its name or its .py file. A failure raises a SurestepError."""
     is_file = source.endswith(".py")
-    if is_file and not _path(source).is_file():
+    if is_file and not _resolve_path(source).is_file():
         raise InputError(f"There is no file {source}.")
     if not is_file and not all(part.isidentifier() for part in source.split(".")):
         raise InputError(f"{brief(source)} is neither a module's name nor a .py file.")
     try:
-        return _load_file(_path(source)) if is_file else importlib.import_module(source)
+        return _load_file(_resolve_path(source)) if is_file else importlib.import_module(source)
     except USER_ERRORS as error:
         if isinstance(error, ModuleNotFoundError) and error.name == "pettingzoo":
             raise missing_extra(source, "pettingzoo") from None
@@ -85,12 +73,37 @@ def load_module(source: str) -> ModuleType:
         raise EnvError(failure).caused_by(error) from error
 
 
+def anchored(name: Any) -> Any:
+    """Return a file.py:name with its path made absolute, so that it holds in any working folder.
+
+    Any other value is returned unchanged.
+    """
+    if not isinstance(name, str):
+        return name
+    source, _, attribute = name.rpartition(":")
+    return f"{Path(source).expanduser().resolve()}:{attribute}" if source.endswith(".py") else name
+
+
+def file_of(name: Any) -> Path | None:
+    """Return the path in a file.py:name, or None for any other value."""
+    source = name.rpartition(":")[0] if isinstance(name, str) else ""
+    return _resolve_path(source) if source.endswith(".py") else None
+
+
+def loaded_files() -> list[Path]:
+    """Return the paths of the user's files that this process has loaded."""
+    return [path for path, _ in _loaded_files]
+
+
 def pickled(value: Any) -> bytes:
-    """For another process, which could not import what a named file defines."""
+    """Pickle a value for another process.
+
+    Whatever a user's file defines is pickled by value, since that process could not import it.
+    """
     import cloudpickle
 
     modules = {module.__name__: module for module in _loaded_files.values()}.values()
-    with _pickling:
+    with _pickling_lock:
         try:
             for module in modules:
                 cloudpickle.register_pickle_by_value(module)
@@ -100,12 +113,64 @@ def pickled(value: Any) -> bytes:
                 cloudpickle.unregister_pickle_by_value(module)
 
 
-def _path(source: str) -> Path:
+@dataclass(frozen=True)
+class CodeBundle:
+    """A user's Python files and import path, for a machine that does not have them.
+
+    `folders` maps each folder to the contents of its files, by their relative paths.
+    """
+
+    folders: dict[Path, dict[str, bytes]]
+    import_path: list[str]
+    working_folder: str
+
+    @classmethod
+    def of(cls, names: Iterable[Any]) -> "CodeBundle":
+        """Bundle the user's code that is importable in this process.
+
+        That is the code beside any file that is loaded or is in `names`, beside the running script,
+        and in the working folder.
+        """
+        files = [*loaded_files(), *filter(None, map(file_of, names))]
+        script = getattr(sys.modules["__main__"], "__file__", None)
+        folders = [file.parent for file in files] + [Path.cwd()]
+        if script and not Path(script).resolve().is_relative_to(Path(sys.prefix).resolve()):
+            folders.append(Path(script).resolve().parent)
+        contents = {folder: _read_sources(folder) for folder in dict.fromkeys(folders)}
+        for file in filter(Path.is_file, files):
+            contents[file.parent][file.name] = file.read_bytes()
+        return cls(contents, list(map(os.path.abspath, sys.path)), os.getcwd())
+
+    def unpack(self, scratch: Path) -> None:
+        """Make the bundled code importable in this process, writing its files under `scratch`.
+
+        A folder that this machine already has, with the same sources, is used where it is.
+        """
+        for number, (folder, files) in enumerate(self.folders.items()):
+            if all(_has_content(folder / name, content) for name, content in files.items()):
+                sys.path.append(str(folder))
+                continue
+            moved_folders[folder] = unpacked = scratch / str(number)
+            for name, content in files.items():
+                (unpacked / name).parent.mkdir(parents=True, exist_ok=True)
+                (unpacked / name).write_bytes(content)
+            # It goes before the original folder, which may hold older files on this machine.
+            is_on_path = str(folder) in sys.path
+            position = sys.path.index(str(folder)) if is_on_path else len(sys.path)
+            sys.path.insert(position, str(unpacked))
+        sys.path += [entry for entry in self.import_path if entry not in sys.path]
+        if os.access(self.working_folder, os.X_OK):
+            os.chdir(self.working_folder)
+
+
+def _resolve_path(source: str) -> Path:
+    """Return a file's absolute path, in the unpacked folder if the file's folder has moved."""
     path = Path(source).expanduser()
     return (moved_folders.get(path.parent, path.parent) / path.name).resolve()
 
 
 def _load_file(path: Path) -> ModuleType:
+    """Run a .py file as a module, unless it has been loaded and not modified since."""
     version = path, path.stat().st_mtime_ns
     if version not in _loaded_files:
         # Two users' env.py must not share a name, nor shadow a real module.
@@ -121,49 +186,10 @@ def _load_file(path: Path) -> ModuleType:
     return _loaded_files[version]
 
 
-MAX_FOLDER_BYTES = 32 * 2**20
-
-
-@dataclass(frozen=True)
-class CodeBundle:
-    folders: dict[Path, dict[str, bytes]]
-    import_path: list[str]
-    working_folder: str
-
-    @classmethod
-    def of(cls, names: Iterable[Any]) -> "CodeBundle":
-        """What can be imported beside the files named, the running script, and from here."""
-        files = [*loaded_files(), *filter(None, map(file_of, names))]
-        script = getattr(sys.modules["__main__"], "__file__", None)
-        folders = [file.parent for file in files] + [Path.cwd()]
-        if script and not Path(script).resolve().is_relative_to(Path(sys.prefix).resolve()):
-            folders.append(Path(script).resolve().parent)
-        contents = {folder: _sources(folder) for folder in dict.fromkeys(folders)}
-        for file in filter(Path.is_file, files):
-            contents[file.parent][file.name] = file.read_bytes()
-        return cls(contents, list(map(os.path.abspath, sys.path)), os.getcwd())
-
-    def unpack(self, scratch: Path) -> None:
-        """A folder that this machine has, with the same sources, is used where it is."""
-        for number, (folder, files) in enumerate(self.folders.items()):
-            if all(_holds(folder / name, content) for name, content in files.items()):
-                sys.path.append(str(folder))
-                continue
-            moved_folders[folder] = copy = scratch / str(number)
-            for name, content in files.items():
-                (copy / name).parent.mkdir(parents=True, exist_ok=True)
-                (copy / name).write_bytes(content)
-            # In the place of the original, which may hold older files here.
-            is_on_path = str(folder) in sys.path
-            sys.path.insert(sys.path.index(str(folder)) if is_on_path else len(sys.path), str(copy))
-        sys.path += [each for each in self.import_path if each not in sys.path]
-        if os.access(self.working_folder, os.X_OK):
-            os.chdir(self.working_folder)
-
-
-def _sources(folder: Path) -> dict[str, bytes]:
+def _read_sources(folder: Path) -> dict[str, bytes]:
+    """Return a folder's Python files by relative path, or none if they pass MAX_FOLDER_BYTES."""
     contents, size = {}, 0
-    for path in _python_files(folder, _imported_from(folder)):
+    for path in _python_files(folder, _imported_packages(folder)):
         if os.access(path, os.R_OK):
             size += path.stat().st_size
             if size > MAX_FOLDER_BYTES:
@@ -176,16 +202,19 @@ def _sources(folder: Path) -> dict[str, bytes]:
     return contents
 
 
-def _python_files(folder: Path, also: set[str]) -> Iterator[Path]:
-    """Its modules, and those of its packages."""
+def _python_files(folder: Path, packages: set[str]) -> Iterator[Path]:
+    """Yield a folder's modules and those of its packages, including the named `packages`."""
     yield from filter(Path.is_file, sorted(folder.glob("*.py")))
     for child in sorted(folder.glob("*/")):
-        if child.name in also or os.path.isfile(child / "__init__.py"):
+        if child.name in packages or os.path.isfile(child / "__init__.py"):
             yield from filter(Path.is_file, sorted(child.rglob("*.py")))
 
 
-def _imported_from(folder: Path) -> set[str]:
-    """Packages need no __init__.py, and then only an import tells them from other folders."""
+def _imported_packages(folder: Path) -> set[str]:
+    """Return the names of the packages that have been imported from a folder.
+
+    A package needs no __init__.py, and then only an import tells it from any other folder.
+    """
     return {
         name
         for name, module in list(sys.modules.items())
@@ -194,7 +223,7 @@ def _imported_from(folder: Path) -> set[str]:
     }
 
 
-def _holds(path: Path, content: bytes) -> bool:
+def _has_content(path: Path, content: bytes) -> bool:
     try:
         return path.read_bytes() == content
     except OSError:
