@@ -57,7 +57,7 @@ def test_a_sweep_runs_on_nodes_that_see_neither_its_code_nor_its_folder(cluster,
     env, settings = f"{cluster.hidden}/swept.py:make", {"steps": 1024, **SMALL}
     where = {"ray": cluster.address, "out": cluster.hidden / "sweep", "step_timeout": 60}
     (standing,) = ss.sweep(env, seeds=2, **where, **settings).ranking
-    assert Path(f"{standing.runs[1]}.log").read_text().count("/1,024") > 1  # in several legs
+    assert Path(f"{standing.runs[1]}.log").read_text().count("/1,024") > 1  # in several segments
     assert weights(ss.Agent.load(standing.runs[1])) == weights(train(env, seed=1, **settings))
     assert ss.evaluate(standing.runs[1], episodes=1).mean > 0
 

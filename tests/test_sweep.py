@@ -35,7 +35,7 @@ def make(kind="sound"):
 """
 
 
-def ledger(folder="sweep"):
+def stored_trials(folder="sweep"):
     return {
         each["name"]: each for each in json.loads(Path(folder, "sweep.json").read_text())["trials"]
     }
@@ -68,7 +68,7 @@ def test_failures_are_recorded_and_tried_again_while_the_rest_go_on():
     )
     assert [each.state for each in result.ranking] == ["finished", "failed", "failed"]
     assert "no licence" in result.ranking[1].failures[0]
-    assert "SIGKILL" in ledger()["env_args.kind=crashes"]["failures"]["0"]
+    assert "SIGKILL" in stored_trials()["env_args.kind=crashes"]["failures"]["0"]
     assert "no licence" in result.report.read_text()
     assert "Traceback" in Path("sweep/env_args.kind=raises/seed-0.log").read_text()
     Path("mended").touch()
@@ -97,7 +97,7 @@ def test_a_stopped_sweep_leaves_no_process_and_continues_exactly(stop, cli):
 
 @pytest.fixture
 def pretend(monkeypatch):
-    """Legs that write a known return in place of training: highest at a gamma of 0.3."""
+    """Segments that write a known return in place of training: highest at a gamma of 0.3."""
     import pickle
 
     def run_segment(segment, folder, stop):
@@ -119,10 +119,10 @@ def pretend(monkeypatch):
 
 def test_tuning_finds_the_optimum_prunes_and_continues(pretend):
     pretend(tune=10, vary="gamma=0..1", seeds=2, jobs=1)
-    first = ledger()
+    first = stored_trials()
     result = pretend(tune=30, vary="gamma=0.0..1.0", seeds=2, jobs=1)
     assert len(result.ranking) == len({each.choice.get("gamma") for each in result.ranking}) == 30
-    assert first.items() <= ledger().items()
+    assert first.items() <= stored_trials().items()
     assert tomllib.loads(result.best.read_text())["gamma"] == pytest.approx(0.3, abs=0.02)
     pruned = [each for each in result.ranking if each.state == "pruned"]
     assert len(pruned) > 5

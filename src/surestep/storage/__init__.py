@@ -1,1 +1,1 @@
-"""Files: archives of arrays, and the run folder."""
+"""What surestep keeps on disk: archives of arrays, run folders, metrics and sweep states."""

@@ -1,4 +1,4 @@
-"""Replacing a file so that a crash or a full disk leaves the old one whole."""
+"""Atomic writes: a crash or a full disk leaves the old file whole."""
 
 import os
 import uuid
@@ -12,22 +12,15 @@ from surestep.errors import StorageError
 PARTIAL_FILES = ".*.surestep-partial"
 
 
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    """Turn the system's errors into one that names the file."""
-    try:
-        yield
-    except OSError as error:
-        raise StorageError(f"Cannot write {path}: {error.strerror or error}.") from error
-
-
 def write_atomically(path: Path, content: bytes) -> None:
+    """Replace a file's content in one step, creating its folder if necessary."""
     with replacing(path) as file:
         file.write(content)
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Yield a temporary file that replaces `path` if the block ends without an error."""
     partial = path.parent / PARTIAL_FILES.replace("*", uuid.uuid4().hex)
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -40,3 +33,12 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         finally:
             with suppress(OSError):
                 partial.unlink()
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn an OSError within the block into a StorageError that names the file."""
+    try:
+        yield
+    except OSError as error:
+        raise StorageError(f"Cannot write {path}: {error.strerror or error}.") from error

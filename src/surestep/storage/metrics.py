@@ -1,6 +1,7 @@
-"""metrics.jsonl: strict JSON, a row per line.
+"""The files in which a run records its measurements.
 
-timing.json: a run's seconds by activity, as of its last checkpoint.
+metrics.jsonl has one row of metrics on each line, in strict JSON. timing.json has the seconds that
+the run has spent on each activity, as of its last checkpoint.
 """
 
 import json
@@ -13,12 +14,18 @@ from typing import Any, Literal, get_args
 
 from surestep.storage.atomic import write_atomically, writing
 
-Row = dict[str, Any]
+Row = dict[str, Any]  # one line of metrics.jsonl
+
+Activity = Literal["collecting", "learning", "evaluating", "saving"]
+ACTIVITIES: tuple[Activity, ...] = get_args(Activity)
+Spent = dict[Activity, float]  # seconds
 
 
 class MetricsLog:
+    """A writer that appends rows to metrics.jsonl. `size` is the file's length in bytes."""
+
     def __init__(self, path: Path, keep_bytes: int) -> None:
-        """Drops what lies past `keep_bytes`: rows that the checkpoint does not cover."""
+        """Open the log, and drop the rows past `keep_bytes`, which no checkpoint covers."""
         self._path = path
         with writing(path):
             self._file = path.open("ab", buffering=0)
@@ -26,7 +33,8 @@ class MetricsLog:
             self._file.truncate(self.size)
 
     def append(self, row: Row) -> None:
-        line = unwritten = json.dumps(_strict(row)).encode() + b"\n"
+        """Write one row. If the write fails, no part of the row stays in the file."""
+        line = unwritten = json.dumps(_to_strict_json(row)).encode() + b"\n"
         with writing(self._path):
             try:
                 while unwritten:
@@ -38,6 +46,7 @@ class MetricsLog:
         self.size += len(line)
 
     def sync(self) -> None:
+        """Wait until the rows are on the disk."""
         with writing(self._path):
             os.fsync(self._file.fileno())
 
@@ -46,7 +55,7 @@ class MetricsLog:
 
 
 def read_rows(path: Path, start: int = 0) -> Iterator[Row]:
-    """The whole rows from that byte on, also while a run is writing."""
+    """Yield the complete rows from byte `start` on. A run may be writing to the file meanwhile."""
     with path.open("rb") as file:
         file.seek(start)
         for line in file:
@@ -55,33 +64,28 @@ def read_rows(path: Path, start: int = 0) -> Iterator[Row]:
                     yield row
 
 
-def _strict(value: Any) -> Any:
-    """What callbacks add may be arrays, tensors or NaN. JSON has none of these."""
-    if hasattr(value, "tolist"):
-        value = value.tolist()
-    if isinstance(value, dict):
-        return {str(key): _strict(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_strict(item) for item in value]
-    if isinstance(value, float):
-        return value if math.isfinite(value) else None
-    return value if value is None or isinstance(value, int | str) else str(value)
-
-
-Activity = Literal["collecting", "learning", "evaluating", "saving"]
-ACTIVITIES: tuple[Activity, ...] = get_args(Activity)
-Spent = dict[Activity, float]
-
-
 def write_timing(path: Path, spent: Spent) -> None:
     write_atomically(path, json.dumps(spent).encode() + b"\n")
 
 
 def read_timing(path: Path) -> Spent:
-    """Empty if there is none to read: nothing depends on it."""
+    """Return the seconds by activity, or {} if the file is unreadable: nothing depends on it."""
     try:
         table = json.loads(path.read_bytes())
         spent = {name: float(table[name]) for name in ACTIVITIES if name in table}
     except (OSError, ValueError, TypeError, OverflowError):
         return {}
     return {name: seconds for name, seconds in spent.items() if 0 < seconds < math.inf}
+
+
+def _to_strict_json(value: Any) -> Any:
+    """Convert a value to what strict JSON can hold. Callbacks may add arrays, tensors or NaN."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {str(key): _to_strict_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_to_strict_json(item) for item in value]
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    return value if value is None or isinstance(value, int | str) else str(value)

@@ -1,1 +1,1 @@
-"""Many runs: which to make, where they run, and how they rank."""
+"""Sweeps: which trials to run, where their runs are trained, and how the trials rank."""

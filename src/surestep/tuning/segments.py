@@ -1,6 +1,7 @@
-"""A stretch of one run, in a process of its own: a simulator that crashes takes no other along.
+"""Training one segment of a run in a process of its own, on this machine or on a Ray cluster.
 
-Legs as Ray's tasks. A run's folder travels with each, so the nodes need no shared disk.
+A segment lasts until the run ends, or until a given step or time. With one process for each
+segment, a simulator that crashes takes no other run along.
 """
 
 import json
@@ -27,7 +28,7 @@ from surestep.util.user_code import CodeBundle
 SECONDS_TO_SAVE = 60.0
 POLL_SECONDS = 0.05
 INTERRUPTED = "It was interrupted."
-_BOOT = (
+_CHILD_SCRIPT = (
     "import json, sys; sys.path[:] = json.loads(sys.argv.pop()); "
     "from surestep.tuning.segments import main; main()"
 )
@@ -35,46 +36,62 @@ _BOOT = (
 
 @dataclass(frozen=True)
 class RunSegment:
-    # Pickled: a function of (out, callback) that starts or continues the run, to an Ending.
+    """A request to train one run, from its last checkpoint if it has one.
+
+    Attributes:
+        training: A pickled function of (run folder, callback) that starts or continues the run,
+            and returns a `SegmentResult`.
+        until_steps: The segment ends with the first update that reaches this step.
+        max_seconds: The segment ends with the first update after this time.
+        code_bundle: The user's code, if the segment runs on another machine.
+    """
+
     training: bytes
     until_steps: float = float("inf")
-    most_seconds: float = float("inf")
+    max_seconds: float = float("inf")
     code_bundle: CodeBundle | None = None
 
 
 class SegmentResult(NamedTuple):
+    """How a segment ended: the run's steps so far, whether it is complete, and any failure."""
+
     steps: int = 0
     is_finished: bool = False
     failure: str | None = None
 
 
 def log_of(folder: Path) -> Path:
+    """Return the path of the log that lies beside a run's folder."""
     return folder.with_name(f"{folder.name}.log")
 
 
 def run_segment(segment: RunSegment, folder: Path, stop: threading.Event) -> SegmentResult:
-    """What the process prints goes to the log beside the folder. `stop` makes it save and end."""
+    """Train a segment in a child process, and wait for it. Setting `stop` makes it save and end.
+
+    Whatever the process prints goes to the log beside the run's folder.
+    """
     folder.parent.mkdir(parents=True, exist_ok=True)
     path = json.dumps(list(map(str, sys.path)))
     with log_of(folder).open("ab") as log, tempfile.TemporaryDirectory(prefix="surestep-") as name:
         scratch = Path(name)
-        (scratch / "leg").write_bytes(pickle.dumps((segment, folder)))
+        (scratch / "segment").write_bytes(pickle.dumps((segment, folder)))
         with subprocess.Popen(
-            [sys.executable, "-P", "-c", _BOOT, name, path],
+            [sys.executable, "-P", "-c", _CHILD_SCRIPT, name, path],
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=log,
             env=one_thread_environment(),
-            start_new_session=True,  # Ctrl-C is the sweep's to pass on
+            start_new_session=True,  # so that Ctrl-C reaches only the sweep, which passes it on
         ) as process:
-            _await(process, stop)
-        ending = SegmentResult(failure=f"It {cause_of_exit(process.returncode)}.")
+            _wait_for_exit(process, stop)
+        result = SegmentResult(failure=f"It {cause_of_exit(process.returncode)}.")
         with suppress(OSError, ValueError):
-            ending = SegmentResult(*json.loads((scratch / "ending").read_text()))
-    return ending._replace(failure=None) if stop.is_set() else ending
+            result = SegmentResult(*json.loads((scratch / "result").read_text()))
+    return result._replace(failure=None) if stop.is_set() else result
 
 
-def _await(process: "subprocess.Popen[bytes]", stop: threading.Event) -> None:
+def _wait_for_exit(process: "subprocess.Popen[bytes]", stop: threading.Event) -> None:
+    """Wait for the child to exit or for `stop`. Kill a child that then takes too long to save."""
     assert process.stdin is not None
     while process.poll() is None and not stop.wait(POLL_SECONDS):
         pass
@@ -86,93 +103,108 @@ def _await(process: "subprocess.Popen[bytes]", stop: threading.Event) -> None:
 
 
 def main() -> None:
+    """Train the segment in the scratch folder, and write the result there. The child runs this."""
     scratch = Path(sys.argv.pop())
-    segment, folder = pickle.loads((scratch / "leg").read_bytes())
+    segment, folder = pickle.loads((scratch / "segment").read_bytes())
     _stop_when_stdin_ends()
-    deadline = time.monotonic() + segment.most_seconds
+    deadline = time.monotonic() + segment.max_seconds
 
-    def goes_on(row: dict[str, Any], _: object) -> bool:
+    def should_continue(row: dict[str, Any], _: object) -> bool:
         return row["steps"] < segment.until_steps and time.monotonic() < deadline
 
-    ending = SegmentResult(failure=INTERRUPTED)
+    result = SegmentResult(failure=INTERRUPTED)
     try:
         if segment.code_bundle:
             segment.code_bundle.unpack(scratch)
-        ending = pickle.loads(segment.training)(folder, goes_on)
+        result = pickle.loads(segment.training)(folder, should_continue)
     except KeyboardInterrupt:
         pass
     except SurestepError as error:
         print(error.user_traceback or "", error, sep="", file=sys.stderr)
-        ending = SegmentResult(failure=str(error).partition("\n")[0])
+        result = SegmentResult(failure=str(error).partition("\n")[0])
     except Exception as error:
-        ending = SegmentResult(failure=summary(error).partition("\n")[0])
+        result = SegmentResult(failure=summary(error).partition("\n")[0])
         raise
     finally:
         with suppress(OSError):
-            (scratch / "ending").write_text(json.dumps(ending))
+            (scratch / "result").write_text(json.dumps(result))
 
 
 def _stop_when_stdin_ends() -> None:
-    """The sweep closes it to ask for a stop, and the system does if the sweep is killed."""
-    lifeline = os.dup(0)
+    """Send SIGTERM to this process when its stdin closes.
+
+    The sweep closes that pipe to ask for a stop, and the system closes it if the sweep is killed.
+    """
+    parent_pipe = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 
     def wait() -> None:
-        os.read(lifeline, 1)
+        os.read(parent_pipe, 1)
         if sys.platform == "win32":
             signal.raise_signal(signal.SIGTERM)
         else:
-            os.kill(os.getpid(), signal.SIGTERM)  # this one also wakes a sleeping step
+            os.kill(os.getpid(), signal.SIGTERM)  # a real signal also wakes a sleeping step
         time.sleep(SECONDS_TO_SAVE)
         os._exit(1)
 
     threading.Thread(target=wait, daemon=True).start()
 
 
-SEGMENT_SECONDS = 300.0  # the most that a lost node or a stop costs a run
-Files = dict[str, bytes]
+SEGMENT_SECONDS = 300.0  # on Ray: the most training that a lost node or a stop can cost a run
+Files = dict[str, bytes]  # contents, by the path relative to the run folder's parent
 
 
-class OnRay:
+class RayRunner:
+    """A replacement for `run_segment` that runs each segment as a Ray task.
+
+    The run's files travel to the node and back, so the nodes need no shared disk. `slots` is the
+    number of segments that the cluster can run at a time.
+    """
+
     def __init__(self, ray: Any, cpus: float, code_bundle: CodeBundle) -> None:
         self._ray, self._code_bundle = ray, code_bundle
-        self._task = ray.remote(num_cpus=cpus, scheduling_strategy="SPREAD")(_on_a_node)
+        self._task = ray.remote(num_cpus=cpus, scheduling_strategy="SPREAD")(_run_on_node)
         self.slots = max(1, int(ray.cluster_resources().get("CPU", 0) / max(cpus, 1)))
 
     def __call__(self, segment: RunSegment, folder: Path, stop: threading.Event) -> SegmentResult:
-        segment = replace(segment, most_seconds=SEGMENT_SECONDS, code_bundle=self._code_bundle)
-        result = self._task.remote(__version__, segment, folder.name, _files_of(folder))
-        while not self._ray.wait([result], timeout=0.2)[0]:
+        segment = replace(segment, max_seconds=SEGMENT_SECONDS, code_bundle=self._code_bundle)
+        task = self._task.remote(__version__, segment, folder.name, _read_run_files(folder))
+        while not self._ray.wait([task], timeout=0.2)[0]:
             if stop.is_set():
-                self._ray.cancel(result, force=True)
+                self._ray.cancel(task, force=True)
                 return SegmentResult()
         try:
-            ending, files = self._ray.get(result)
+            result, files = self._ray.get(task)
         except self._ray.exceptions.RayError as error:
             return SegmentResult(failure=f"Ray lost it: {summary(error).splitlines()[-1]}")
-        _write(folder, files)
-        return ending
+        _write_run_files(folder, files)
+        return result
 
 
-def _on_a_node(
+def _run_on_node(
     version: str, segment: RunSegment, name: str, files: Files
 ) -> tuple[SegmentResult, Files]:
+    """Train a segment in a temporary folder on this node, and return the result and the files."""
     if version != __version__:
         return SegmentResult(failure=f"A node has surestep {__version__}, and not {version}."), {}
     with tempfile.TemporaryDirectory(prefix="surestep-") as scratch:
         folder = Path(scratch, name)
-        _write(folder, files)
-        return run_segment(segment, folder, threading.Event()), _files_of(folder)
+        _write_run_files(folder, files)
+        return run_segment(segment, folder, threading.Event()), _read_run_files(folder)
 
 
-def _files_of(folder: Path) -> Files:
-    """In the order of a save, so that a kill while they are written leaves a run that resumes."""
+def _read_run_files(folder: Path) -> Files:
+    """Return the contents of a run's files and of its log.
+
+    They are in the order of a save, so that a kill while they are written leaves a run that
+    resumes.
+    """
     run = RunFolder(folder)
     paths = [run.settings, run.metrics, run.checkpoint, run.agent, run.best, run.curve, run.timing]
-    paths.append(log_of(folder))
-    return {str(x.relative_to(folder.parent)): x.read_bytes() for x in paths if x.is_file()}
+    existing = [path for path in (*paths, log_of(folder)) if path.is_file()]
+    return {str(path.relative_to(folder.parent)): path.read_bytes() for path in existing}
 
 
-def _write(folder: Path, files: Files) -> None:
+def _write_run_files(folder: Path, files: Files) -> None:
     for name, content in files.items():
         write_atomically(folder.parent / name, content)
