@@ -18,11 +18,10 @@ from hypothesis import strategies as st
 
 import surestep as ss
 from surestep.data.batch import Ending
-from surestep.serving.protocol import Refused
+from surestep.serving.protocol import Refused, SpaceCodec
 from surestep.serving.service import Service
 from surestep.serving.session import ClientSession
 from surestep.serving.training import Budget, LearningBatcher
-from surestep.serving.wire import Wire
 from surestep.settings.run import Operation
 from surestep.settings.serving import Serving
 from tests.serving import (
@@ -43,14 +42,14 @@ READY = hello(), declare()
 ACTIONS = [(OK, struct.pack("<d", each)) for each in (0, 1)]
 
 
-def new_desk(_, spaces, **settings):
+def new_batcher(_, spaces, **settings):
     agent = ss.Agent(ss.TRPO(hidden=(4,), **settings), *(x.space for x in vars(spaces).values()))
     return LearningBatcher(agent, np.random.default_rng(0), Budget(10**9))
 
 
-def new_service(token=None, step_timeout=None, desk=new_desk, **serving):
+def new_service(token=None, step_timeout=None, batcher_for=new_batcher, **serving):
     serving = Serving(**{"listen": private_address(), **serving})
-    return Service(serving, Operation(step_timeout=step_timeout), token, desk)
+    return Service(serving, Operation(step_timeout=step_timeout), token, batcher_for)
 
 
 @pytest.fixture
@@ -61,7 +60,7 @@ def opened(monkeypatch):
 
 
 @pytest.mark.parametrize("listen", [None, "127.0.0.1:0", "0"])
-def test_a_conversation_as_the_docs_give_it(listen, opened):
+def test_a_session_as_the_docs_give_it(listen, opened):
     service = opened(**({"listen": listen} if listen else {}))
     client = Raw(service)
     assert client.ask(hello()) == (OK, b"")
@@ -107,7 +106,7 @@ def test_an_episode_that_is_cut_counts_as_truncated_and_has_no_return(how, opene
 
 
 def test_each_agent_has_a_memory_of_its_own(opened):
-    service = opened(desk=lambda *given: new_desk(*given, see_previous=True))
+    service = opened(batcher_for=lambda *given: new_batcher(*given, see_previous=True))
     client = Raw(service)
     client.ask(*READY)
     for tick in range(3):
@@ -148,7 +147,7 @@ def test_nested_spaces_are_flat_in_the_order_of_their_declaration(opened):
     ],
 )
 def test_a_description_is_gymnasiums_space(description, space):
-    assert Wire(description, description).spaces.actions.space == space
+    assert SpaceCodec(description, description).spaces.actions.space == space
 
 
 @pytest.mark.parametrize(
@@ -378,13 +377,13 @@ def test_arbitrary_and_cut_off_bytes_get_an_error_and_never_stop_the_server(open
 )
 def test_no_frame_takes_much_memory(space):
     content = hello() + (declare(space) if space else b"\xff" * 2**22)
-    conversation = ClientSession(None, new_desk)
+    session = ClientSession(None, new_batcher)
     tracemalloc.start()
     try:
         with pytest.raises(Refused):  # noqa: PT012
             for start in range(0, len(content), 2**16):
-                conversation.hear(content[start : start + 2**16])
+                session.receive(content[start : start + 2**16])
         assert tracemalloc.get_traced_memory()[1] < 50e6
     finally:
         tracemalloc.stop()
-    assert len(conversation.reader.held) <= 2**16
+    assert len(session.reader.buffer) <= 2**16

@@ -1,4 +1,4 @@
-"""One policy's agents, wherever their clients are. All that wait are answered in one pass."""
+"""Batched inference: all the agents that wait for one policy are answered in one forward pass."""
 
 from dataclasses import dataclass, field
 
@@ -7,26 +7,38 @@ import numpy as np
 from surestep.agent import Agent
 from surestep.data.trajectories import Decision
 from surestep.nets.actor import Present
-from surestep.serving.protocol import Kind, Refused, frame
-from surestep.serving.wire import Wire
+from surestep.serving.protocol import Kind, Refused, SpaceCodec, frame
 
 MAX_REPORT_NAMES = 64
 
 
 @dataclass(eq=False, slots=True)
 class EpisodeSlot:
-    """One episode of one agent."""
+    """The state of one episode that an agent of a client is playing.
 
-    wire: Wire
+    Attributes:
+        wire: Converts this episode's actions to the bytes that its client expects.
+        observation: The latest observation, encoded.
+        invalid: The actions that the latest action mask forbids, if a mask was sent.
+        move: The last action, and what it was chosen from. It is None before the first action.
+        reply: The empty reply that `answer` is to fill, while the agent waits for an action.
+        reports: The values that the client has reported for this episode, by name.
+    """
+
+    wire: SpaceCodec
     observation: np.ndarray
     invalid: np.ndarray | None = None
-    move: Decision | None = None  # its last action
-    reply: bytearray | None = None  # to be filled, while it waits for the next
+    move: Decision | None = None
+    reply: bytearray | None = None
     reports: dict[str, float] = field(default_factory=dict)
 
 
 class InferenceBatcher:
-    """It only acts. Subclasses keep what the actions led to."""
+    """Chooses the actions of one policy, for episodes that may belong to many clients.
+
+    This class only acts. Subclasses override `begin` and `record` to keep what the actions led to.
+    `noise` is the random generator for sampling actions; with None, the actions are the likeliest.
+    """
 
     def __init__(self, agent: Agent, noise: np.random.Generator | None) -> None:
         self.agent, self._noise = agent, noise
@@ -34,25 +46,32 @@ class InferenceBatcher:
         self._report_names: set[str] = set()
 
     def begin(self, slot: EpisodeSlot) -> None:
-        """Before its first action."""
+        """Note that an episode has begun. This is called before its first action."""
 
     def record(
-        self, slot: EpisodeSlot, reward: float, row: np.ndarray, terminated: bool, truncated: bool
+        self,
+        slot: EpisodeSlot,
+        reward: float,
+        next_observation: np.ndarray,
+        terminated: bool,
+        truncated: bool,
     ) -> None:
-        """What `seat.move` led to."""
+        """Note the outcome of the episode's last action, `slot.move`."""
 
     def abandon(self, slot: EpisodeSlot) -> None:
-        """Its episode will have no end."""
+        """Drop an episode that will never end, because its agent or its client has left."""
         if slot.reply is not None:
             self.waiting.remove(slot)
 
     def report(self, slot: EpisodeSlot, name: str, value: float) -> None:
+        """Store a named value that the client reports for an episode."""
         if name not in self._report_names and len(self._report_names) == MAX_REPORT_NAMES:
             raise Refused(f"reported more than {MAX_REPORT_NAMES} names for one policy")
         self._report_names.add(name)
         slot.reports[name] = value
 
     def answer(self) -> None:
+        """Choose an action for every waiting episode in one forward pass, and fill the replies."""
         slots, self.waiting = self.waiting, []
         if not slots:
             return

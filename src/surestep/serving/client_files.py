@@ -1,4 +1,4 @@
-"""Writing a client's files out for a user."""
+"""The files that `surestep client` writes out: a client library and an example."""
 
 from collections.abc import Iterator
 from importlib import resources
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from surestep.storage.atomic import write_atomically, writing
 
-# Each language's files, and the command that makes a program of its example.
+# For each language: its files, and the command that compiles its example.
 CLIENTS = {
     "python": (("surestep_client.py", "cartpole.py"), ""),
     "c": (("surestep.h", "cartpole.c"), "cc -O2 cartpole.c -o cartpole -lm"),
@@ -18,7 +18,10 @@ CLIENTS = {
 
 
 def write_client(language: str, folder: Path) -> Iterator[tuple[Path, bool]]:
-    """Each file, and whether it now is ours. One that differs is the user's, and is kept."""
+    """Write a language's files to a folder. Yield each path, and whether it has our content.
+
+    An existing file that differs is the user's, and is kept.
+    """
     for name in CLIENTS[language][0]:
         content = (resources.files(__package__) / "clients" / name).read_bytes()
         path = folder / name

@@ -1,4 +1,4 @@
-"""The listener, the clients, the launched simulators and the policies' desks, turn by turn."""
+"""The event loop of `serve`, which joins the server, the launcher and the policies' batchers."""
 
 import math
 import sys
@@ -22,7 +22,12 @@ MAX_POLICIES = 64
 
 
 class Service(Generic[AnyBatcher]):
-    """It listens once it is made. `new_desk` is asked for each policy that a client first names."""
+    """A running server with one inference batcher for each policy. The caller drives `turn`.
+
+    It listens as soon as it is constructed. `new_batcher` is called with a policy's name and spaces
+    when a client first declares that policy. Leaving the `with` block disconnects the clients and
+    ends the launched simulators.
+    """
 
     def __init__(
         self,
@@ -38,7 +43,7 @@ class Service(Generic[AnyBatcher]):
         self._listener = Listener(settings, token)
         self.address = self._listener.address
         self._server = Server(self._listener, settings, operation.step_timeout, self._batcher_for)
-        self._tended_at, self._is_closed = -math.inf, False
+        self._supervised_at, self._is_closed = -math.inf, False
         if (settings.copies or 1) > self._server.max_clients:
             self.__exit__(None, None, None)
             raise InputError(
@@ -49,11 +54,15 @@ class Service(Generic[AnyBatcher]):
     def open(
         self, folder: Path | None, seed: int, steps_before: int, *, needs: str | None, quiet: bool
     ) -> None:
-        """Launch any simulators, and say where the others may connect."""
+        """Launch any simulators, and print the address at which others may connect.
 
-        def seed_of(copy: int, starts: int) -> int:
-            stream = rng_for(seed, Purpose.ENVIRONMENT, copy, steps_before, starts)
-            return draw_reset_seed(stream)
+        The simulators' seeds derive from `seed` and `steps_before`, the steps that a resumed run
+        has already taken. `Launcher` describes `folder` and `needs`.
+        """
+
+        def seed_of(simulator: int, starts: int) -> int:
+            rng = rng_for(seed, Purpose.ENVIRONMENT, simulator, steps_before, starts)
+            return draw_reset_seed(rng)
 
         if not quiet and (self._settings.listen or not self._settings.launch):
             print(f"Listening at {self.address}", file=sys.stderr, flush=True)
@@ -62,17 +71,17 @@ class Service(Generic[AnyBatcher]):
             self.launcher = Launcher(*parts, folder, seed_of, needs)
 
     def turn(self) -> None:
-        """Answer the agents that wait, then hear what has come, or comes within a moment."""
+        """Run the event loop once: answer the waiting agents, then briefly wait for messages."""
         for batcher in self.batchers.values():
             batcher.answer()
         self._server.send_replies()
         now = time.monotonic()
         self._server.receive()
-        if now - self._tended_at >= WAIT_SECONDS:
-            self._tended_at = now
-            self._server.drop_the_late(now)
+        if now - self._supervised_at >= WAIT_SECONDS:
+            self._supervised_at = now
+            self._server.drop_silent_clients(now)
             if self.launcher:
-                self.launcher.tend()
+                self.launcher.supervise()
 
     def __enter__(self) -> Self:
         return self
@@ -92,6 +101,7 @@ class Service(Generic[AnyBatcher]):
                 self.launcher.close()
 
     def _batcher_for(self, name: str, spaces: Spaces) -> InferenceBatcher:
+        """Return a policy's batcher, and create it if no client has declared the policy before."""
         if name not in self.batchers:
             if len(self.batchers) == MAX_POLICIES:
                 raise InputError(f"A run has at most {MAX_POLICIES} policies.")

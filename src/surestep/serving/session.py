@@ -1,4 +1,4 @@
-"""What one client's messages mean. No socket is touched here."""
+"""The meaning of one client's messages. This module touches no socket."""
 
 import hashlib
 import hmac
@@ -10,42 +10,49 @@ from surestep.envs.contract import LARGEST_REWARD
 from surestep.errors import SurestepError, brief
 from surestep.serving import protocol
 from surestep.serving.batcher import EpisodeSlot, InferenceBatcher
-from surestep.serving.protocol import FrameReader, Kind, Refused, frame, unpacked
-from surestep.serving.wire import DOUBLE, Wire
+from surestep.serving.protocol import DOUBLE, Kind, Refused, SpaceCodec, frame, unpack_body
 from surestep.settings.run import MAX_ENVS
 from surestep.spaces import Spaces
 from surestep.spaces.tree import BadValue
 from surestep.storage.run_folder import POLICY_NAME, SHARED
 
 MAX_DECLARATIONS, MAX_AGENTS, MAX_NAME_BYTES = 64, 4096, 64
-# A policy's name and a client's spaces, to that policy's desk. It may raise SurestepError.
+# Returns the batcher for a policy's name and a client's spaces. It may raise SurestepError.
 BatcherFor = Callable[[str, Spaces], InferenceBatcher]
 _OK = frame(Kind.OK)
 
 
 class ClientSession:
+    """The state of the protocol for one client: its declarations, episodes and unsent replies.
+
+    Attributes:
+        simulator: Which launched simulator the client is, if its hello gave a "copy" number.
+        counts: The "steps" and "episodes" that the client has completed.
+        replies: One reply for each message, in order. A batcher fills those that are empty.
+    """
+
     def __init__(self, token: str | None, batcher_for: BatcherFor) -> None:
         self._token, self._batcher_for = token, batcher_for
-        self.reader = FrameReader()
+        self.reader = protocol.FrameReader()
         self.has_said_hello = False
-        self.copy: int | None = None  # of the launched simulators
-        self.done = Counter(steps=0, episodes=0)
-        # One for each message, in order. A desk fills those that are empty.
+        self.simulator: int | None = None
+        self.counts = Counter(steps=0, episodes=0)
         self.replies: list[bytes | bytearray] = []
-        self._declared: list[tuple[InferenceBatcher, Wire]] = []
+        self._declarations: list[tuple[InferenceBatcher, SpaceCodec]] = []
+        # The episodes under way, by the numbers of their declaration and their agent.
         self._slots: dict[tuple[int, int], EpisodeSlot] = {}
         self._handlers: dict[int, Callable[[bytearray], bytes | bytearray]] = {
-            Kind.DECLARE: self._declare,
-            Kind.STEP: self._step,
-            Kind.REPORT: self._report,
-            Kind.LEAVE: self._leave,
+            Kind.DECLARE: self._on_declare,
+            Kind.STEP: self._on_step,
+            Kind.REPORT: self._on_report,
+            Kind.LEAVE: self._on_leave,
         }
 
-    def hear(self, received: bytes) -> None:
-        """Raises Refused."""
+    def receive(self, received: bytes) -> None:
+        """Handle each message that the received bytes complete. A bad one raises Refused."""
         for kind, body in self.reader.frames(received):
             if not self.has_said_hello:
-                self.replies.append(self._hello(kind, body))
+                self.replies.append(self._on_hello(kind, body))
             elif kind in self._handlers:
                 self.replies.append(self._handlers[kind](body))
             else:
@@ -56,83 +63,95 @@ class ClientSession:
         return len(self._slots)
 
     def end(self) -> None:
+        """Abandon the episodes that are under way, because the client has gone."""
         while self._slots:
             (number, _), slot = self._slots.popitem()
-            self._declared[number][0].abandon(slot)
+            self._declarations[number][0].abandon(slot)
 
-    def _hello(self, kind: int, body: bytearray) -> bytes:
+    def _on_hello(self, kind: int, body: bytearray) -> bytes:
+        """Check the first message for the protocol's version and the token."""
         if kind != Kind.HELLO:
             raise Refused("did not begin with a hello")
         hello = protocol.json_object(body, "hello")
-        version, token, copy = map(hello.get, ("protocol", "token", "copy"))
+        version, token, copy = hello.get("protocol"), hello.get("token"), hello.get("copy")
         if type(version) is not int or version != protocol.VERSION:
             raise Refused(f"speaks protocol {brief(version, 20)}, not {protocol.VERSION}")
-        if self._token and not (isinstance(token, str) and _are_equal(token, self._token)):
+        if self._token and not (isinstance(token, str) and _tokens_match(token, self._token)):
             raise Refused("gave a wrong token" if token else "gave no token. Set SURESTEP_TOKEN")
         if not (copy is None or (type(copy) is int and 0 <= copy < MAX_ENVS)):
             raise Refused(f"gave the copy number {brief(copy, 20)}")
-        self.has_said_hello, self.copy, self.reader.limit = True, copy, protocol.MAX_FRAME_BYTES
+        self.has_said_hello, self.simulator = True, copy
+        self.reader.limit = protocol.MAX_FRAME_BYTES
         return _OK
 
-    def _declare(self, body: bytearray) -> bytes:
-        if len(self._declared) == MAX_DECLARATIONS:
+    def _on_declare(self, body: bytearray) -> bytes:
+        """Register a policy's name with its spaces, and reply with their number and sizes."""
+        if len(self._declarations) == MAX_DECLARATIONS:
             raise Refused(f"made more than {MAX_DECLARATIONS} declarations")
         given = protocol.json_object(body, "declaration")
         protocol.refuse_unknown_keys(given, ("policy", "observation", "action"), "declaration")
         name = _policy_name(given.get("policy"))
-        wire = Wire(given.get("observation"), given.get("action"))
+        codec = SpaceCodec(given.get("observation"), given.get("action"))
         policy = f"the policy {name}" if name else "the shared policy"
         try:
-            batcher = self._batcher_for(name, wire.spaces)
+            batcher = self._batcher_for(name, codec.spaces)
         except SurestepError as error:
             raise Refused(f"cannot have {policy}: {str(error).rstrip('.')}") from None
-        if mismatch := batcher.agent.spaces.mismatch(wire.spaces):
+        if mismatch := batcher.agent.spaces.mismatch(codec.spaces):
             raise Refused(f"declared other spaces than {policy} has: its {mismatch[:1000]}")
-        self._declared.append((batcher, wire))
-        largest = protocol.STEP.size + DOUBLE.itemsize * wire.sizes[0] + wire.sizes[2]
+        self._declarations.append((batcher, codec))
+        largest = protocol.STEP.size + DOUBLE.itemsize * codec.sizes[0] + codec.sizes[2]
         self.reader.limit = max(self.reader.limit, largest)
-        return frame(Kind.OK, protocol.DECLARED.pack(len(self._declared) - 1, *wire.sizes))
+        return frame(Kind.OK, protocol.DECLARED.pack(len(self._declarations) - 1, *codec.sizes))
 
-    def _step(self, body: bytearray) -> bytes | bytearray:
-        number, agent, flags, reward = unpacked(protocol.STEP, body, "step")
-        (batcher, wire), slot = self._declaration(number), self._slots.get((number, agent))
-        end = protocol.STEP.size + DOUBLE.itemsize * wire.sizes[0]
-        if len(body) != end and len(body) != end + wire.sizes[2]:
+    def _on_step(self, body: bytearray) -> bytes | bytearray:
+        """Record the outcome of an agent's last action, and queue the agent for its next one.
+
+        An agent's first step begins an episode, and its reward is ignored. A step with flags ends
+        the episode. For any other step, the reply stays empty until the batcher puts an action in
+        it.
+        """
+        number, agent, flags, reward = unpack_body(protocol.STEP, body, "step")
+        (batcher, codec), slot = self._declaration(number), self._slots.get((number, agent))
+        observation_size, _, mask_size = codec.sizes
+        end = protocol.STEP.size + DOUBLE.itemsize * observation_size
+        if len(body) not in (end, end + mask_size):
             raise Refused(
-                f"sent a step of {len(body):,} bytes, where an observation of {wire.sizes[0]:,} "
-                f"doubles makes {end:,}, and a mask {wire.sizes[2]:,} more"
+                f"sent a step of {len(body):,} bytes, where an observation of {observation_size:,} "
+                f"doubles makes {end:,}, and a mask {mask_size:,} more"
             )
         if flags > protocol.TERMINATED | protocol.TRUNCATED:
             raise Refused(f"sent a step with the flags {flags}, where 0 to 3 have a meaning")
         try:
-            row = wire.row_of(body, protocol.STEP.size)
-            invalid = wire.invalid_actions(body[end:]) if len(body) > end and not flags else None
+            observation = codec.observation_of(body, protocol.STEP.size)
+            invalid = codec.invalid_actions(body[end:]) if len(body) > end and not flags else None
             if slot and not abs(reward) < LARGEST_REWARD:
                 raise BadValue(f"a reward of {reward}")
         except BadValue as error:
-            when = f"for agent {agent} after {self.done['steps']:,} steps"
+            when = f"for agent {agent} after {self.counts['steps']:,} steps"
             raise Refused(f"sent {error}, {when}") from None
         if slot:
             if slot.reply is not None:
                 raise Refused(f"sent a step for agent {agent} before it had read the last action")
             ends = bool(flags & protocol.TERMINATED), bool(flags & protocol.TRUNCATED)
-            batcher.record(slot, reward, row, *ends)
-            self.done["steps"] += 1
-            self.done["episodes"] += bool(flags)
+            batcher.record(slot, reward, observation, *ends)
+            self.counts["steps"] += 1
+            self.counts["episodes"] += bool(flags)
         if flags:
             self._slots.pop((number, agent), None)
             return _OK
         if slot is None:
             if len(self._slots) == MAX_AGENTS:
                 raise Refused(f"has more than {MAX_AGENTS:,} episodes under way")
-            slot = self._slots[number, agent] = EpisodeSlot(wire, row)
+            slot = self._slots[number, agent] = EpisodeSlot(codec, observation)
             batcher.begin(slot)
-        slot.observation, slot.invalid, slot.reply = row, invalid, bytearray()
+        slot.observation, slot.invalid, slot.reply = observation, invalid, bytearray()
         batcher.waiting.append(slot)
         return slot.reply
 
-    def _report(self, body: bytearray) -> bytes:
-        number, agent, value = unpacked(protocol.REPORT, body, "report")
+    def _on_report(self, body: bytearray) -> bytes:
+        """Store a named value for an agent's episode."""
+        number, agent, value = unpack_body(protocol.REPORT, body, "report")
         batcher, slot = self._declaration(number)[0], self._slots.get((number, agent))
         text = body[protocol.REPORT.size :]
         name = text.decode(errors="surrogateescape")
@@ -148,8 +167,9 @@ class ClientSession:
         batcher.report(slot, name, value)
         return _OK
 
-    def _leave(self, body: bytearray) -> bytes:
-        number, agent = unpacked(protocol.AGENT, body, "leave")
+    def _on_leave(self, body: bytearray) -> bytes:
+        """Abandon an agent's episode, if it has one under way."""
+        number, agent = unpack_body(protocol.AGENT, body, "leave")
         batcher, slot = self._declaration(number)[0], self._slots.get((number, agent))
         if slot and slot.reply is not None:
             raise Refused(f"let agent {agent} leave before it had read the last action")
@@ -157,13 +177,15 @@ class ClientSession:
             batcher.abandon(self._slots.pop((number, agent)))
         return _OK
 
-    def _declaration(self, number: int) -> tuple[InferenceBatcher, Wire]:
-        if number >= len(self._declared):
-            raise Refused(f"used declaration {number}, but has made {len(self._declared)}")
-        return self._declared[number]
+    def _declaration(self, number: int) -> tuple[InferenceBatcher, SpaceCodec]:
+        """Return the batcher and the codec of the declaration with this number."""
+        if number >= len(self._declarations):
+            raise Refused(f"used declaration {number}, but has made {len(self._declarations)}")
+        return self._declarations[number]
 
 
 def _policy_name(name: Any) -> str:
+    """Validate the policy name in a declaration. No name means the shared policy."""
     if name is None or name == SHARED:
         return SHARED
     if not (isinstance(name, str) and POLICY_NAME.fullmatch(name)):
@@ -174,7 +196,7 @@ def _policy_name(name: Any) -> str:
     return name
 
 
-def _are_equal(*tokens: str) -> bool:
-    """In a time that tells nothing of either, not even its length."""
-    digests = (hashlib.sha256(each.encode(errors="backslashreplace")).digest() for each in tokens)
+def _tokens_match(*tokens: str) -> bool:
+    """Compare two tokens in a time that tells nothing of either, not even its length."""
+    digests = (hashlib.sha256(text.encode(errors="backslashreplace")).digest() for text in tokens)
     return hmac.compare_digest(*digests)
