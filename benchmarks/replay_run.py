@@ -21,7 +21,7 @@ def main() -> None:
     result = {
         "speed": (last["gradient_steps"] - first["gradient_steps"])
         / (last["seconds"] - first["seconds"]),
-        "arrays_mb": agent.learner.layout.bytes / 1e6,
+        "arrays_mb": agent.learner.check_replay_fits() / 1e6,
         "peak_mb": peak_bytes() / 1e6,
     }
     print(json.dumps(result))

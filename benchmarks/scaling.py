@@ -23,6 +23,7 @@ import surestep as ss
 from benchmarks import sleeper
 from benchmarks.measure import in_turns
 from benchmarks.speed import print_table
+from surestep.algorithms.learner import UpdateContext
 from surestep.rollout.collector import RolloutRequest
 from surestep.serving.client_files import CLIENTS, write_client
 from surestep.util.machine import one_thread
@@ -99,7 +100,7 @@ def learner(address: str, rounds: int) -> None:
             agent, seconds = agent_for(sampler), []
             for _ in range(12):
                 rollout, start = collect(sampler, agent, COLUMNS), time.perf_counter()
-                agent.learn(rollout.batch, sampler.submit)
+                agent.learn(rollout.batch, UpdateContext(submit=sampler.submit))
                 seconds.append(time.perf_counter() - start)
             out = len(pickled(RolloutRequest(agent.actor(), 0, len(rollout.batch))))
             back = sum(len(pickle.dumps(reply.result())) for reply in sampler._pending)

@@ -26,7 +26,7 @@ from scipy import stats
 from benchmarks.measure import measure
 from surestep.settings.presets import PRESETS
 from surestep.storage.atomic import write_atomically
-from surestep.training.train import resolve_settings
+from surestep.training.train import EnvTrainer, resolve_settings
 from surestep.util.formatting import clock, figure
 from surestep.util.machine import usable_cores
 
@@ -71,7 +71,7 @@ def preset_of(task: str) -> str | None:
 
 @cache
 def fingerprint(task: str, preset: str | None) -> str:
-    agent, record = resolve_settings({"env": task, "preset": preset})
+    agent, record = resolve_settings(EnvTrainer, {"env": task, "preset": preset})
     settings = agent.algorithm, tomllib.loads(record)["envs"]
     return hashlib.sha256(repr(settings).encode()).hexdigest()[:8]
 

@@ -124,7 +124,7 @@ class Raw:
             try:
                 rest = rest[self.socket.send(rest) :]
             except BlockingIOError:
-                self._service.turn()
+                self._service.poll()
             except ConnectionError:
                 return
 
@@ -141,7 +141,7 @@ class Raw:
                     return None
                 self._held += received
             except BlockingIOError:
-                self._service.turn()
+                self._service.poll()
             except ConnectionError:
                 return None
         raise AssertionError("no reply came")

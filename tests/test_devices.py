@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import surestep as ss
-from surestep.algorithms.on_policy.surrogate import PolicySurrogate
+from surestep.algorithms.on_policy.trpo import PolicySurrogate
 from surestep.maths.trust_region import conjugate_gradient
 from surestep.nets.factory import present_device
 from surestep.rollout.collector import RolloutRequest
@@ -143,7 +143,7 @@ def test_no_operation_mixes_the_device_with_the_host(env, settings, monkeypatch)
 def test_a_central_actor_gets_all_the_workers_rows_in_one_pass():
     def think(observations, states, first):
         sizes.append(len(observations))
-        return local.think(observations, states, first)
+        return local.policy_function(observations, states, first)
 
     sizes, results = [], []
     for is_central in (False, True):

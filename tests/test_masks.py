@@ -167,5 +167,5 @@ def test_a_mask_is_found_wherever_it_is_offered(make):
 
 
 def test_a_vector_of_which_some_copies_have_masks_is_refused():
-    with pytest.raises(ss.EnvError, match="some of its copies only"):
+    with pytest.raises(ss.EnvError, match="some environments only"):
         train(gym.vector.SyncVectorEnv([Middle, ByAttribute]), steps=64)

@@ -2,8 +2,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from surestep.maths.returns import explained_variance, gae, standardized
-from surestep.maths.statistics import RunningMeanStd
+from surestep.maths.returns import gae
+from surestep.maths.statistics import RunningMeanStd, explained_variance, standardized
 
 LENGTHS = st.lists(st.integers(1, 20), min_size=1, max_size=6)
 

@@ -6,7 +6,7 @@ import torch
 from torch.distributions import kl_divergence
 
 import surestep as ss
-from surestep.algorithms.on_policy.surrogate import PolicySurrogate
+from surestep.algorithms.on_policy.trpo import PolicySurrogate
 from surestep.data.batch import Ending
 from surestep.maths.arrays import to_numpy
 from tests import worlds

@@ -67,7 +67,7 @@ def test_it_learns_from_the_same_steps_what_train_does(algo, memory, monkeypatch
         for _ in range(2):
             rollout = collect(sampler, sampled, 150)
             sampled.learn(rollout.batch)
-            seed = rollout.positions[0].bookmark.seed
+            seed = rollout.checkpoints[0].seed
     feed, looped = iter(noise), agent_of(env, algo(batch_size=150, memory=memory))
     observation, _ = env.reset(seed=seed)
     for _ in range(300):

@@ -10,7 +10,7 @@ from torch import distributions as td
 from torch import nn
 
 import surestep as ss
-from surestep.algorithms.on_policy.surrogate import PolicySurrogate
+from surestep.algorithms.on_policy.trpo import PolicySurrogate
 from tests import networks, worlds
 from tests.helpers import (
     ON_POLICY,

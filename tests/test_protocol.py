@@ -86,7 +86,7 @@ def test_replies_keep_the_order_of_messages_that_come_together_or_byte_by_byte(o
         client, content = Raw(service), b"".join(frames)
         for start in range(0, len(content), size):
             client.send(content[start : start + size])
-            service.turn()
+            service.poll()
         assert [client.reply() for _ in frames][2:] == [ACTIONS[1], (OK, b""), ACTIONS[0]]
 
 
@@ -97,7 +97,7 @@ def test_an_episode_that_is_cut_counts_as_truncated_and_has_no_return(how, opene
     client.ask(*READY, step([1] * 4), step([2] * 4, 1), step([3] * 4, 1))
     if how == "hangs up":
         client.socket.close()
-        service.turn()
+        service.poll()
     else:
         client.ask(frame(5, bytes(8)) if how == "leaves" else step([math.nan] * 4, 1))
     batch = service.batchers[""].drain().batch
@@ -218,7 +218,7 @@ def test_a_client_that_does_not_read_is_dropped(opened, caplog, monkeypatch):
     deaf.ask(hello(), declare(action={"box": 10_000}, policy="wide"))
     for agent in range(20):
         deaf.send(step(agent=agent))
-        service.turn()
+        service.poll()
     assert "left more than 10,000 bytes of replies unread" in caplog.text
     assert good.ask(*READY, step()) in ACTIONS
 
@@ -258,7 +258,7 @@ def test_a_client_beyond_the_limit_is_refused_until_another_leaves(opened, caplo
         assert Raw(service).reply() == (ERROR, b"This client is one more than the limit of 1.")
     assert len(caplog.records) <= 22
     first.socket.close()
-    service.turn()
+    service.poll()
     assert Raw(service).ask(hello()) == (OK, b"")
 
 

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete
+from surestep.maths.advantages import bump_advantage
 from torch.distributions import Categorical, Independent, Normal, kl_divergence
 from torch.nn import functional
 
 import surestep as ss
 from surestep.data.replay_buffer import Steps
-from surestep.maths.advantages import bump_advantage
 from surestep.maths.arrays import to_numpy
 from tests import worlds
 from tests.helpers import REPLAY, TINY, random_rows, train

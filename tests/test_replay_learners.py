@@ -169,7 +169,7 @@ def test_an_episode_that_reset_ends_at_a_chunks_edge_enters_the_memory():
         agent.observe(1, [step % 200 + 1], False, False)
         if step % 200 == 199:
             agent.reset()
-    assert agent.learner.experience.memory.steps == 600
+    assert agent.learner.replay.steps == 600
 
 
 def test_a_whole_policys_pending_actions_do_not_outlive_its_first_statistics():
@@ -188,7 +188,7 @@ def test_the_memory_grows_by_its_share_of_the_run():
     settings = {**TINY, "updates_per_step": 0.01, "steps": 1200}
     for share, steps in ((0.25, 450), (1, 900)):  # 90 episodes of 10 steps and a tail fill it
         agent = train(worlds.Steady, "racer", replay_share=share, **settings)
-        assert agent.learner.experience.memory.steps == steps
+        assert agent.learner.replay.steps == steps
 
 
 @pytest.mark.slow
@@ -242,10 +242,10 @@ def test_slow_target_networks_follow_at_their_rate_though_in_groups():
     agent = train(worlds.Drift, "naf", steps=200, learning_rate=0, target_delay=0.002, **TINY)
     learner = agent.learner
     gap = 1 + 0 * learner.policy.network.get_weights()
-    learner.followers["policy"].set_weights(learner.policy.network.get_weights() + gap)
-    learner.experience.owed, learner.experience.acting = 95, {}
-    agent.work_ahead()
-    left = learner.followers["policy"].get_weights() - learner.policy.network.get_weights()
+    learner.targets["policy"].set_weights(learner.policy.network.get_weights() + gap)
+    learner.schedule.pending, learner._collecting = 95, {}
+    agent.learn_while_collecting()
+    left = learner.targets["policy"].get_weights() - learner.policy.network.get_weights()
     assert left == pytest.approx(0.998**95 * gap, rel=1e-5)
 
 
@@ -316,7 +316,7 @@ def test_act_and_observe_learn_and_go_on_from_a_saved_memory(algo):
     for replay, steps in ((True, 1200), (False, 1000)):
         agent.save("a.zip", replay=replay)
         play(loaded := ss.Agent.load("a.zip"), 200)
-        assert loaded.learner.rules.steps == steps
+        assert loaded.learner.strategy.gradient_steps == steps
 
 
 @pytest.mark.draws
@@ -347,7 +347,7 @@ def test_no_operation_mixes_the_device_with_the_host(algo, settings, monkeypatch
     with OnMeta():
         agent = train(worlds.Drift, algo, **TINY | {"warmup_steps": 4, "steps": 6, **settings})
         assert agent.learner.policy.network.get_weights().is_meta
-        assert agent.learner.rules.steps == 2
+        assert agent.learner.strategy.gradient_steps == 2
 
 
 @EACH

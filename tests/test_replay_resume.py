@@ -121,6 +121,6 @@ def test_fine_tuning_inherits_the_learner_and_refuses_another():
 
 def test_a_stored_replay_run_of_format_1_resumes_with_its_memory():
     shutil.copytree(ROOT / "tests/fixtures/format-1-replay", "run")
-    assert ss.Agent.load("run").learner.rules.steps == 150
+    assert ss.Agent.load("run").learner.strategy.gradient_steps == 150
     resume("run", steps=400, workers=1)
     assert [row["gradient_steps"] for row in rows_in("run")] == [150, 300]

@@ -16,7 +16,7 @@ import surestep as ss
 from surestep.diagnostics.history import Histories
 from surestep.diagnostics.metrics import METRICS, Metric
 from surestep.reporting.comparison import align_curves, compare, estimate, run_folders
-from surestep.storage.run_folder import SHARED, RunFolder
+from surestep.storage.run_folder import SHARED_POLICY, RunFolder
 from tests.browser import chromium, show
 from tests.helpers import SMALL, SMALL_FLAGS, TINY, rows_in, start, stop_at, train, wait_for_rows
 
@@ -167,7 +167,10 @@ def test_a_metric_is_shown_everywhere_once_the_table_declares_it(is_declared, mo
     assert shown == dict.fromkeys(shown, is_declared)
     if is_declared:
         assert panels["mean cost"].lines[0].get_xydata().tolist() == [[256, -0.25], [512, -0.25]]
-        assert Histories.read(RunFolder(Path("run")))[SHARED]["cost"].tolist() == [-0.25, -0.25]
+        assert Histories.read(RunFolder(Path("run")))[SHARED_POLICY]["cost"].tolist() == [
+            -0.25,
+            -0.25,
+        ]
 
 
 JUNK = st.none() | st.booleans() | st.floats() | st.integers() | st.text(max_size=3)

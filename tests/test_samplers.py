@@ -11,6 +11,7 @@ import pytest
 import threadpoolctl
 
 import surestep as ss
+from surestep.algorithms.learner import UpdateContext
 from surestep.rollout.sampler import fitting_workers
 from surestep.util import machine
 from tests import worlds
@@ -56,7 +57,7 @@ def test_no_two_copies_batches_or_seeds_share_a_random_stream():
 def test_a_worker_imports_no_torch_and_ends_with_its_sampler():
     with sampler_for("Hopper-v5", envs=16, workers=2) as sampler:
         agent = agent_for(sampler)
-        agent.learn(collect(sampler, agent, 128).batch, sampler.submit)
+        agent.learn(collect(sampler, agent, 128).batch, UpdateContext(submit=sampler.submit))
         assert not sampler.submit(lambda: "torch" in sys.modules)()
         assert len(psutil.Process().children()) == 2
     assert not psutil.Process().children()

@@ -106,7 +106,7 @@ def test_each_named_policy_keeps_its_own_replay_memory():
 
     serve_to(both, algo="vracer", steps=500, out="run", **TINY)
     for number, name in enumerate("ab"):
-        memory = ss.resume("run")[name].learner.experience.memory
+        memory = ss.resume("run")[name].learner.replay
         assert set(memory.observations[memory.newest(memory.used), 0]) == {number}
     with pytest.raises(ss.InputError, match=r"has the policies a, b: name one"):
         ss.Agent.load("run")

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import surestep as ss
-from surestep.settings.sweeping import Range, space_of
+from surestep.settings.sweeping import Range, search_space
 from surestep.tuning.segments import SegmentResult
 from tests.helpers import (
     SMALL,
@@ -179,7 +179,7 @@ def test_python_objects_of_one_name_are_not_taken_for_each_other(capsys):
 
 def test_values_are_read_as_they_are_typed():
     texts = ["hidden=[64,64], 32x32", "Batch-Size=64..4k", "env-arg.g=1.5,False,a", "gamma=.9..1"]
-    assert space_of(texts, ["hidden", "batch_size", "gamma"]) == {
+    assert search_space(texts, ["hidden", "batch_size", "gamma"]) == {
         "hidden": [[64, 64], "32x32"],
         "batch_size": Range(64, 4000),
         "env_args.g": [1.5, False, "a"],

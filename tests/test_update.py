@@ -10,8 +10,8 @@ from torch.distributions import kl_divergence
 
 import surestep as ss
 from surestep.algorithms.on_policy.critic import AdamFit
-from surestep.algorithms.on_policy.surrogate import PolicySurrogate
-from surestep.algorithms.reward_scaling import RewardScale
+from surestep.algorithms.on_policy.trpo import PolicySurrogate
+from surestep.algorithms.reward_scaling import ReturnScale
 from surestep.data.batch import Ending
 from surestep.maths.arrays import to_numpy
 from surestep.nets.network import Inputs
@@ -194,7 +194,7 @@ def test_advantages_come_from_the_critic_before_its_fit():
 
 
 def test_the_reward_unit_is_the_spread_of_discounted_returns_across_batches():
-    scale, running, returns = RewardScale(enabled=True), {}, []
+    scale, running, returns = ReturnScale(enabled=True), {}, []
     with sampler_for(worlds.Drift) as sampler:
         agent = agent_for(sampler)
         for _ in range(6):
@@ -206,7 +206,7 @@ def test_the_reward_unit_is_the_spread_of_discounted_returns_across_batches():
                     running[stream] = 0.9 * running.get(stream, 0) + reward
                     returns.append(running[stream])
                 running[stream] *= ending == Ending.CUT
-    assert scale.unit == pytest.approx(np.std(returns))
+    assert scale.scale == pytest.approx(np.std(returns))
 
 
 @pytest.mark.parametrize(

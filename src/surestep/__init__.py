@@ -12,8 +12,10 @@ register_with_gymnasium()
 if TYPE_CHECKING:
     from surestep.agent import Agent as Agent
     from surestep.algorithms.custom import Learner as Learner
+    from surestep.algorithms.custom import TargetNetwork as TargetNetwork
     from surestep.checking import check as check
     from surestep.data.batch import Batch as Batch
+    from surestep.data.replay_buffer import ReplayBuffer as ReplayBuffer
     from surestep.envs.factory import make_env as make_env
     from surestep.errors import EnvError as EnvError
     from surestep.errors import InputError as InputError
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
     from surestep.exporting import export as export
     from surestep.reporting.report import diagnose as diagnose
     from surestep.reporting.report import report as report
+    from surestep.resuming import resume as resume
     from surestep.serving.serve import serve as serve
     from surestep.settings.algorithms import Algorithm as Algorithm
     from surestep.settings.off_policy import DDPG as DDPG
@@ -34,7 +37,6 @@ if TYPE_CHECKING:
     from surestep.settings.on_policy import NPG as NPG
     from surestep.settings.on_policy import PPO as PPO
     from surestep.settings.on_policy import TRPO as TRPO
-    from surestep.training.train import resume as resume
     from surestep.training.train import train as train
     from surestep.tuning.sweep import sweep as sweep
 
@@ -45,8 +47,10 @@ _PUBLIC = {
         *(settings for settings, _ in registry.BUILT_IN.values()),
         "agent.Agent",
         "algorithms.custom.Learner",
+        "algorithms.custom.TargetNetwork",
         "checking.check",
         "data.batch.Batch",
+        "data.replay_buffer.ReplayBuffer",
         "envs.factory.make_env",
         "errors.EnvError",
         "errors.InputError",
@@ -58,9 +62,9 @@ _PUBLIC = {
         "exporting.export",
         "reporting.report.diagnose",
         "reporting.report.report",
+        "resuming.resume",
         "serving.serve.serve",
         "settings.algorithms.Algorithm",
-        "training.train.resume",
         "training.train.train",
         "tuning.sweep.sweep",
     )

@@ -70,7 +70,7 @@ class _Walk:
     def __init__(self, env: gym.Env, label: str, checkup: Checkup) -> None:
         self._env, self._label, self._checkup = env, label, checkup
         self.spaces, self._size = contract.spaces_of(env, label), agent_count(env)
-        even = np.float32(self.spaces.actions.first_parameters(1.0))
+        even = np.float32(self.spaces.actions.initial_parameters(1.0))
         self._actor = Actor(lambda _, x, __: (np.tile(even, (len(x), 1)), x), self.spaces.actions)
         self._rows = np.zeros((self._size or 1, self.spaces.observations.size), np.float32)
         self._invalid = np.zeros((len(self._rows), self.spaces.actions.options), bool)
@@ -112,7 +112,7 @@ class _Walk:
     def _timed(self, when: str) -> Iterator[None]:
         self._when, wall, cpu = when, time.perf_counter(), time.process_time()
         self.waiting = when, wall
-        with contract.blamed(self._label, when):
+        with contract.reporting_errors(self._label, when):
             yield
         self.waiting = None
         self.wall += time.perf_counter() - wall
@@ -121,7 +121,7 @@ class _Walk:
     def _outcomes(self, observation: Any, info: Any, reward: Any = 0.0, *ends: Any) -> Any:
         if self._size:
             return observation
-        with contract.blamed(self._label, self._when):
+        with contract.reporting_errors(self._label, self._when):
             if not isinstance(info, dict):
                 raise BadValue(f"an info of {brief(info)}, which is no dict,")
             for flag in ends:
@@ -134,7 +134,7 @@ class _Walk:
     def _inspect(self, outcomes: dict[int, AgentStep]) -> bytes:
         codec, kept, record = self.spaces.observations, [], b""
         for line, outcome in outcomes.items():
-            with contract.blamed(self._label, self._when), np.errstate(over="ignore"):
+            with contract.reporting_errors(self._label, self._when), np.errstate(over="ignore"):
                 row = self._rows[line] = codec.encode(outcome.observation)
                 if self.spaces.actions.options and not (outcome.terminated or outcome.truncated):
                     mask, actions = outcome.mask, self.spaces.actions

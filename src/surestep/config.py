@@ -23,8 +23,8 @@ from surestep.settings.base import Settings, unknown_setting
 from surestep.settings.files import read_settings_file
 from surestep.settings.presets import preset_key, preset_named
 from surestep.settings.run import EnvSettings, Experiment, Operation
-from surestep.settings.serving import SERVED_DEFAULTS, Serving, for_serving, without_the_unused
-from surestep.settings.values import letters
+from surestep.settings.serving import SERVED_DEFAULTS, Serving, drop_unused_by_serve, for_serving
+from surestep.settings.values import normalized_name
 from surestep.util.user_code import anchored
 
 Group = TypeVar("Group", bound=Settings)
@@ -126,7 +126,7 @@ def gather(given: dict[str, Any]) -> dict[str, Any]:
         given = merge(_preset_for(given.pop("preset"), given.get("algo", "trpo")), given)
     _warn_of_ineffective_settings(explicit, given)
     if is_served:
-        return without_the_unused(explicit, given)
+        return drop_unused_by_serve(explicit, given)
     if given.get("serve"):
         raise InputError("These are the settings of a served run. Pass them to `surestep serve`.")
     return given
@@ -165,7 +165,7 @@ def read_config(path: str | os.PathLike[str], algo: Any = None) -> dict[str, Any
     names.
     """
     table = read_settings_file(path)
-    named = [value for key, value in table.items() if letters(key) in ("algo", "algorithm")]
+    named = [value for key, value in table.items() if normalized_name(key) in ("algo", "algorithm")]
     algo = algo or next(filter(None, named), None)
     algorithm = algorithm_class(algo or "trpo")
     base_values: dict[str, Any] = {}
@@ -179,15 +179,15 @@ def read_config(path: str | os.PathLike[str], algo: Any = None) -> dict[str, Any
     names = setting_names(*RUN_GROUPS, Serving, *listed_algorithms().values(), algorithm)
     known = ["algo", "preset", "out", "serve", *names]
     tables = {"env_args", *algorithm.model_fields}
-    proper_names = {**_SINGULARS, **{letters(name): name for name in [*ALIASES, *known]}}
+    proper_names = {**_SINGULARS, **{normalized_name(name): name for name in [*ALIASES, *known]}}
     values: dict[str, Any] = {}
     for key, value in table.items():
-        if letters(key) == "versions":  # a run's record of its packages' versions
+        if normalized_name(key) == "versions":  # a run's record of its packages' versions
             continue
-        name = proper_names.get(letters(key))
+        name = proper_names.get(normalized_name(key))
         if isinstance(value, dict) and name not in tables:
             raise InputError(f"{path} has a table {brief(key)}. Put its settings at the top level.")
-        if letters(key) == "token" and name is None:
+        if normalized_name(key) == "token" and name is None:
             raise InputError(f"{path} holds a token. Put it in SURESTEP_TOKEN, or use token_file.")
         if name is None:
             candidates = [*smarties.DEFAULTS, *known] if base_values else known

@@ -16,8 +16,8 @@ BUILT_IN = {
     "trpo": ("settings.on_policy.TRPO", "algorithms.on_policy.trpo.TRPOLearner"),
     "npg": ("settings.on_policy.NPG", "algorithms.on_policy.npg.NPGLearner"),
     "ppo": ("settings.on_policy.PPO", "algorithms.on_policy.ppo.PPOLearner"),
-    "vracer": ("settings.off_policy.VRACER", "algorithms.off_policy.racer.VRacerLearner"),
-    "racer": ("settings.off_policy.RACER", "algorithms.off_policy.racer.RacerLearner"),
+    "vracer": ("settings.off_policy.VRACER", "algorithms.off_policy.vracer.VRACERLearner"),
+    "racer": ("settings.off_policy.RACER", "algorithms.off_policy.vracer.VRACERLearner"),
     "ddpg": ("settings.off_policy.DDPG", "algorithms.off_policy.ddpg.DDPGLearner"),
     "naf": ("settings.off_policy.NAF", "algorithms.off_policy.naf.NAFLearner"),
 }

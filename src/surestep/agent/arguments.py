@@ -16,6 +16,7 @@ from surestep.util.user_code import load_callable
 
 @contextmanager
 def checked() -> Iterator[None]:
+    """Report an unusable observation, reward or mask as bad input."""
     try:
         yield
     except BadValue as error:
@@ -23,6 +24,7 @@ def checked() -> Iterator[None]:
 
 
 def network_maker(network: Any) -> Callable[[Any], Any] | None:
+    """Return the function that the setting `network` is or names, if any."""
     refuse_if_lost("network", network)
     if isinstance(network, str):
         return load_callable(network)
@@ -41,19 +43,18 @@ def check_stream(stream: Any) -> None:
         raise InputError(f"stream must be a number or a name; got {brief(stream)}.") from None
 
 
-def end_flags(terminated: Any, truncated: Any, life_lost: Any) -> tuple[bool, bool, bool]:
-    flags = ("terminated", terminated), ("truncated", truncated), ("life_lost", life_lost)
-    for name, flag in flags:
-        if type(flag) is not bool and not (np.size(flag) == 1 and flag in (0, 1)):
-            raise InputError(
-                f"{name} must be True or False; got {brief(flag)}. The order is "
-                "observe(reward, next_observation, terminated, truncated)."
-            )
-    return bool(terminated), bool(truncated), bool(life_lost)
+def flag(name: str, value: Any) -> bool:
+    """Return one of `observe`'s flags as a bool. Anything else suggests swapped arguments."""
+    if type(value) is not bool and not (np.size(value) == 1 and value in (0, 1)):
+        raise InputError(
+            f"{name} must be True or False; got {brief(value)}. The order is "
+            "observe(reward, next_observation, terminated, truncated)."
+        )
+    return bool(value)
 
 
-def each_of(observations: Any, space: gym.Space) -> list[Any]:
-    """From a sequence of observations, or from a dict of batches as a VectorEnv gives it."""
+def unbatched(observations: Any, space: gym.Space) -> list[Any]:
+    """Return a list of observations, from a sequence or from a VectorEnv's dict of batches."""
     if isinstance(observations, Mapping):
         paths = leaves_of(space, "observation")
         parts = [part_of(observations, path, "observations") for path in paths]
@@ -71,6 +72,7 @@ def each_of(observations: Any, space: gym.Space) -> list[Any]:
 
 
 def invalid_outputs(masks: Any, actions: ActionCodec, rows: int) -> np.ndarray:
+    """Return [rows, parameter_size], True at the logits that the masks rule out."""
     invalid = np.zeros((rows, actions.distribution.parameter_size), bool)
     if masks is not None:
         masks = list(masks) if np.iterable(masks) else []

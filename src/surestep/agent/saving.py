@@ -1,8 +1,8 @@
-"""An agent's contents in an archive, and the checks on the way back."""
+"""Finding an agent file, and checking what it holds before an agent is built from it."""
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -18,27 +18,23 @@ from surestep.settings.algorithms import (
     built_in_algorithm,
     is_built_in,
 )
-from surestep.settings.record import PYTHON_OBJECT, lost_object, written, written_settings
+from surestep.settings.record import PYTHON_OBJECT, lost_object, written
 from surestep.spaces import Spaces
 from surestep.spaces.tree import describe, rebuild
 from surestep.storage.archive import Archive
-from surestep.storage.run_folder import SHARED, RunFolder
-
-if TYPE_CHECKING:
-    from surestep.agent import Agent
-    from surestep.algorithms.off_policy.base import ReplayLearner
+from surestep.storage.run_folder import SHARED_POLICY, RunFolder
 
 _SPACES = ("observation_space", "action_space")
 
 
-def agent_file(run: str | os.PathLike[str], policy: str = SHARED) -> Path:
-    """The file itself, or a run folder's latest agent: that policy's, or else the shared one."""
+def agent_file(run: str | os.PathLike[str], policy: str = SHARED_POLICY) -> Path:
+    """Return the file itself, or a run folder's latest agent: that policy's, or the shared one."""
     path = as_path(run, "An agent's place")
     if not os.path.isdir(path):
         return path
     folder = RunFolder(path)
     saved = folder.saved_policies()
-    for name in filter(saved.__contains__, (policy, SHARED)):
+    for name in filter(saved.__contains__, (policy, SHARED_POLICY)):
         return folder.agent_of(name)
     if saved:
         wanted = f"none is {policy}" if policy else f"name one, such as policies/{saved[0]}.zip"
@@ -48,38 +44,17 @@ def agent_file(run: str | os.PathLike[str], policy: str = SHARED) -> Path:
     raise InputError(f"{path} is not a run folder: it has no agent.zip.")
 
 
-def to_archive(agent: "Agent") -> Archive:
-    kind = type(agent.algorithm)
-    metadata = {
-        "algo": kind.name if is_built_in(kind) else written(kind),
-        "settings": written_settings(dict(agent.algorithm)),
-        "network": agent.network_name,
-        "seed": agent.seed,
-        "fast": agent.fast,
-        "steps": agent.steps,
-        "episodes": agent.episodes,
-        "curriculum_level": agent.curriculum_level,
-        "updates": agent.learner.updates,
-        "environment": written_settings(dict(agent.env_settings)),
-    }
-    archive = Archive(metadata, {})
-    for name in _SPACES:
-        metadata[name], arrays = describe(getattr(agent, name))
+def algorithm_name(algorithm: Algorithm) -> str:
+    """Return what a file records as `algo`: a built-in name, or a note of the user's class."""
+    kind = type(algorithm)
+    return kind.name if is_built_in(kind) else written(kind)
+
+
+def add_spaces(archive: Archive, *spaces: gym.Space) -> None:
+    """Store the observation space and the action space."""
+    for name, space in zip(_SPACES, spaces, strict=True):
+        archive.metadata[name], arrays = describe(space)
         archive.add(name, arrays)
-    for name, part in agent.learner.named_modules().items():
-        archive.add(name, part.state_dict())
-    return archive
-
-
-def add_replay(archive: Archive, learner: "ReplayLearner | None") -> None:
-    if learner and learner.experience:
-        archive.add("replay", learner.experience.state_dict())
-        archive.bulk.update(learner.experience.memory.filled())
-
-
-def load_replay(archive: Archive, learner: "ReplayLearner | None") -> None:
-    if learner and (state := archive.under("replay")):
-        learner.new_experience().load_state_dict(state, archive.fill)
 
 
 def stored_spaces(archive: Archive) -> tuple[gym.Space, gym.Space]:
@@ -90,10 +65,12 @@ def stored_spaces(archive: Archive) -> tuple[gym.Space, gym.Space]:
 
 
 def stored_settings(archive: Archive) -> dict[str, Any]:
+    """Return the algorithm's settings, with those that an older file leaves out."""
     return {**IF_NOT_STORED, **archive.metadata["settings"]}
 
 
 def stored_algorithm(archive: Archive, algo: Any) -> Algorithm:
+    """Rebuild the stored settings. A user's own class must be given again as `algo`."""
     name, settings = archive.metadata["algo"], stored_settings(archive)
     own, given = lost_object(name), None if algo is None else algorithm_class(algo)
     if own and given is None:
@@ -112,14 +89,16 @@ def stored_algorithm(archive: Archive, algo: Any) -> Algorithm:
 
 
 def check_network(archive: Archive, network: Any, algorithm: Algorithm, spaces: Spaces) -> None:
+    """Refuse a file whose weights cannot belong to the network that would be built."""
     refuse_unlike_network(archive, network)
     # Checked before building, so that a small file cannot make us build a huge network.
-    for part, least in least_parameters(algorithm, spaces).items():
-        if network is None and sum(array.size for array in archive.under(part).values()) < least:
+    for module, least in least_parameters(algorithm, spaces).items():
+        if network is None and sum(array.size for array in archive.under(module).values()) < least:
             raise ValueError("its weights do not fit its settings")
 
 
 def refuse_unlike_network(archive: Archive, network: Any) -> None:
+    """Refuse a user's network for an agent that has none, and the reverse."""
     own = archive.metadata.get("network")
     if own and network is None:
         raise InputError(
@@ -130,27 +109,31 @@ def refuse_unlike_network(archive: Archive, network: Any) -> None:
         raise InputError("The agent has the built-in network, so it takes no network of yours.")
 
 
-def load_parts(parts: dict[str, Stateful], archive: Archive, is_users: bool) -> None:
-    """If the user gave the network, a misfit is more likely the network's fault than the file's."""
-    for name, part in parts.items():
+def load_modules(modules: dict[str, Stateful], archive: Archive, is_users: bool) -> None:
+    """Load each module, once its stored arrays have the names, shapes and types that it has.
+
+    If the user gave the network, a misfit is more likely the network's fault than the file's.
+    """
+    for name, module in modules.items():
         stored = archive.under(name)
         if name == "attributes":
             try:
-                part.load_state_dict(stored)
+                module.load_state_dict(stored)
             except (ValueError, RuntimeError) as error:
                 raise InputError(
                     f"The learner does not fit what was saved: {summary(error)}"
                 ) from None
-        elif problem := _misfit(stored, part.state_dict()):
+        elif problem := _misfit(stored, module.state_dict()):
             if is_users:
                 raise InputError(f"The network does not fit the saved weights: {name}/{problem}.")
             raise ValueError(f"{name}/{problem}")
         else:
-            part.load_state_dict(stored)
+            module.load_state_dict(stored)
 
 
 def _misfit(stored: StateDict, fresh: StateDict) -> str | None:
-    for name in sorted(stored.keys() ^ fresh.keys()):
+    """Return what is wrong with a stored state, beside that of a new module, or None."""
+    if name := min(stored.keys() ^ fresh.keys(), default=None):
         return f"{name} is {'not in the network' if name in stored else 'not in the file'}"
     for name, expected in fresh.items():
         array = stored[name]

@@ -1,9 +1,10 @@
-"""How much memory settings will take, worked out before anything is built."""
+"""The sizes of a task and of its networks, worked out before anything is built."""
 
 from surestep.algorithms.on_policy.critic import critic_spec
 from surestep.errors import InputError
 from surestep.nets.policy import policy_spec
 from surestep.settings.algorithms import Algorithm, Task
+from surestep.settings.off_policy import OffPolicyAlgorithm
 from surestep.settings.on_policy import OnPolicyAlgorithm
 from surestep.spaces import Spaces
 from surestep.util.machine import usable_memory
@@ -13,6 +14,7 @@ _BYTES_PER_PARAMETER = 80
 
 
 def task_of(spaces: Spaces) -> Task:
+    """Return what the algorithms' defaults depend on."""
     boxes = spaces.actions.continuous_leaves.values()
     has_bounds = bool(boxes) and all(box.has_bounds for box in boxes)
     action_dimensions = sum(box.size for box in boxes)
@@ -25,7 +27,7 @@ def task_of(spaces: Spaces) -> Task:
 
 
 def least_parameters(algorithm: Algorithm, spaces: Spaces) -> dict[str, int]:
-    """Of the built-in networks that have a size of their own, by their part's name."""
+    """Return the fewest weights of each built-in network that has a size of its own, by name."""
     sizes = {"policy": policy_spec(algorithm, spaces)[0].shape().size}
     if isinstance(algorithm, OnPolicyAlgorithm) and _critic_widths(algorithm):
         sizes["critic"] = critic_spec(algorithm, spaces).shape().size
@@ -39,14 +41,17 @@ def _critic_widths(algorithm: Algorithm) -> tuple[int, ...]:
 
 
 def refuse_if_too_large(algorithm: Algorithm, spaces: Spaces, batch_size: int) -> None:
+    """Raise unless the networks, and an update on that many steps, fit this machine's memory."""
     spec, codec = policy_spec(algorithm, spaces)[0], spaces.observations
     shape = spec.shape()
-    # The grid, the batch and the inputs; then the activations, their slopes and products.
+    # The rollout buffer, the batch and the inputs; then the activations, their slopes and products.
     # Those of convolutions are left out, because chunks bound them.
     kept = 8 * (codec.size * (3 if algorithm.see_previous else 1) + spec.state_size)
     units = sum(shape.widths[1:]) + 4 * shape.memory
     row_bytes = 4 * (kept + 5 * units + sum(_critic_widths(algorithm)) + 32)
     parameters = sum(least_parameters(algorithm, spaces).values())
+    if batch_size and isinstance(algorithm, OffPolicyAlgorithm):  # a minibatch may exceed a chunk
+        batch_size = max(batch_size, algorithm.batch_size)
     needed = parameters * _BYTES_PER_PARAMETER + batch_size * row_bytes
     if needed > usable_memory():
         raise InputError(

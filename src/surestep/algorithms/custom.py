@@ -1,65 +1,96 @@
-"""The base of a user's own learner, which is written in plain torch.
+"""`surestep.Learner`, the base of a user's own learner in plain torch, and what it saves.
 
-The attributes of a user's learner, as arrays and JSON. No pickle, so a file runs no code.
+The attributes of such a learner are stored as arrays and JSON. There is no pickle, so that loading
+a file runs no code.
 """
 
+import copy
 import json
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from surestep.algorithms.learner import BaseLearner, Metrics, Stateful
-from surestep.algorithms.on_policy.surrogate import PolicySurrogate
+from surestep.algorithms.learner import BaseLearner, Metrics, Stateful, UpdateContext
+from surestep.algorithms.on_policy.trpo import PolicySurrogate
 from surestep.data.batch import Batch
+from surestep.data.replay_buffer import ReplayBuffer
 from surestep.errors import InputError, SurestepError, brief, log
 from surestep.maths.arrays import on_host, to_numpy
 from surestep.maths.torch_policy import checked_region
 from surestep.maths.trust_region import Step, TrustRegion, trust_region_step
-from surestep.nets.factory import NetworkFactory
+from surestep.nets.factory import NetworkFactory, Workload
 from surestep.nets.network import StateDict
+from surestep.nets.torch.network import polyak_update
 from surestep.spaces import Spaces
+from surestep.storage.archive import Archive
 from surestep.util.seeds import Purpose, draw_reset_seed, rng_for
+
+_CONTAINERS = {"list": list, "tuple": tuple}
 
 
 class Learner(BaseLearner):
-    """Define `update(batch)`, and `set_up()` for any optimiser or further network.
+    """The base of your own algorithm. Define `update(batch)`, and `set_up()` for any optimiser.
 
-    The attributes that they set are saved and restored with the agent.
+    The attributes that these two set are saved and restored with the agent. A `ReplayBuffer` among
+    them is saved in checkpoints, and by `agent.save(path, replay=True)`.
+
+    Attributes:
+        settings: Your `Algorithm`.
+        policy: The policy to improve, with `parameters()`, `log_prob(batch)` and so on.
+        device: The `torch.device` for any further network.
+        seed: The run's seed.
+        updates: The number of updates so far.
+        progress: The share of the run that is done, or 0 in a loop of your own.
     """
 
     def __init__(self, settings: Any, spaces: Spaces, factory: NetworkFactory) -> None:
-        super().__init__(settings, spaces, replace(factory, needs_torch=True))
-        self.device = torch.device(factory.device)
+        super().__init__(settings, spaces, factory)
+        self.device = torch.device(factory.backend.device)
         self._attributes = Attributes(self, (*vars(self), "_attributes", *vars(BaseLearner)))
         with self._seeded(Purpose.CRITIC_WEIGHTS), self._names_kept():
             self.set_up()
 
     def set_up(self) -> None:
-        """Called once, when `self.settings`, `self.policy` and `self.device` exist."""
+        """Make optimisers, further networks and any replay buffer. This is called once."""
 
     def trust_region_step(
         self, batch: Batch, advantages: Any, region: TrustRegion | None = None
     ) -> Step:
-        """Move the policy by one TRPO step, or leave it as it was."""
-        weights = on_host(torch.as_tensor(advantages))
-        if weights.shape != (len(batch),):
-            raise InputError(f"advantages must have shape ({len(batch)},); got {weights.shape}.")
-        surrogate = PolicySurrogate(self.policy, self.policy.inputs(batch), batch, weights)
+        """Move the policy by one TRPO step, or leave it as it was.
+
+        Args:
+            batch: The steps that estimate the objective and the KL.
+            advantages: An array or a tensor, [steps].
+            region: The KL limit and the settings of the step. The default is `TrustRegion()`.
+        """
+        advantages = on_host(torch.as_tensor(advantages))
+        if advantages.shape != (len(batch),):
+            raise InputError(f"advantages must have shape ({len(batch)},); got {advantages.shape}.")
+        surrogate = PolicySurrogate(self.policy, self.policy.inputs(batch), batch, advantages)
         network = self.policy.network
         step = trust_region_step(surrogate, network.get_weights(), checked_region(region))
         network.set_weights(step.parameters)
         return step
 
-    def learn(self, batch: Batch) -> Metrics:
+    @classmethod
+    def network_workload(cls) -> Workload:
+        return Workload.AUTOGRAD
+
+    def learn(self, batch: Batch, context: UpdateContext) -> Metrics:
+        """Run the user's `update`, and check what it did and what it returned."""
         before = self.policy.network.get_weights()
-        with self._seeded(Purpose.MINIBATCHES), torch.enable_grad(), self._names_kept():
+        with (
+            self.update_scope(batch, context),
+            self._seeded(Purpose.MINIBATCHES),
+            torch.enable_grad(),
+            self._names_kept(),
+        ):
             metrics: Any = self.update(batch)
-        self.finish_update(batch)
         if not self.policy.network.get_weights().isfinite().all():
             self.policy.network.set_weights(before)
             raise SurestepError(
@@ -76,11 +107,28 @@ class Learner(BaseLearner):
         }
 
     def named_modules(self) -> dict[str, Stateful]:
-        return {**super().named_modules(), "attributes": self._attributes}
+        return super().named_modules() | {"attributes": self._attributes}
+
+    def save_replay_to(self, archive: Archive) -> None:
+        for name, buffer in self._attributes.replay_buffers().items():
+            archive.add(f"replay/{name}", {"ring": np.array([buffer.head, buffer.used], np.int64)})
+            archive.add(f"replay/{name}/open", buffer.open_episodes.state_dict())
+            archive.bulk.update({f"{name}/{k}": v for k, v in buffer.filled_arrays().items()})
+
+    def load_replay_from(self, archive: Archive) -> None:
+        buffers = self._attributes.replay_buffers()
+        for name in sorted({key.partition("/")[0] for key in archive.under("replay")}):
+            if name not in buffers:
+                raise InputError(
+                    f"It holds the replay buffer {name}, which set_up() does not make."
+                )
+            head, used = archive.under(f"replay/{name}")["ring"].tolist()
+            buffers[name].restore(head, used, partial(archive.fill, prefix=f"{name}/"))
+            buffers[name].open_episodes.load_state_dict(archive.under(f"replay/{name}/open"))
 
     @contextmanager
     def _names_kept(self) -> Iterator[None]:
-        """What a user puts under one of surestep's names would not be saved."""
+        """Refuse an attribute under one of surestep's names, which would not be saved."""
         ours = {"settings", "seed", "policy", "normalizers", *dir(Learner)}
         before = {name: vars(self).get(name) for name in ours if not name.startswith("_")}
         yield
@@ -93,29 +141,71 @@ class Learner(BaseLearner):
 
     @contextmanager
     def _seeded(self, purpose: Purpose) -> Iterator[None]:
-        """torch's CPU generator follows the run's seed here, and the caller's is left alone."""
+        """Seed torch's CPU generator from the run's seed, and leave the caller's state alone."""
         with torch.random.fork_rng(devices=[]):
             rng = rng_for(self.seed, purpose, self.updates)
             torch.default_generator.manual_seed(draw_reset_seed(rng))
             yield
 
 
-_CONTAINERS = {"list": list, "tuple": tuple}
+class TargetNetwork:
+    """A slow copy of a torch module, for computing targets. Call it as you would the module.
+
+    It takes no gradient, and is in eval mode. As an attribute of a `Learner`, it is saved.
+
+    Args:
+        source: The module to follow.
+
+    Attributes:
+        module: The copy.
+    """
+
+    def __init__(self, source: torch.nn.Module) -> None:
+        if not isinstance(source, torch.nn.Module):
+            raise InputError(f"A TargetNetwork follows a torch.nn.Module; got {brief(source)}.")
+        self._source, self.module = source, copy.deepcopy(source).requires_grad_(False).eval()
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        return self.module(*arguments, **keywords)
+
+    def update(self, tau: float) -> None:
+        """Set weights = (1 - tau) weights + tau source's weights. With 1, that is a whole copy.
+
+        Buffers, such as batch norm's statistics, are always copied whole.
+        """
+        if not (isinstance(tau, int | float | np.number) and 0 <= tau <= 1):
+            raise InputError(f"tau must be a number from 0 to 1; got {brief(tau)}.")
+        polyak_update(self.module.parameters(), self._source.parameters(), float(tau))
+        for own, other in zip(self.module.buffers(), self._source.buffers(), strict=True):
+            own.copy_(other)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.module.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.module.load_state_dict(state)
 
 
 class _Unsaveable(Exception):
-    pass
+    """An attribute holds an object that cannot be stored. The text names its type."""
 
 
 class Attributes:
+    """Saves and restores the attributes of a user's learner, apart from the `ignored` names."""
+
     def __init__(self, owner: Any, ignored: Iterable[str]) -> None:
         self._owner, self._ignored = owner, set(ignored)
+
+    def replay_buffers(self) -> dict[str, ReplayBuffer]:
+        """Return the attributes that are replay buffers, which are saved apart from the rest."""
+        return {k: v for k, v in vars(self._owner).items() if isinstance(v, ReplayBuffer)}
 
     def state_dict(self) -> StateDict:
         arrays: StateDict = {}
         outline = {}
         for name, value in vars(self._owner).items():
-            if name in self._ignored or (callable(value) and not hasattr(value, "state_dict")):
+            is_function = callable(value) and not hasattr(value, "state_dict")
+            if name in self._ignored or is_function or isinstance(value, ReplayBuffer):
                 continue
             try:
                 outline[name] = _outline(value, arrays)
@@ -138,7 +228,7 @@ class Attributes:
 
 
 def _outline(value: Any, arrays: StateDict) -> Any:
-    """JSON in which a list is [kind, content], and arrays are named."""
+    """Return a value as JSON data, in which a list is [kind, content]. Arrays go into `arrays`."""
     if value is None or isinstance(value, int | float | str):
         return value
     if isinstance(value, np.generic):
@@ -161,7 +251,10 @@ def _outline(value: Any, arrays: StateDict) -> Any:
 
 
 def _restored(outline: Any, arrays: StateDict, fresh: Any, device: torch.device) -> Any:
-    """In place wherever `set_up` made an object that an optimiser may refer to."""
+    """Rebuild a value from its outline.
+
+    `fresh` is what `set_up` made in its place. It is filled in, since an optimiser may refer to it.
+    """
     if not isinstance(outline, list):
         return outline
     kind, content = outline

@@ -1,81 +1,140 @@
-"""What an algorithm has to provide."""
+"""`BaseLearner`: what the agent asks of every algorithm."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Any, Protocol, TypeVar
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from surestep.data.batch import Batch
 from surestep.errors import InputError, brief
-from surestep.nets.factory import NetworkFactory
+from surestep.nets.actor import Actor
+from surestep.nets.factory import NetworkFactory, Workload
 from surestep.nets.network import StateDict
-from surestep.nets.policy import Adapt, Policy
+from surestep.nets.policy import Policy
 from surestep.registry import BUILT_IN, load
 from surestep.settings.algorithms import Algorithm
 from surestep.spaces import Spaces
+from surestep.storage.archive import Archive
 
-Result = TypeVar("Result")
 Metrics = dict[str, Any]
-# Starts a pure, picklable job, perhaps on another core, and returns the function that awaits it.
+# Starts a pure, picklable job, perhaps on another core, and returns what waits for its result.
 Submit = Callable[[Callable[[], Any]], Callable[[], Any]]
 
 
-def run_when_awaited(job: Callable[[], Result]) -> Callable[[], Result]:
-    return job
+class UpdateContext(NamedTuple):
+    """What the training loop tells a learner beside the batch.
+
+    Attributes:
+        progress: The share of the run that is done. Without a total it stays 0.
+        submit: Lends the learner an idle core. By default, a job runs when it is waited for.
+        is_last: Whether this is the run's last batch.
+    """
+
+    progress: float = 0.0
+    submit: Submit = lambda job: job
+    is_last: bool = False
 
 
 class Stateful(Protocol):
+    """Something that is saved with the agent. Its keys are part of the file format."""
+
     def state_dict(self) -> StateDict: ...
 
     def load_state_dict(self, state: StateDict) -> None: ...
 
 
 class BaseLearner(ABC):
-    # The share of the run that is done. It stays 0, and schedules constant, without a total.
+    """Improves a policy from batches. A subclass defines `update`.
+
+    `surestep.Learner` inherits every name here, and refuses them to users' attributes. So a new
+    name must be one that no user's learner is likely to have.
+
+    Attributes:
+        settings: The algorithm's resolved settings.
+        policy: What is improved.
+        normalizers: The observation statistics that take in each batch after its update.
+        updates: The number of updates that have given a metrics row.
+        progress: That of `update_context`.
+        update_context: That of the update under way.
+    """
+
+    updates = 0
     progress = 0.0
-    is_last_batch = False
-    updates = 0  # that gave a metrics row
-    submit: Submit = staticmethod(run_when_awaited)
+    update_context = UpdateContext()
 
     def __init__(
-        self, settings: Any, spaces: Spaces, factory: NetworkFactory, adapt: Adapt = None
+        self, settings: Any, spaces: Spaces, factory: NetworkFactory, policy: Policy | None = None
     ) -> None:
         self.settings, self.seed = settings, factory.seed
-        self.policy = Policy(settings, spaces, factory, adapt)
+        self.policy = policy or Policy(settings, spaces, factory)
         self.normalizers = [self.policy.normalizer]
+
+    @classmethod
+    def network_workload(cls) -> Workload:
+        """Return how the learner uses its networks, from which the back end is chosen."""
+        return Workload.BATCHES
 
     @abstractmethod
     def update(self, batch: Batch) -> Metrics:
-        """Learn from a batch that the present policy collected."""
+        """Learn from one batch, and return metrics to log."""
 
-    def learn(self, batch: Batch) -> Metrics | None:
-        """None while no row is due."""
-        metrics = self.update(batch)
-        self.finish_update(batch)
-        return metrics
+    def learn(self, batch: Batch, context: UpdateContext) -> Metrics | None:
+        """Run `update`, and return its metrics. An off-policy learner may return None."""
+        with self.update_scope(batch, context):
+            return self.update(batch)
 
-    def finish_update(self, batch: Batch) -> None:
-        """The statistics move last, so that the whole update saw those that the rollout saw."""
+    @contextmanager
+    def update_scope(self, batch: Batch, context: UpdateContext) -> Iterator[None]:
+        """Hold the context during an update. Then count the update, and move the statistics."""
+        self.update_context, self.progress = context, context.progress
+        try:
+            yield
+        finally:
+            self.update_context = UpdateContext()  # the agent must not keep the sampler alive
+        # The statistics move last, so that the whole update saw those that the rollout saw.
         for normalizer in self.normalizers:
             normalizer.update(batch.observations)
         self.updates += 1
 
     def steps_wanted(self) -> int:
-        """The size of the next batch."""
+        """Return the size of the next batch."""
         return self.settings.batch_size
 
     def values(self, observations: np.ndarray, states: np.ndarray) -> np.ndarray:
-        """Of rows of raw observations and the policy's memory, in the environment's units."""
+        """Return V(s) [steps] in the environment's units, for flat observations and states."""
         raise InputError(f"{type(self).__name__} has no critic: it does not define `values`.")
 
     def named_modules(self) -> dict[str, Stateful]:
-        """Everything that is saved, by name."""
+        """Return everything that is saved with the agent, by its name in the file."""
         return {"policy": self.policy.network, "normalizer": self.policy.normalizer}
 
-    def scheduled(self, first: float, final_fraction: float) -> float:
-        """A value that falls linearly over the run, to `final_fraction` of its first."""
-        return first * (1 - (1 - final_fraction) * self.progress)
+    # The rest is for learners with a replay buffer. An on-policy learner has nothing to do.
+
+    def learn_while_collecting(self) -> None:  # noqa: B027
+        """Do now what the next `learn` would do before it looks at its batch."""
+
+    def actor_for_collecting(self, on_cpu: bool) -> Actor:
+        """Return the next batch's actor, which `learn_while_collecting` does not change."""
+        return self.policy.actor(on_cpu)
+
+    def steps_before_learning(self) -> int:
+        """Return the length of the warm-up."""
+        return 0
+
+    def warn_if_run_is_short(self, steps: int) -> None:  # noqa: B027
+        """Say so if a run of this many steps would learn nothing."""
+
+    def check_replay_fits(self, taken: int = 0) -> int:
+        """Return the replay buffer's bytes. Raises if they do not fit beside the `taken` bytes."""
+        return 0
+
+    def save_replay_to(self, archive: Archive) -> None:  # noqa: B027
+        """Add the replay buffer to a checkpoint. An agent file need not hold it."""
+
+    def load_replay_from(self, archive: Archive) -> None:  # noqa: B027
+        """Load the replay buffer, if the archive holds one."""
 
 
 def learner_class(algorithm: Algorithm) -> type[BaseLearner]:
@@ -91,3 +150,8 @@ def learner_class(algorithm: Algorithm) -> type[BaseLearner]:
     if missing := sorted(found.__abstractmethods__):
         raise InputError(f"{found.__name__} must define {' and '.join(missing)}.")
     return found
+
+
+def linear_schedule(first: float, final_fraction: float, progress: float) -> float:
+    """Return a value that falls linearly over the run, to `final_fraction` of its first."""
+    return first * (1 - (1 - final_fraction) * progress)

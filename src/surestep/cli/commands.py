@@ -20,30 +20,40 @@ from surestep.util.formatting import clock, figure
 
 if TYPE_CHECKING:
     from surestep.evaluation import Evaluation
-    from surestep.training.conducting import RunResult
+    from surestep.training.train import MakeTrainer
+    from surestep.training.trainer import RunResult
 
 INTERRUPTED = 130  # the exit status that shells give for Ctrl-C
 
 
 def train(flags: dict[str, Any]) -> int:
     """Train an agent, or with --dry-run print the resolved settings."""
+    from surestep.training.train import EnvTrainer
+
+    return _start_run(EnvTrainer, flags)
+
+
+def _start_run(make_trainer: "MakeTrainer", flags: dict[str, Any]) -> int:
     from surestep.training.train import resolve_settings, start_run
+    from surestep.training.trainer import RunOptions
 
     quiet, resume = flags.pop("quiet", False), flags.pop("resume", False)
     if flags.pop("dry_run", False):
         with _stdout_to_stderr():
-            _, text = resolve_settings(flags)
+            _, text = resolve_settings(make_trainer, flags)
         print(text, end="")
         return 0
-    return _print_run_result(start_run(flags, quiet=quiet, resume=resume, names_its_folder=True))
+    options = RunOptions(quiet=quiet, names_its_folder=True)
+    return _print_run_result(start_run(make_trainer, flags, options, resume))
 
 
 def resume(flags: dict[str, Any]) -> int:
     """Continue the run in a folder."""
-    from surestep.training.train import resume_run
+    from surestep.resuming import resume_run
+    from surestep.training.trainer import RunOptions
 
     run, quiet = flags.pop("run"), flags.pop("quiet", False)
-    return _print_run_result(resume_run(run, flags, quiet=quiet))
+    return _print_run_result(resume_run(run, flags, RunOptions(quiet=quiet)))
 
 
 def evaluate(flags: dict[str, Any]) -> int:
@@ -62,7 +72,7 @@ def serve(flags: dict[str, Any]) -> int:
     from surestep.serving.serve import act_for_clients, for_learning
 
     if "policy" not in flags:
-        return train(for_learning(flags))
+        return _start_run(*for_learning(flags))
     quiet, as_json = flags.pop("quiet", False), flags.pop("json", False)
     if as_json and "episodes" not in flags:
         raise InputError("--json prints an evaluation, so it needs --episodes.")

@@ -19,7 +19,7 @@ from surestep.settings.off_policy import (
     OffPolicyAlgorithm,
 )
 from surestep.settings.on_policy import PPO
-from surestep.settings.values import letters, parse_count, parse_number, parse_widths
+from surestep.settings.values import normalized_name, parse_count, parse_number, parse_widths
 
 # smarties' own defaults. None stands for one that depends on the spaces, or that only PPO uses.
 DEFAULTS: dict[str, Any] = {
@@ -51,7 +51,7 @@ DEFAULTS: dict[str, Any] = {
     "ESpopSize": 1,
     "saveFreq": 50_000,
 }
-_KEYS = {letters(key): key for key in DEFAULTS}
+_KEYS = {normalized_name(key): key for key in DEFAULTS}
 _AMBIGUOUS_KEYS = "gamma", "lambda", "batchSize"  # a surestep file may have these too
 _LEARNERS = {"VRACER": "vracer", "RACER": "racer", "DPG": "ddpg", "DDPG": "ddpg", "NAF": "naf"}
 # For each key that names a choice: the values that surestep implements, and its word for each.
@@ -91,7 +91,7 @@ def is_smarties_file(table: dict[str, Any]) -> bool:
     The test is strict because a smarties file changes the default algorithm. A slip such as
     learn_rate, or a lambda alone, must not do that.
     """
-    distinctive = _KEYS.keys() - map(letters, _AMBIGUOUS_KEYS)
+    distinctive = _KEYS.keys() - map(normalized_name, _AMBIGUOUS_KEYS)
     return any(key.strip().lower() in distinctive for key in table)
 
 
@@ -99,12 +99,12 @@ def split_off(table: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """Split a table into smarties' settings, under smarties' spelling, and all the others."""
     smarties_values, rest = {}, {}
     for key, value in table.items():
-        if letters(key) not in _KEYS or re.fullmatch("batch[_-]size", key.lower()):
+        if normalized_name(key) not in _KEYS or re.fullmatch("batch[_-]size", key.lower()):
             rest[key] = value
-        elif _KEYS[letters(key)] in smarties_values:
-            raise InputError(f"{_KEYS[letters(key)]} is given twice.")
+        elif _KEYS[normalized_name(key)] in smarties_values:
+            raise InputError(f"{_KEYS[normalized_name(key)]} is given twice.")
         else:
-            smarties_values[_KEYS[letters(key)]] = value
+            smarties_values[_KEYS[normalized_name(key)]] = value
     return smarties_values, rest
 
 
@@ -162,7 +162,7 @@ class _SmartiesFile:
         """Return surestep's word for the value of a key in `_CHOICES`."""
         value, choices = self.read(key, str), _CHOICES[key]
         for name, meaning in choices.items():
-            if letters(name) == letters(value):
+            if normalized_name(name) == normalized_name(value):
                 return meaning
         hint = nearest(value, choices) if key != "learner" else ""
         raise _not_implemented(key, value, f"It takes {', '.join(choices)}.{hint}")

@@ -11,8 +11,8 @@ import numpy as np
 from surestep.diagnostics.metrics import METRICS
 from surestep.errors import InputError
 from surestep.settings.files import read_settings_file
-from surestep.storage.metrics import Row, Spent, read_rows, read_timing
-from surestep.storage.run_folder import SHARED, RunFolder
+from surestep.storage.metrics import MetricsRow, SecondsByActivity, read_rows, read_timing
+from surestep.storage.run_folder import SHARED_POLICY, RunFolder
 
 LARGEST = 1e150  # larger values count as missing, so that squares stay finite
 FINAL_SHARE = 0.1  # of the rows, over which a final return is averaged
@@ -28,12 +28,14 @@ class History:
     `spent` holds the run's seconds by activity.
     """
 
-    def __init__(self, settings: dict[str, Any], spent: Spent, policy: str = SHARED) -> None:
+    def __init__(
+        self, settings: dict[str, Any], spent: SecondsByActivity, policy: str = SHARED_POLICY
+    ) -> None:
         self.settings, self.spent, self.policy = settings, spent, policy
         self.last_rejection: Any = None
         self._keys, self._values = list(METRICS), array("d")  # the values are stored row by row
 
-    def add(self, row: Row) -> None:
+    def add(self, row: MetricsRow) -> None:
         """Append a row of metrics. A row without a valid step count is ignored."""
         if not math.isnan(number(row.get("steps"))):
             self._values.extend([number(row.get(key)) for key in self._keys])
@@ -82,9 +84,9 @@ class History:
 class Histories(dict[str, History]):
     """The histories of one run, by the name of the policy. Only a served run has several."""
 
-    def __init__(self, settings: dict[str, Any], spent: Spent) -> None:
+    def __init__(self, settings: dict[str, Any], spent: SecondsByActivity) -> None:
         self.settings, self._spent = settings, spent
-        self[SHARED] = History(settings, spent)
+        self[SHARED_POLICY] = History(settings, spent)
 
     @classmethod
     def read(cls, folder: RunFolder) -> "Histories":
@@ -106,12 +108,14 @@ class Histories(dict[str, History]):
         except OSError as error:
             raise InputError(f"Cannot read {folder.metrics}: {error.strerror}.") from None
 
-    def add(self, row: Row) -> History:
+    def add(self, row: MetricsRow) -> History:
         """Add a row to the history of its policy, and return that history."""
-        policy = str(row.get("policy", SHARED)) if self.settings.get("serve") else SHARED
+        policy = (
+            str(row.get("policy", SHARED_POLICY)) if self.settings.get("serve") else SHARED_POLICY
+        )
         if policy not in self:
-            if SHARED in self and not self[SHARED]:
-                del self[SHARED]
+            if SHARED_POLICY in self and not self[SHARED_POLICY]:
+                del self[SHARED_POLICY]
             self[policy] = History(self.settings, self._spent, policy)
         self[policy].add(row)
         return self[policy]

@@ -14,7 +14,7 @@ from functools import cached_property
 import numpy as np
 
 from surestep.diagnostics.history import LEAST_ROWS, History, Trend, training_measure_for
-from surestep.storage.run_folder import SHARED
+from surestep.storage.run_folder import SHARED_POLICY
 from surestep.util.formatting import figure
 
 MOST_RECENT_ROWS = 100
@@ -43,7 +43,7 @@ class Diagnosis:
     name: str
     evidence: str
     advice: str
-    policy: str = SHARED
+    policy: str = SHARED_POLICY
 
     @property
     def title(self) -> str:

@@ -69,7 +69,7 @@ def set_level(env: gym.Env, level: int | None) -> None:
             env.set_wrapper_attr(LEVEL, level)
 
 
-def highest(levels: Iterable[int | None]) -> int | None:
+def highest_level(levels: Iterable[int | None]) -> int | None:
     """Return the highest of the curriculum levels, or None if there is no level among them."""
     return max((level for level in levels if level is not None), default=None)
 
@@ -130,16 +130,16 @@ def as_reward(reward: Any) -> float:
 
 
 @contextmanager
-def blamed(who: str, when: str) -> Iterator[None]:
-    """Turn an error in the block into an EnvError that names the environment; see `failure`."""
+def reporting_errors(who: str, when: str) -> Iterator[None]:
+    """Turn an error in the block into an EnvError that names the environment; see `env_error`."""
     try:
         yield
     except USER_ERRORS as error:
-        reported = failure(error, who, when)
+        reported = env_error(error, who, when)
         raise reported from reported.__cause__
 
 
-def failure(error: BaseException, who: str, when: str) -> EnvError:
+def env_error(error: BaseException, who: str, when: str) -> EnvError:
     """Return the EnvError to report for an error in a step or a reset.
 
     `who` names the environment, and `when` is a phrase that says at which point the error happened.

@@ -188,7 +188,7 @@ class EnvFactory:
         if limit and is_vector(env):
             self.release(env)
             raise InputError(
-                "max_episode_steps cannot reach a VectorEnv's copies. Limit them there."
+                "max_episode_steps cannot reach a VectorEnv's environments. Limit them there."
             )
         return gym.wrappers.TimeLimit(env, limit) if limit and not is_parallel(env) else env
 

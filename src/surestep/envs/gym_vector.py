@@ -77,7 +77,7 @@ class GymVecEnv(VecEnv):
 
     def get_level(self) -> int | None:
         levels = self._core.get_attr(contract.LEVEL) if self._has_levels else ()
-        return contract.highest(map(contract.as_level, levels))
+        return contract.highest_level(map(contract.as_level, levels))
 
     def set_level(self, level: int | None) -> None:
         if level is not None and self.get_level() is not None:

@@ -169,7 +169,7 @@ class SeparateEnvs(VecEnv):
         return all(map(contract.has_time_limit, self.envs))
 
     def get_level(self) -> int | None:
-        return contract.highest(map(contract.level_of, self.envs))
+        return contract.highest_level(map(contract.level_of, self.envs))
 
     def set_level(self, level: int | None) -> None:
         for env in self.envs:

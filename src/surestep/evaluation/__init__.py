@@ -3,7 +3,7 @@
 import statistics
 from dataclasses import dataclass
 
-from surestep.envs.contract import highest
+from surestep.envs.contract import highest_level
 from surestep.rollout.evaluation import EPISODE_CAP, Episode
 
 CAP_NOTICE = (
@@ -35,5 +35,5 @@ class Evaluation:
             returns,
             [episode.length for episode in episodes],
             sum(episode.capped for episode in episodes),
-            highest(episode.level for episode in episodes),
+            highest_level(episode.level for episode in episodes),
         )

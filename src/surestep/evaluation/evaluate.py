@@ -19,7 +19,7 @@ from surestep.settings.base import unknown_setting
 from surestep.settings.record import lost_object, written
 from surestep.settings.run import EnvSettings, EvalSettings, Operation
 from surestep.spaces import Spaces
-from surestep.storage.run_folder import SHARED, RunFolder
+from surestep.storage.run_folder import SHARED_POLICY, RunFolder
 from surestep.util.machine import one_thread
 from surestep.workers.placement import open_sampler
 
@@ -65,7 +65,7 @@ def evaluate(
     return result
 
 
-def opened_agent(run: Any, options: EvalSettings, policy: str = SHARED) -> Agent:
+def opened_agent(run: Any, options: EvalSettings, policy: str = SHARED_POLICY) -> Agent:
     if isinstance(run, Agent):
         return run
     if not isinstance(run, str | os.PathLike):

@@ -19,7 +19,7 @@ from surestep.errors import EnvError, InputError, missing_extra, summary
 from surestep.reporting import Observer
 from surestep.rollout.evaluation import EvaluationRequest, play_episodes
 from surestep.storage.atomic import writing
-from surestep.storage.metrics import Row
+from surestep.storage.metrics import MetricsRow
 from surestep.util.stopping import Stopper
 
 VIDEO_SUFFIXES = (".mp4", ".mkv", ".mov", ".avi")
@@ -52,7 +52,7 @@ def show_as_text(env: gym.Env, _steps: int) -> None:
             time.sleep(1 / fps)  # someone is watching
 
 
-class Screening(Observer):
+class EpisodeRenderer(Observer):
     """An episode of the exploring policy after every few updates."""
 
     def __init__(
@@ -66,7 +66,7 @@ class Screening(Observer):
         )
         self._env = make_rendering(env_factory, WATCHING_MODES)
 
-    def on_row(self, row: Row) -> None:
+    def on_row(self, row: MetricsRow) -> None:
         agent, number = self._agent, self._agent.learner.updates
         if number % self._interval == 0:
             episodes = range(number, number + 1)

@@ -177,10 +177,10 @@ class OnnxPolicy(nn.Module):
         results, one_hot, first = [], [], 0
         for leaf in self._policy.actions.discrete_leaves.values():
             best = []
-            for count in leaf.choices.counts.tolist():
+            for count in leaf.dimensions.counts.tolist():
                 best.append(logits[:, first : (first := first + count)].argmax(1, keepdim=True))
                 one_hot.append((best[-1] == torch.arange(count)).float())
-            chosen = torch.cat(best, 1) + torch.tensor(leaf.choices.starts)
+            chosen = torch.cat(best, 1) + torch.tensor(leaf.dimensions.starts)
             results.append(chosen.reshape(-1, *(leaf.space.shape or ())))
         return results, one_hot
 

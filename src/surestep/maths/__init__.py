@@ -1,4 +1,4 @@
-"""The parts of TRPO and ReF-ER, for training code of your own.
+"""The parts of TRPO and ReF-ER, for training code of your own. The learners run these too.
 
 What is in `__all__` is public. The modules behind it are not.
 """
@@ -7,9 +7,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from surestep.maths.fisher import fisher_product
     from surestep.maths.refer import FarCount, ReFER
     from surestep.maths.returns import gae, retrace
-    from surestep.maths.torch_policy import fisher_product, trpo_update
+    from surestep.maths.torch_policy import trpo_update
     from surestep.maths.trust_region import (
         Rejection,
         Step,
@@ -40,7 +41,7 @@ _HOMES = {
     "ReFER": "refer",
     "gae": "returns",
     "retrace": "returns",
-    "fisher_product": "torch_policy",
+    "fisher_product": "fisher",
     "trpo_update": "torch_policy",
 }
 

@@ -65,3 +65,10 @@ class Tiles(dict[int, list[np.ndarray]]):
             return self.constants
         self[batch_size] = [np.repeat(each[None], batch_size, axis=0) for each in self.constants]
         return self[batch_size]
+
+
+def softplus(values: Array) -> tuple[Array, Array]:
+    """Return log(1 + exp(x)) and its derivative, the sigmoid of x, without overflow."""
+    xp = namespace(values)
+    result = values.clip(0, None) + xp.log1p(xp.exp(-abs(values)))
+    return result, xp.exp(values - result)

@@ -1,4 +1,4 @@
-"""The trust-region step for a policy in someone else's training code."""
+"""The trust-region step for any torch policy, with derivatives by autograd."""
 
 from __future__ import annotations
 
@@ -12,56 +12,25 @@ from surestep.errors import InputError, brief
 from surestep.maths.trust_region import Step, TrustRegion, trust_region_step
 from surestep.settings.on_policy import TRPO
 
-# Gives the action distributions of a fixed batch of states, from the present parameters.
-PolicyFunction = Callable[[], Distribution]
-
-
-def flatten(tensors: Iterable[Tensor]) -> Tensor:
-    return torch.cat([tensor.reshape(-1) for tensor in tensors])
-
-
-def pieces(flat: Tensor, tensors: list[Tensor]) -> list[Tensor]:
-    """Views of a flat vector, in the shapes of the tensors."""
-    return list(map(Tensor.view_as, flat.split([tensor.numel() for tensor in tensors]), tensors))
-
-
-@torch.no_grad()
-def assign(tensors: list[Tensor], flat: Tensor) -> None:
-    for tensor, values in zip(tensors, pieces(flat, tensors), strict=True):
-        tensor.copy_(values)
-
-
-def flat_gradient(
-    outputs: Tensor, tensors: list[Tensor], cotangent: Tensor | None = None, *, again: bool = False
-) -> Tensor:
-    """0 for a tensor that is not used. With `again`, the result can be differentiated."""
-    return flatten(
-        torch.autograd.grad(
-            outputs, tensors, cotangent, True, again, allow_unused=True, materialize_grads=True
-        )
-    )
-
-
-def fisher_product(
-    policy: PolicyFunction, parameters: Iterable[Tensor]
-) -> Callable[[Tensor], Tensor]:
-    """v -> F v, for the Hessian F of mean KL(old || new) at new = old. Vectors are flat."""
-    tensors = _trainable(parameters)
-    with torch.enable_grad():
-        slope = flat_gradient(_mean_kl(_frozen(policy), policy()), tensors, again=True)
-    return lambda vector: flat_gradient(slope, tensors, vector)
+# Returns the action distributions of a fixed batch of states, from the present weights.
+BatchPolicy = Callable[[], Distribution]
 
 
 def trpo_update(
-    policy: PolicyFunction,
+    policy: BatchPolicy,
     parameters: Iterable[Tensor],
     actions: Tensor,
     advantages: Tensor,
     region: TrustRegion | None = None,
 ) -> Step:
-    """Move the parameters in place by one TRPO step, or leave every bit of them as it was.
+    """Move a policy's weights in place by one TRPO step, or leave every bit of them as it was.
 
-    The policy as it is now must have chosen `actions`.
+    Args:
+        policy: A function that returns the action distributions of your batch's states.
+        parameters: The tensors that hold the policy's weights.
+        actions: [steps, ...], which the policy as it is now must have chosen.
+        advantages: [steps].
+        region: The KL limit and the settings of the step. The default is `TrustRegion()`.
     """
     tensors = _trainable(parameters)
     start = flatten(tensors).detach()
@@ -77,6 +46,7 @@ def trpo_update(
 
 
 def checked_region(region: TrustRegion | None) -> TrustRegion:
+    """Return a user's trust region, or the default one. Refuses values out of range."""
     if not isinstance(region, TrustRegion | None):
         raise InputError(f"region must be such as TrustRegion(max_kl=0.01); got {brief(region)}.")
     TRPO(**vars(region := region or TrustRegion()))  # it has the same settings, and their ranges
@@ -84,11 +54,11 @@ def checked_region(region: TrustRegion | None) -> TrustRegion:
 
 
 class _TorchSurrogate:
-    """Measuring moves the parameters, and leaves them there."""
+    """TRPO's objective and constraint for a torch policy. `measure` leaves the weights moved."""
 
     @torch.enable_grad()
     def __init__(
-        self, policy: PolicyFunction, tensors: list[Tensor], actions: Tensor, advantages: Tensor
+        self, policy: BatchPolicy, tensors: list[Tensor], actions: Tensor, advantages: Tensor
     ) -> None:
         self._policy, self._tensors, self._old = policy, tensors, _frozen(policy)
         rows = self._old.batch_shape[:1]
@@ -104,7 +74,7 @@ class _TorchSurrogate:
         if not torch.allclose(self._log_prob(now), self._old_log_prob, atol=1e-4, equal_nan=True):
             raise InputError("The policy differs between two calls. Put dropout in eval() mode.")
         self._gradient = flat_gradient(self._improvement(now), tensors)
-        self.fisher_product = fisher_product(policy, tensors)
+        self.fisher_product = kl_hessian_product(policy, tensors)
 
     def gradient(self) -> Tensor:
         return self._gradient
@@ -125,6 +95,51 @@ class _TorchSurrogate:
         return ((self._log_prob(new) - self._old_log_prob).expm1() * self._advantages).mean()
 
 
+def kl_hessian_product(
+    policy: BatchPolicy, parameters: Iterable[Tensor]
+) -> Callable[[Tensor], Tensor]:
+    """Return v -> F v, by differentiating the mean KL twice. See `fisher_product`."""
+    tensors = _trainable(parameters)
+    with torch.enable_grad():
+        return hessian_product(_mean_kl(_frozen(policy), policy()), tensors)
+
+
+def hessian_product(scalar: Tensor, tensors: list[Tensor]) -> Callable[[Tensor], Tensor]:
+    """Return v -> H v for the Hessian H of a scalar in some tensors, on flat vectors."""
+    gradient = flat_gradient(scalar, tensors, again=True)
+    return lambda vector: flat_gradient(gradient, tensors, vector)
+
+
+def flat_gradient(
+    outputs: Tensor, tensors: list[Tensor], cotangent: Tensor | None = None, *, again: bool = False
+) -> Tensor:
+    """Return the gradient of sum(cotangent * outputs) as one vector, with 0 for unused tensors.
+
+    With `again`, the result can be differentiated in turn.
+    """
+    return flatten(
+        torch.autograd.grad(
+            outputs, tensors, cotangent, True, again, allow_unused=True, materialize_grads=True
+        )
+    )
+
+
+def flatten(tensors: Iterable[Tensor]) -> Tensor:
+    return torch.cat([tensor.reshape(-1) for tensor in tensors])
+
+
+def pieces(flat: Tensor, tensors: list[Tensor]) -> list[Tensor]:
+    """Return views of a flat vector, in the shapes of the tensors."""
+    return list(map(Tensor.view_as, flat.split([tensor.numel() for tensor in tensors]), tensors))
+
+
+@torch.no_grad()
+def assign(tensors: list[Tensor], flat: Tensor) -> None:
+    """Copy a flat vector into the tensors."""
+    for tensor, values in zip(tensors, pieces(flat, tensors), strict=True):
+        tensor.copy_(values)
+
+
 def _trainable(parameters: Iterable[Tensor]) -> list[Tensor]:
     tensors = list(dict.fromkeys(tensor for tensor in parameters if tensor.requires_grad))
     if not tensors:
@@ -132,8 +147,8 @@ def _trainable(parameters: Iterable[Tensor]) -> list[Tensor]:
     return tensors
 
 
-def _frozen(policy: PolicyFunction) -> Distribution:
-    """A copy: a distribution may hold a view of a parameter, which would move with it."""
+def _frozen(policy: BatchPolicy) -> Distribution:
+    """Return a copy of the distribution, which may hold views of weights that will move."""
     with torch.no_grad():
         distribution = policy()
     if not isinstance(distribution, Distribution):

@@ -1,187 +1,143 @@
-"""Building an agent's networks: on the tuned path where that can be, else from torch modules."""
+"""Choosing an agent's back end once, and building its networks on it."""
 
-import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field, replace
-from typing import Any
-
-import numpy as np
+from enum import Enum, auto
+from typing import Any, Literal, NamedTuple
 
 from surestep.errors import InputError
 from surestep.nets.network import Network
+from surestep.nets.numpy.compiled import CompiledMLP
 from surestep.nets.numpy.mlp import NumpyMLP
-from surestep.nets.spec import MLPShape, feature_count
+from surestep.nets.spec import NetworkSpec
 from surestep.settings.algorithms import Algorithm
 from surestep.spaces.actions import ActionCodec
-from surestep.spaces.observations import ObservationCodec
-from surestep.util.seeds import Purpose, rng_for
-
-# A small last layer starts every state at nearly the same distribution.
-LAST_LAYER_GAIN = 0.01
+from surestep.util.seeds import rng_for
 
 
-@dataclass(frozen=True)
-class NetworkSpec:
-    """One network to build."""
+class Workload(Enum):
+    """How a learner uses its networks."""
 
-    observations: ObservationCodec
-    hidden: tuple[int, ...]
-    first_outputs: np.ndarray
-    purpose: Purpose
-    last_gain: float | np.ndarray = 1.0  # or a column, with one for each output
-    extra_inputs: int = 0  # numbers after the observation's, which bypass the torso
-    free: int = 0
-    free_is_fixed: bool = False
-    memory: str = "none"
-    memory_size: int = 0
-    cnn: str = "auto"
-    activation: str = "tanh"
-    shown_layer: int = 0
-    keeps_hidden: bool = False  # after a user's torso too
+    BATCHES = auto()  # `jvp` and `vjp` on whole batches, one network at a time
+    MINIBATCHES = auto()  # `vjp` for every environment step, with arrays passed between networks
+    AUTOGRAD = auto()  # a scalar torch loss
+
+
+class Backend(NamedTuple):
+    """What runs an agent's networks. A CNN, a recurrent network or a user's module is always torch.
+
+    Attributes:
+        mlp: What runs a plain MLP.
+        device: The torch device.
+        fast: Whether a torch MLP acts in NumPy, and a built-in CNN works on several threads.
+        fast_derivatives: Whether a built-in CNN's `jvp` and `vjp` are the hand-written ones.
+    """
+
+    mlp: Literal["numpy", "numba", "torch"]
+    device: str
+    fast: bool
+    fast_derivatives: bool
 
     @classmethod
-    def of_policy(
-        cls, settings: Algorithm, observations: ObservationCodec, actions: ActionCodec
-    ) -> "NetworkSpec":
-        if settings.distribution == "beta" and settings.std == "fixed":
-            raise InputError("A beta policy's spread cannot be fixed. Use gaussian or squashed.")
-        has_free_stds = settings.distribution != "beta" and settings.std != "state_dependent"
-        return cls(
-            observations,
-            settings.policy_layers,
-            actions.first_parameters(settings.initial_std or 1.0),
-            Purpose.POLICY_WEIGHTS,
-            LAST_LAYER_GAIN,
-            free=actions.continuous_size * has_free_stds,
-            free_is_fixed=settings.std == "fixed",
-            memory=settings.memory,
-            memory_size=settings.memory_size * (settings.memory != "none"),
-            cnn=settings.cnn,
-            activation=settings.activation,
-        )
-
-    def blind(self, extras: np.ndarray, gain: float) -> "NetworkSpec":
-        """A policy that ignores the observation at first, with further outputs before its own."""
-        outputs = np.r_[extras, self.first_outputs]
-        gains = gain * (np.arange(len(outputs) - self.free) < len(extras))
-        return replace(self, first_outputs=outputs, last_gain=gains[:, None])
-
-    @property
-    def state_size(self) -> int:
-        return self.memory_size * (2 if self.memory == "lstm" else 1)
-
-    @property
-    def is_plain(self) -> bool:
-        return not (self.memory_size or self.observations.has_images)
-
-    def shape(self, own_features: int | None = None) -> MLPShape:
-        """Of the layers after the torso. A user's torso takes the place of the hidden ones."""
-        features = own_features or feature_count(self.observations, self.cnn)
-        hidden = () if own_features and not self.keeps_hidden else self.hidden
-        widths = (features + self.extra_inputs, *hidden, len(self.first_outputs) - self.free)
-        return MLPShape(
-            widths,
-            self.free,
-            self.free_is_fixed,
-            self.memory_size,
-            self.activation,
-            self.shown_layer,
-        )
+    def choose(cls, workload: Workload, fast: bool, device: str, has_modules: bool) -> "Backend":
+        """Return the fastest back end that fits. `has_modules` says that some network is no MLP."""
+        by_hand = fast and workload is not Workload.AUTOGRAD
+        if not by_hand or device != "cpu" or (has_modules and workload is Workload.MINIBATCHES):
+            return cls("torch", device, fast, by_hand)
+        return cls("numba" if workload is Workload.MINIBATCHES else "numpy", device, fast, by_hand)
 
 
-@dataclass
+class BuiltPolicy(NamedTuple):
+    """A policy's network, and the codec of its samples, which a user's distribution may change.
+
+    `is_user_policy` says that the user's module is the whole policy, and not only a torso.
+    """
+
+    network: Network
+    actions: ActionCodec
+    is_user_policy: bool = False
+
+
 class NetworkFactory:
-    seed: int
-    fast: bool = True
-    device: str = "cpu"
-    # The user's function of the observation space, and what it has made so far.
-    network: Callable[[Any], Any] | None = None
-    made: list[Any] = field(default_factory=list)
-    # Whether the learner differentiates by itself, and so needs torch modules.
-    needs_torch: bool = False
-    # Whether plain MLPs get compiled loops; whether they are modules, to work with other modules.
-    compiles: bool = False
-    matches_modules: bool = False
-    has_whole_policy: bool = False  # of the user's, once that is made
+    """Builds one agent's networks. torch is imported only if one of them needs it.
 
-    def policy(
+    Args:
+        seed: The run's seed.
+        backend: What runs the networks.
+        make_module: The user's function from an observation space to a torch module, if any.
+    """
+
+    def __init__(
+        self, seed: int, backend: Backend, make_module: Callable[[Any], Any] | None = None
+    ) -> None:
+        self.seed, self.backend, self._make_module = seed, backend, make_module
+        self.has_user_network = make_module is not None
+        self.user_modules: list[Any] = []  # what `make_module` has made, the policy's first
+
+    def build_policy(
         self, settings: Algorithm, spec: NetworkSpec, actions: ActionCodec
-    ) -> tuple[Network, ActionCodec]:
-        """With the codec of its samples, which a user's own distribution may change."""
-        if self.network is None:
+    ) -> BuiltPolicy:
+        """Build the policy's network. This comes before any critic's."""
+        if self._make_module is None:
             if settings.network_output != "features":
                 raise InputError("network_output describes your own network. Pass network too.")
-            return self.build(spec), actions
-        from surestep.nets.torch.user_modules import UserModule, user_policy
+            return BuiltPolicy(self.build(spec), actions)
+        from surestep.nets.torch.user_modules import user_policy
 
-        own = UserModule.made_by(self.network, spec, self.seed, self.made)
-        if own.is_torso and settings.network_output == "features":
-            return self._with_torch(spec, own), actions
-        self.network, self.has_whole_policy = None, True  # so any critic is a built-in one
-        module, actions = user_policy(own, settings, spec, actions)
-        return self._differentiated(module, spec), actions
+        user_module = self._user_module(spec)
+        if user_module.is_torso and settings.network_output == "features":
+            return BuiltPolicy(self._with_torso(spec, user_module), actions)
+        self._make_module = None  # a whole policy makes no critic, so any critic is built in
+        module, actions = user_policy(user_module, settings, spec, actions)
+        return BuiltPolicy(self._torch_network(module, spec, is_built_in=False), actions, True)
 
     def build(self, spec: NetworkSpec) -> Network:
-        if self.network is not None:
-            from surestep.nets.torch.user_modules import UserModule
-
-            own = UserModule.made_by(self.network, spec, self.seed, self.made)
-            return self._with_torch(spec, own)
-        may_fuse = self.fast and self.device == "cpu" and spec.is_plain
-        if self.needs_torch or self.matches_modules or not may_fuse:
-            return self._with_torch(spec, None)
+        """Build a network, on the user's torso if there is one."""
+        if self._make_module is not None:
+            return self._with_torso(spec, self._user_module(spec))
+        if self.backend.mlp == "torch" or not spec.is_mlp:
+            return self._with_torso(spec, None)
         shape, rng = spec.shape(), rng_for(self.seed, spec.purpose)
-        network = NumpyMLP(shape)
-        if self.compiles:
-            from surestep.nets.numpy.compiled import CompiledMLP
-
-            network = CompiledMLP(shape)
-        network.load_state_dict(shape.initial_state(rng, spec.last_gain, spec.first_outputs))
+        network = CompiledMLP(shape) if self.backend.mlp == "numba" else NumpyMLP(shape)
+        network.load_state_dict(shape.initial_state(rng, spec.last_gain, spec.initial_outputs))
         return network
 
-    def _with_torch(self, spec: NetworkSpec, own: Any) -> Network:
+    def _user_module(self, spec: NetworkSpec) -> Any:
+        from surestep.nets.torch.user_modules import UserModule
+
+        assert self._make_module is not None
+        return UserModule.made_by(self._make_module, spec, self.seed, self.user_modules)
+
+    def _with_torso(self, spec: NetworkSpec, user_torso: Any) -> Network:
         from surestep.nets.torch.modules import built_module
 
-        module = built_module(spec, own, rng_for(self.seed, spec.purpose))
-        acts_in_numpy = self.fast and spec.is_plain and own is None
-        return self._differentiated(module, spec, spec.shape() if acts_in_numpy else None)
+        rng = rng_for(self.seed, spec.purpose)
+        module = built_module(spec, user_torso, rng, self.backend.fast_derivatives)
+        return self._torch_network(module, spec, is_built_in=user_torso is None)
 
-    def _differentiated(
-        self, module: Any, spec: NetworkSpec, twin: MLPShape | None = None
-    ) -> Network:
+    def _torch_network(self, module: Any, spec: NetworkSpec, is_built_in: bool) -> Network:
         from surestep.nets.torch.network import TorchNetwork
 
-        sees_images = spec.observations.has_images
-        # A user's module may not bear being run by two threads at once.
-        is_tuned_cnn = sees_images and self.fast and module.is_built_in
-        if is_tuned_cnn and not self.needs_torch:
-            for convolutions in module.torso.pictures:
-                convolutions.is_tuned = True
-        return TorchNetwork(module, self.device, sees_images, twin, is_tuned_cnn)
-
-
-def with_autograd() -> AbstractContextManager[object]:
-    """A user's loop may run under torch.inference_mode()."""
-    torch = sys.modules.get("torch")
-    is_off = torch is not None and torch.is_inference_mode_enabled()
-    return sys.modules["torch"].inference_mode(False) if is_off else nullcontext()
+        # A user's module has no NumPy twin, and may not bear being run by two threads at once.
+        is_fast, has_images = self.backend.fast and is_built_in, spec.observations.has_images
+        twin = spec.shape() if is_fast and spec.is_mlp else None
+        return TorchNetwork(module, self.backend.device, has_images, twin, is_fast and has_images)
 
 
 def present_device(name: str) -> str:
-    """The name itself, or what `auto` finds. The CPU needs no torch."""
-    if name == "cpu":
+    """Return the device itself if this machine has it, or what `auto` finds."""
+    if name == "cpu":  # the CPU needs no torch
         return name
     import torch
 
     counts = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available())}
     if name == "auto":
-        return next(filter(counts.get, counts), "cpu")
+        return next((kind for kind, count in counts.items() if count), "cpu")
     kind, _, index = name.partition(":")
     if int(index or 0) < counts[kind]:
         return name
     if getattr(torch.backends, kind).is_built():
-        cause = f"PyTorch finds {counts[kind] or 'no'} {kind} device{'s' * (counts[kind] != 1)}"
+        devices = "device" if counts[kind] == 1 else "devices"
+        cause = f"PyTorch finds {counts[kind] or 'no'} {kind} {devices}"
     else:
         cause = f"PyTorch {torch.__version__} was built without {kind.upper()}"
     raise InputError(f"There is no device {name} here: {cause}. Pass --device cpu, or auto.")

@@ -1,18 +1,20 @@
-"""A policy: observation statistics, a network, and the family of its action distribution."""
+"""A policy: observation statistics, a network, and the distribution that its outputs describe."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from surestep.data.batch import Batch
+from surestep.data.batch import Batch, StepSizes
 from surestep.errors import InputError, summary
 from surestep.maths.arrays import Array
 from surestep.maths.distributions import MASKED
 from surestep.nets.actor import Actor
-from surestep.nets.factory import NetworkFactory, NetworkSpec
+from surestep.nets.factory import NetworkFactory
 from surestep.nets.network import Inputs
-from surestep.nets.normalizer import Normalizer, Standardize
+from surestep.nets.normalizer import Normalizer
+from surestep.nets.numpy.compiled import standardized
+from surestep.nets.spec import NetworkSpec
 from surestep.settings.algorithms import Algorithm
 from surestep.spaces import Spaces
 from surestep.spaces.actions import ActionCodec
@@ -21,64 +23,90 @@ from surestep.spaces.observations import View
 if TYPE_CHECKING:
     from torch import Tensor
 
-Adapt = Callable[[NetworkSpec, ActionCodec], NetworkSpec] | None
+# Changes the spec of a policy's network, for example to add a value head.
+AdaptSpec = Callable[[NetworkSpec, ActionCodec], NetworkSpec]
 
 
 def policy_spec(settings: Algorithm, spaces: Spaces) -> tuple[NetworkSpec, View, ActionCodec]:
+    """Return the spec of the built-in policy, what it sees, and the codec of its actions."""
     view = View(spaces.observations, settings.critic_only)
     actions = ActionCodec(spaces.actions.space, settings.distribution)
     return NetworkSpec.of_policy(settings, view.codec, actions), view, actions
 
 
 class Policy:
-    """Its network's outputs end with the distribution's parameters. `adapt` may put more first."""
+    """The policy that a learner improves. Its network's last outputs are the distribution's.
+
+    Args:
+        settings: The algorithm's settings.
+        spaces: The observation and action spaces.
+        factory: Builds the network.
+        adapt: May put further outputs before the distribution's parameters.
+        noise_decay: Above 0, exploration noise is an Ornstein-Uhlenbeck process with this decay.
+    """
 
     def __init__(
-        self, settings: Algorithm, spaces: Spaces, factory: NetworkFactory, adapt: Adapt = None
+        self,
+        settings: Algorithm,
+        spaces: Spaces,
+        factory: NetworkFactory,
+        adapt: AdaptSpec | None = None,
+        noise_decay: float = 0.0,
     ) -> None:
         spec, self.view, actions = policy_spec(settings, spaces)
         self.spec = adapt(spec, actions) if adapt else spec
         self.normalizer = Normalizer(self.view, settings)
-        self.network, self.actions = factory.policy(settings, self.spec, actions)
+        built = factory.build_policy(settings, self.spec, actions)
+        self.network, self.actions, self.is_user_policy = built
         self.distribution = self.actions.distribution
-        self.noise_decay = 0.0
-        self.standardize: Standardize = None  # a faster way, for the learner
-        self._extras = 0
-        if not factory.has_whole_policy:
-            self._extras = len(self.spec.first_outputs) - len(spec.first_outputs)
+        self.standardize = standardized if factory.backend.mlp == "numba" else None
+        self._noise_decay, self._has_user_module = noise_decay, factory.has_user_network
+        heads = len(self.spec.initial_outputs) - len(spec.initial_outputs)
+        self._heads = 0 if self.is_user_policy else heads
 
     @property
     def state_size(self) -> int:
-        return self.spec.state_size + (self.distribution.action_size if self.noise_decay else 0)
+        """The width of an actor's state: the recurrent state, or the last exploration noise."""
+        return self.spec.state_size + (self.distribution.action_size if self._noise_decay else 0)
+
+    @property
+    def step_sizes(self) -> StepSizes:
+        """The widths of what a replay buffer keeps of this policy's steps."""
+        action, parameters = self.distribution.action_size, self.distribution.parameter_size
+        return StepSizes(self.view.whole_size, self.spec.state_size, action, parameters)
 
     def split(self, outputs: Array) -> tuple[Array, Array]:
-        """Any further outputs, and the distribution's parameters."""
+        """Split the network's outputs into any further heads, and the distribution's parameters."""
         size = self.distribution.parameter_size
         return outputs[:, :-size], outputs[:, -size:]
 
-    def actor(self) -> Actor:
-        policy_function = self.network.snapshot(self.normalizer.read)
-        is_central = self.network.acts_on_device
-        return Actor(
-            policy_function, self.actions, self.state_size, is_central, noise_decay=self.noise_decay
-        )
+    def actor(self, on_cpu: bool = False) -> Actor:
+        """Return a frozen copy that acts. With `on_cpu`, it can be sent to another machine."""
+        function = self.network.snapshot(self.normalizer.read, on_cpu)
+        is_central = self.network.acts_on_device and not on_cpu
+        return Actor(function, self.actions, self.state_size, is_central, None, self._noise_decay)
 
-    def inputs(self, batch: Batch) -> Inputs:
-        # The behaviour was masked, so it says what the masks were.
-        invalid = batch.behaviour <= MASKED
+    def inputs(self, batch: Any) -> Inputs:
+        """Return the network's inputs for a `Batch` or a `ReplaySample`."""
+        # The behaviour's logits were masked, so they say what the action masks were.
+        invalid = batch.behaviour <= MASKED if self.actions.options else None
         return self.inputs_of(batch.observations, batch.states, batch.first_rows, invalid)
 
     def inputs_of(
         self,
         observations: np.ndarray,
-        states: np.ndarray,
-        first_rows: Any,
-        invalid: np.ndarray | None,
+        states: Any,
+        first_rows: Any = None,
+        invalid: np.ndarray | None = None,
     ) -> Inputs:
-        """Without `first_rows`, each row starts from its own state."""
+        """Return the network's inputs for flat observations [batch, observation_size].
+
+        `first_rows` says where runs of consecutive steps begin. Without it, each step starts from
+        its own entry of `states`. `invalid` is [batch, parameter_size].
+        """
         inputs = Inputs(*self.normalizer.read(observations, self.standardize))
         if invalid is not None and invalid.any():
-            inputs.invalid = np.hstack([np.zeros((len(invalid), self._extras), bool), invalid])
+            inputs.invalid = np.hstack([np.zeros((len(invalid), self._heads), bool), invalid])
         if self.spec.state_size:
             inputs.states = states
             if first_rows is not None:
@@ -86,46 +114,50 @@ class Policy:
                 inputs.follows[first_rows] = False
         return inputs.converted(self.network.array)
 
-    def try_derivatives(self, second: bool) -> None:
-        """Of a user's module, before a whole batch is spent on finding out."""
-        rows = np.zeros((2, self.view.whole_size), np.float32)
+    def check_derivatives(self, needs_second: bool) -> None:
+        """Try a user's module, before a whole batch is spent on finding that it cannot learn."""
+        if not self._has_user_module:
+            return
+        observations = np.zeros((2, self.view.whole_size), np.float32)
         states = np.zeros((2, self.spec.state_size), np.float32)
-        linear = self.network.linearize(self.inputs_of(rows, states, [0], None))
+        linear = self.network.linearize(self.inputs_of(observations, states, [0]))
         needed = "gradient"
         try:
             gradient = linear.vjp(linear.outputs)
             needed = "second derivative, which TRPO and NPG need and PPO does not"
-            if second:
+            if needs_second:
                 linear.jvp(gradient)
         except RuntimeError as error:
             raise InputError(f"The network has no {needed} ({summary(error)}).") from None
 
-    # The rest is for a user's own learner, whose network is always a torch module.
+    # The rest is public, for a user's own learner, whose network is always a torch module.
 
     def parameters(self) -> list["Tensor"]:
-        return list(self._autograd.tensors)
+        """Return the trainable tensors, for an optimiser."""
+        return list(self._torch_network.tensors)
 
     def log_prob(self, batch: Batch) -> "Tensor":
-        """Of each action, under the policy as it is now."""
+        """Return log pi(a|s) of each action under the policy as it is now, [steps]."""
         return self.distribution.log_prob(self._outputs(batch), self.tensor(batch.actions))
 
     def behaviour_log_prob(self, batch: Batch) -> "Tensor":
-        """Of each action, under the policy that chose it."""
+        """Return log mu(a|s) of each action under the policy that chose it, [steps]."""
         return self.distribution.log_prob(self.tensor(batch.behaviour), self.tensor(batch.actions))
 
     def entropy(self, batch: Batch) -> "Tensor":
+        """Return the entropy of the policy as it is now, [steps]."""
         return self.distribution.entropy(self._outputs(batch))
 
     def kl(self, batch: Batch) -> "Tensor":
-        """KL(behaviour || policy) of each row."""
+        """Return KL(behaviour || policy), [steps]."""
         return self.distribution.kl(self.tensor(batch.behaviour), self._outputs(batch))
 
     def standardized(self, observations: np.ndarray) -> "Tensor":
-        """The numbers that the policy sees in rows of observations: [rows, input_size]."""
+        """Return the numbers that the policy sees in flat observations, [steps, input_size]."""
         return self.tensor(self.normalizer.read(observations)[0])
 
     def shaped(self, observations: np.ndarray) -> Any:
-        """Rows of observations as a user's network gets them, images included."""
+        """Return flat observations as a user's network gets them, images included."""
         from surestep.nets.torch.modules import shaped_like_the_space
 
         inputs = Inputs(*self.normalizer.read(observations)).converted(self.network.array)
@@ -133,15 +165,16 @@ class Policy:
 
     @property
     def input_size(self) -> int:
+        """The width of what `standardized` returns."""
         return self.view.codec.numbers
 
     def tensor(self, values: Any) -> Array:
-        """On the learner's device, with floats as float32."""
+        """Return the values on the learner's device, with floats as float32."""
         return self.network.array(np.asarray(values))
 
     @property
-    def _autograd(self) -> Any:
+    def _torch_network(self) -> Any:
         return self.network
 
     def _outputs(self, batch: Batch) -> "Tensor":
-        return self._autograd.outputs(self.inputs(batch))
+        return self._torch_network.outputs(self.inputs(batch))

@@ -1,12 +1,12 @@
 """What a user sees of a run: the progress display, the learning curve and the report."""
 
-from surestep.storage.metrics import Row
+from surestep.storage.metrics import MetricsRow
 
 
 class Observer:
     """A listener to the training loop. A subclass overrides the events that it needs."""
 
-    def on_row(self, row: Row) -> None:
+    def on_row(self, row: MetricsRow) -> None:
         """Receive the row of metrics that an update has just logged."""
 
     def on_save(self) -> None:

@@ -13,7 +13,7 @@ from surestep.diagnostics.metrics import METRICS
 from surestep.diagnostics.rules import Diagnosis, diagnose
 from surestep.errors import log
 from surestep.reporting import Observer
-from surestep.storage.metrics import Row
+from surestep.storage.metrics import MetricsRow
 from surestep.util.formatting import clock, figure
 
 BAR_SECONDS = 0.25
@@ -127,7 +127,7 @@ class RecentReturn(Observer):
         self._texts: dict[str, str] = {}
         self.text, self.metrics_text = "return -", ""
 
-    def on_row(self, row: Row) -> None:
+    def on_row(self, row: MetricsRow) -> None:
         self.metrics_text = _progress_metrics(row) or self.metrics_text
         agent = agent_of(row, self._agents)
         recent = self._recent[agent]  # pairs of a row's episode count and mean return
@@ -151,7 +151,7 @@ class RecentReturn(Observer):
         self.text = ", ".join(texts)
 
 
-def _progress_metrics(row: Row) -> str:
+def _progress_metrics(row: MetricsRow) -> str:
     """Return the text for the row's metrics that the progress display shows beside the return."""
     has_refer = "far_fraction" in row
     return "".join(
@@ -167,14 +167,14 @@ class UpdateLines(Observer):
     def __init__(self, agents: Agents, interval: int) -> None:
         self._agents, self._interval = agents, interval
 
-    def on_row(self, row: Row) -> None:
+    def on_row(self, row: MetricsRow) -> None:
         number = agent_of(row, self._agents).learner.updates
         if number % self._interval == 0:
             with suppress(OSError):  # a closed pipe must not end the run
                 print(update_line(number, row), file=sys.stderr, flush=True)
 
 
-def update_line(number: int, row: Row) -> str:
+def update_line(number: int, row: MetricsRow) -> str:
     """Return the line that `--verbose` prints for the update with this number."""
     cells = [f"update {number}", f"steps {row['steps']:,}"]
     if "policy" in row:
@@ -188,7 +188,7 @@ def update_line(number: int, row: Row) -> str:
     return "  ".join(cells)
 
 
-class Watch(Observer):
+class DiagnosticsMonitor(Observer):
     """An observer that applies the diagnostic rules in training, and warns once of each fault."""
 
     def __init__(self, histories: Histories, quiet: bool) -> None:
@@ -196,7 +196,7 @@ class Watch(Observer):
         self._checked_at: dict[str, int] = {}
         self._reported: set[tuple[str, str]] = set()
 
-    def on_row(self, row: Row) -> None:
+    def on_row(self, row: MetricsRow) -> None:
         history = self._histories.add(row)
         is_due = len(history) >= self._checked_at.get(history.policy, 0) * GROWTH_BETWEEN_CHECKS
         if self._quiet or not is_due:

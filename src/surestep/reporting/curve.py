@@ -14,7 +14,7 @@ from surestep.reporting import Observer
 from surestep.settings.off_policy import ReFERSettings
 from surestep.storage.atomic import write_atomically
 from surestep.storage.metrics import read_rows
-from surestep.storage.run_folder import SHARED, RunFolder
+from surestep.storage.run_folder import SHARED_POLICY, RunFolder
 
 _RETURNS = ("episode_return", "reward_per_step", "eval_return")
 REFER_TITLES = {key: metric.panel for key, metric in METRICS.items() if metric.refer_only}
@@ -37,7 +37,9 @@ class Curve(Observer):
         policies: dict[str, Points] = defaultdict(lambda: defaultdict(list))
         keys = [*_RETURNS, *(key for key, metric in METRICS.items() if metric.panel)]
         for row in read_rows(self._folder.metrics):
-            points = policies[row.get("policy", SHARED) if self._is_served else SHARED]
+            points = policies[
+                row.get("policy", SHARED_POLICY) if self._is_served else SHARED_POLICY
+            ]
             for key in keys:
                 if row.get(key) is not None:
                     points[key].append((row["steps"], row[key]))
@@ -103,7 +105,10 @@ def _draw_returns(axes: Any, policies: dict[str, Points]) -> None:
     A line's name in the legend is its gid, because matplotlib hides a label that starts with "_".
     """
     episodes_end = any(points["episode_return"] for points in policies.values())
-    key, is_alone = "episode_return" if episodes_end else "reward_per_step", [*policies] == [SHARED]
+    key, is_alone = (
+        "episode_return" if episodes_end else "reward_per_step",
+        [*policies] == [SHARED_POLICY],
+    )
     for number, (policy, points) in enumerate(policies.items()):
         steps, values = np.array(points[key]).reshape(-1, 2).T
         names = (

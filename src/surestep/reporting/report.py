@@ -19,7 +19,7 @@ from surestep.diagnostics.history import Histories
 from surestep.errors import InputError, as_path
 from surestep.reporting.charts import COLOURS, MEASURES, Chart, charts_of, drawn_groups
 from surestep.reporting.comparison import Comparison, PolicyRun, compare, run_folders
-from surestep.reporting.tensorboard import Events, require_tensorboard
+from surestep.reporting.tensorboard import TensorBoardWriter, require_tensorboard
 from surestep.storage.atomic import write_atomically
 from surestep.storage.sweep_state import sweeps_of
 from surestep.util.formatting import clock, figure
@@ -64,7 +64,7 @@ def report(
     for folder in folders:
         # A run that was started with tensorboard writes its own events.
         if tensorboard and not Histories.settings_of(folder).get("tensorboard"):
-            Events(folder).close()
+            TensorBoardWriter(folder).close()
     return path
 
 

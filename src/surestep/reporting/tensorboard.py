@@ -8,7 +8,7 @@ from surestep.diagnostics.history import number
 from surestep.errors import missing_extra
 from surestep.reporting import Observer
 from surestep.storage.atomic import writing
-from surestep.storage.metrics import Row, read_rows
+from surestep.storage.metrics import MetricsRow, read_rows
 from surestep.storage.run_folder import RunFolder
 
 
@@ -18,7 +18,7 @@ def require_tensorboard() -> None:
         raise missing_extra("--tensorboard", "tensorboard")
 
 
-class Events(Observer):
+class TensorBoardWriter(Observer):
     """An observer that copies every number in metrics.jsonl to the run's tensorboard/ folder.
 
     It replaces earlier events and reads the file from its start, so rows that a resume dropped are
@@ -35,7 +35,7 @@ class Events(Observer):
             self._writer = Writer(str(folder.tensorboard))
         self.on_row({})
 
-    def on_row(self, row: Row) -> None:
+    def on_row(self, row: MetricsRow) -> None:
         """Write the rows that metrics.jsonl has gained since the last call."""
         start, self._bytes_read = self._bytes_read, self._folder.metrics.stat().st_size
         self._write(read_rows(self._folder.metrics, start))
@@ -44,7 +44,7 @@ class Events(Observer):
         with writing(self._folder.tensorboard):
             self._writer.close()
 
-    def _write(self, rows: Iterable[Row]) -> None:
+    def _write(self, rows: Iterable[MetricsRow]) -> None:
         with writing(self._folder.tensorboard):
             for row in rows:
                 numbers = {key: x for key, x in row.items() if not math.isnan(number(x))}

@@ -285,7 +285,7 @@ class Collector:
                     result.checkpoints[index] = env.checkpoint(index, self._states[index])
                 except USER_ERRORS as error:
                     raise self._failure(error, index, "while its get_state() was saved") from error
-        with contract.blamed(self.config.label, f"when asked for its {contract.LEVEL}"):
+        with contract.reporting_errors(self.config.label, f"when asked for its {contract.LEVEL}"):
             result.level = env.get_level()
 
     def _size_states(self, size: int) -> None:
@@ -297,7 +297,7 @@ class Collector:
 
     def _failure(self, error: BaseException, index: int | None, when: str) -> EnvError:
         who = "" if index is None else f"Environment {self.indices.start + index} of "
-        return contract.failure(error, who + self.config.label, when)
+        return contract.env_error(error, who + self.config.label, when)
 
 
 def _has_enough(buffer: RolloutBuffer, t: int, step: VecStep, request: RolloutRequest) -> bool:

@@ -82,12 +82,12 @@ def _play_round(
         who = label if index is None or env.num_envs == 1 else f"Environment {index} of {label}"
         when = "in its reset for" if in_reset else f"at step {length:,} of"
         episode = f"evaluation episode {numbers[0]}" if env.num_envs == 1 else "an evaluation"
-        raise contract.failure(error, who, f"{when} {episode}") from error
+        raise contract.env_error(error, who, f"{when} {episode}") from error
 
-    with contract.blamed(label, f"when its {contract.LEVEL} was set"):
+    with contract.reporting_errors(label, f"when its {contract.LEVEL} was set"):
         env.set_level(request.level)
     env.reset(draw_reset_seed(rng), fail)
-    with contract.blamed(label, f"when asked for its {contract.LEVEL}"):
+    with contract.reporting_errors(label, f"when asked for its {contract.LEVEL}"):
         level = env.get_level()
     show(length)
 

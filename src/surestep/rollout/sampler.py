@@ -220,7 +220,7 @@ class Sampler(ABC):
             infos=infos,
             failures=[failure for result in results for failure in result.failures],
             checkpoints=tuple(self._checkpoints),
-            level=contract.highest(result.level for result in results),
+            level=contract.highest_level(result.level for result in results),
         )
 
     def _with_episode(

@@ -1,7 +1,4 @@
-"""What the batches since the last metrics row came to.
-
-How widely a policy explored, from the samples and distributions of a batch.
-"""
+"""What the rollouts since the last metrics row came to: returns, lengths and exploration."""
 
 import statistics
 from collections.abc import Sequence
@@ -14,10 +11,13 @@ from surestep.maths.distributions import Beta, Gaussian
 from surestep.rollout.sampler import Rollout
 from surestep.spaces.actions import ActionCodec
 
+# A sample counts as on a bound that it can only approach from 1% of the half-range away.
+_EDGES = {"squashed": (-np.arctanh(0.99), np.arctanh(0.99)), "beta": (0.005, 0.995)}
+
 
 @dataclass
 class EpisodeStatistics:
-    """Plain numbers, so that a checkpoint can hold it."""
+    """Sums over the steps, and over the episodes that ended. `exploration` holds means."""
 
     steps: int = 0
     reward: float = 0.0
@@ -26,14 +26,14 @@ class EpisodeStatistics:
     episode_length: int = 0
     infos: dict[str, list[float]] = field(default_factory=dict)
     level: int | None = None
-    exploration: dict[str, float] = field(default_factory=dict)  # means over the steps
+    exploration: dict[str, float] = field(default_factory=dict)
 
     def add(self, rollout: Rollout, codec: ActionCodec) -> None:
         batch = rollout.batch
         self.steps += len(batch)
         self.reward += float(batch.rewards.sum())
         with np.errstate(all="ignore"):
-            for key, mean in exploration(codec, batch.actions, batch.behaviour).items():
+            for key, mean in _exploration(codec, batch.actions, batch.behaviour).items():
                 before = self.exploration.get(key, mean)
                 self.exploration[key] = before + (mean - before) * len(batch) / self.steps
         self.episodes += len(rollout.episode_returns)
@@ -42,6 +42,32 @@ class EpisodeStatistics:
         self.level = rollout.level
         for key, values in rollout.infos.items():
             self.infos.setdefault(key, []).extend(values)
+
+    def row(
+        self,
+        steps: int,
+        seconds: float,
+        episodes: int,
+        metrics: dict[str, Any],
+        info_keys: Sequence[str] = (),
+    ) -> dict[str, Any]:
+        """Return a metrics row of the run's totals, these statistics and the learner's metrics."""
+        ended = self.episodes
+        row = {
+            "steps": steps,
+            "seconds": seconds,
+            "episodes": episodes,
+            "reward_per_step": self.reward / self.steps,
+            "episode_return": self.episode_return / ended if ended else None,
+            "episode_length": self.episode_length / ended if ended else None,
+            **self.exploration,
+        }
+        if self.level is not None:
+            row["level"] = self.level
+        for key in info_keys:
+            values = self.infos.get(key)
+            row[f"info/{key}"] = statistics.fmean(values) if values else None
+        return row | metrics | row  # a user's learner cannot change the row's own keys
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -68,61 +94,31 @@ class EpisodeStatistics:
             exploration=state.get("exploration", {}),
         )
 
-    def row(
-        self,
-        steps: int,
-        seconds: float,
-        episodes: int,
-        metrics: dict[str, Any],
-        info_keys: Sequence[str] = (),
-    ) -> dict[str, Any]:
-        """A metrics row, from the run's totals and what the learner said."""
-        ended = self.episodes
-        row = {
-            "steps": steps,
-            "seconds": seconds,
-            "episodes": episodes,
-            "reward_per_step": self.reward / self.steps,
-            "episode_return": self.episode_return / ended if ended else None,
-            "episode_length": self.episode_length / ended if ended else None,
-            **self.exploration,
-        }
-        if self.level is not None:
-            row["level"] = self.level
-        for key in info_keys:
-            values = self.infos.get(key)
-            row[f"info/{key}"] = statistics.fmean(values) if values else None
-        return row | metrics | row  # a user's learner cannot change the row's own keys
 
-
-# Where a sample counts as on a bound that it can only approach: 1% of the half-range from it.
-_EDGES = {"squashed": (-np.arctanh(0.99), np.arctanh(0.99)), "beta": (0.005, 0.995)}
-
-
-def exploration(
+def _exploration(
     codec: ActionCodec, samples: np.ndarray, parameters: np.ndarray
 ) -> dict[str, float]:
-    """Means over the rows, under the names that they have in a metrics row."""
-    gauges = {}
+    """Return how widely the policy explored, as means over the steps under their metrics' names."""
+    metrics = {}
     if codec.options:
-        gauges["certainty"] = _certainty(codec, parameters[:, : codec.options])
+        metrics["certainty"] = _certainty(codec, parameters[:, : codec.options])
     if codec.continuous_size:
         if (std := _std(codec, parameters[:, codec.options :].astype(np.float64))) is not None:
-            gauges["action_std"] = std
-        gauges["at_bounds"] = _share_at_bounds(codec, samples[:, -codec.continuous_size :])
-    return gauges
+            metrics["action_std"] = std
+        metrics["at_bounds"] = _share_at_bounds(codec, samples[:, -codec.continuous_size :])
+    return metrics
 
 
 def _certainty(codec: ActionCodec, logits: np.ndarray) -> float:
-    """The probability of each choice's likeliest option."""
-    counts = np.concatenate([leaf.choices.counts for leaf in codec.discrete_leaves.values()])
+    """Return the mean probability of each discrete dimension's likeliest option."""
+    counts = np.concatenate([leaf.dimensions.counts for leaf in codec.discrete_leaves.values()])
     starts = np.cumsum(counts) - counts
     shifted = logits - np.repeat(np.maximum.reduceat(logits, starts, 1), counts, 1)
     return float((1 / np.add.reduceat(np.exp(shifted), starts, 1)).mean(dtype=np.float64))
 
 
 def _std(codec: ActionCodec, parameters: np.ndarray) -> float | None:
-    """In half-ranges. None for a user's own distribution, whose units are unknown."""
+    """Return the mean std in half-ranges, or None for a user's distribution of unknown units."""
     if isinstance(codec.continuous, Beta):
         a, b = codec.continuous.shapes(parameters)
         return float(2 * np.sqrt(a * b / ((a + b) ** 2 * (a + b + 1))).mean())

@@ -16,18 +16,18 @@ class EpisodeSlot:
     """The state of one episode that an agent of a client is playing.
 
     Attributes:
-        wire: Converts this episode's actions to the bytes that its client expects.
+        codec: Converts this episode's actions to the bytes that its client expects.
         observation: The latest observation, encoded.
         invalid: The actions that the latest action mask forbids, if a mask was sent.
-        move: The last action, and what it was chosen from. It is None before the first action.
+        decision: The last action, and what it was chosen from. It is None before the first action.
         reply: The empty reply that `answer` is to fill, while the agent waits for an action.
         reports: The values that the client has reported for this episode, by name.
     """
 
-    wire: SpaceCodec
+    codec: SpaceCodec
     observation: np.ndarray
     invalid: np.ndarray | None = None
-    move: Decision | None = None
+    decision: Decision | None = None
     reply: bytearray | None = None
     reports: dict[str, float] = field(default_factory=dict)
 
@@ -36,11 +36,11 @@ class InferenceBatcher:
     """Chooses the actions of one policy, for episodes that may belong to many clients.
 
     This class only acts. Subclasses override `begin` and `record` to keep what the actions led to.
-    `noise` is the random generator for sampling actions; with None, the actions are the likeliest.
+    `rng` is the random generator for sampling actions; with None, the actions are the likeliest.
     """
 
-    def __init__(self, agent: Agent, noise: np.random.Generator | None) -> None:
-        self.agent, self._noise = agent, noise
+    def __init__(self, agent: Agent, rng: np.random.Generator | None) -> None:
+        self.agent, self._rng = agent, rng
         self.waiting: list[EpisodeSlot] = []
         self._report_names: set[str] = set()
 
@@ -55,7 +55,7 @@ class InferenceBatcher:
         terminated: bool,
         truncated: bool,
     ) -> None:
-        """Note the outcome of the episode's last action, `slot.move`."""
+        """Note the outcome of the episode's last action, `slot.decision`."""
 
     def abandon(self, slot: EpisodeSlot) -> None:
         """Drop an episode that will never end, because its agent or its client has left."""
@@ -80,13 +80,13 @@ class InferenceBatcher:
         if actor.codec.options:
             invalid = np.zeros((len(slots), actor.codec.options), bool)
         for row, slot in enumerate(slots):
-            if actor.state_size and slot.move:
-                states[row] = slot.move.next_state
+            if actor.state_size and slot.decision:
+                states[row] = slot.decision.next_state
             if invalid is not None and slot.invalid is not None:
                 invalid[row] = slot.invalid
-        output = actor.act(observations, states, invalid, actor.noise(self._noise, len(slots)))
+        output = actor.act(observations, states, invalid, actor.noise(self._rng, len(slots)))
         for row, slot in enumerate(slots):
-            slot.move = Decision.of_row(row, observations, states, output)
+            slot.decision = Decision.of_row(row, observations, states, output)
             assert slot.reply is not None
-            slot.reply += frame(Kind.OK, slot.wire.bytes_of(output.actions[row]))
+            slot.reply += frame(Kind.OK, slot.codec.bytes_of(output.actions[row]))
             slot.reply = None

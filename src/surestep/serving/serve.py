@@ -8,6 +8,7 @@ import sys
 import time
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,13 +21,14 @@ from surestep.evaluation.evaluate import opened_agent
 from surestep.rollout.evaluation import EPISODE_CAP, Episode
 from surestep.serving.batcher import EpisodeSlot, InferenceBatcher
 from surestep.serving.service import Service
+from surestep.serving.training import ServedTrainer
 from surestep.settings.algorithms import Algorithm
 from surestep.settings.run import EvalSettings, Operation
 from surestep.settings.serving import SERVED_DEFAULTS, Acting, Serving
 from surestep.spaces import Spaces
-from surestep.storage.run_folder import SHARED, RunFolder
-from surestep.training.loop import Callback
-from surestep.training.train import run_or_print
+from surestep.storage.run_folder import SHARED_POLICY, RunFolder
+from surestep.training.train import MakeTrainer, print_settings, start_run
+from surestep.training.trainer import Callback, RunOptions
 from surestep.util.machine import one_thread
 from surestep.util.seeds import Purpose, rng_for
 from surestep.util.stopping import SIGNALS, Stopper
@@ -76,16 +78,20 @@ def serve(
     named = {"launch": launch, "copies": copies, "listen": listen, "token": token, "algo": algo}
     given = merge(named, settings)
     if policy is None:
-        return run_or_print(for_learning(given), callback, quiet, resume, dry_run)
+        if dry_run:
+            return print_settings(*for_learning(given))
+        options = RunOptions(callback=callback, quiet=quiet)
+        return start_run(*for_learning(given), options, resume).for_the_caller()
     others = {"callback": callback, "resume": resume or None, "dry_run": dry_run or None}
     return act_for_clients(merge(given, others, {"policy": policy}), quiet)
 
 
-def for_learning(given: dict[str, Any]) -> dict[str, Any]:
-    """Return the settings of a served training run, and refuse those that need a saved policy."""
+def for_learning(given: dict[str, Any]) -> tuple[MakeTrainer, dict[str, Any]]:
+    """Return a served run's trainer and settings. Refuses those that need a saved policy."""
     if name := min(given.keys() & {"episodes", "stochastic", "json"}, default=None):
         raise InputError(f"{name} needs a saved policy: serve --policy RUN.")
-    return {**given, "serve": True}
+    values = {**given, "serve": True}
+    return partial(ServedTrainer, token=values.pop("token", None)), values
 
 
 @dataclass(frozen=True)
@@ -194,7 +200,7 @@ def act_for_clients(given: dict[str, Any], quiet: bool) -> ServedEvaluation | No
                 )
             return _evaluation_of(service.batchers, max_steps)
         while not (stopper.reason or (service.launcher and service.launcher.is_finished)):
-            service.turn()
+            service.poll()
     if stopper.reason and stopper.reason in SIGNALS:
         raise Interrupted(f"Stopped by {stopper.reason.value}.")
     return None
@@ -206,7 +212,9 @@ def _load_agents(policy: Any, options: EvalSettings) -> dict[str | None, Agent]:
         return {name: opened_agent(agent, options) for name, agent in policy.items()}
     if not (isinstance(policy, str | os.PathLike) and os.path.isdir(policy)):
         return {None: opened_agent(policy, options)}
-    names = RunFolder(policy).saved_policies() or [SHARED]  # if none, loading gives the error
+    names = RunFolder(policy).saved_policies() or [
+        SHARED_POLICY
+    ]  # if none, loading gives the error
     return {name: opened_agent(policy, options, name) for name in names}
 
 
@@ -221,7 +229,7 @@ def _await_episodes(
         if time.monotonic() > next_line and not quiet:
             next_line = time.monotonic() + SECONDS_PER_PROGRESS_LINE
             print(f"Waiting for {missing}", file=sys.stderr, flush=True)
-        service.turn()
+        service.poll()
 
 
 def _still_awaited(service: Service[EvaluationBatcher], episodes: int) -> str:
@@ -236,7 +244,9 @@ def _still_awaited(service: Service[EvaluationBatcher], episodes: int) -> str:
 
 def _evaluation_of(batchers: dict[str, EvaluationBatcher], max_steps: int) -> ServedEvaluation:
     """Return the evaluation of all policies, with a warning if episodes were cut at `max_steps`."""
-    named = {name: _pool([batchers[name]], {}) for name in sorted(batchers) if name != SHARED}
+    named = {
+        name: _pool([batchers[name]], {}) for name in sorted(batchers) if name != SHARED_POLICY
+    }
     result = _pool(list(batchers.values()), named)
     if result.capped:
         log.warning(

@@ -22,7 +22,7 @@ MAX_POLICIES = 64
 
 
 class Service(Generic[AnyBatcher]):
-    """A running server with one inference batcher for each policy. The caller drives `turn`.
+    """A running server with one inference batcher for each policy. The caller drives `poll`.
 
     It listens as soon as it is constructed. `new_batcher` is called with a policy's name and spaces
     when a client first declares that policy. Leaving the `with` block disconnects the clients and
@@ -70,7 +70,7 @@ class Service(Generic[AnyBatcher]):
             parts = self._settings, self._operation, self._listener, self._server
             self.launcher = Launcher(*parts, folder, seed_of, needs)
 
-    def turn(self) -> None:
+    def poll(self) -> None:
         """Run the event loop once: answer the waiting agents, then briefly wait for messages."""
         for batcher in self.batchers.values():
             batcher.answer()

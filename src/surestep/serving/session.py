@@ -14,7 +14,7 @@ from surestep.serving.protocol import DOUBLE, Kind, Refused, SpaceCodec, frame, 
 from surestep.settings.run import MAX_ENVS
 from surestep.spaces import Spaces
 from surestep.spaces.tree import BadValue
-from surestep.storage.run_folder import POLICY_NAME, SHARED
+from surestep.storage.run_folder import POLICY_NAME, SHARED_POLICY
 
 MAX_DECLARATIONS, MAX_AGENTS, MAX_NAME_BYTES = 64, 4096, 64
 # Returns the batcher for a policy's name and a client's spaces. It may raise SurestepError.
@@ -186,8 +186,8 @@ class ClientSession:
 
 def _policy_name(name: Any) -> str:
     """Validate the policy name in a declaration. No name means the shared policy."""
-    if name is None or name == SHARED:
-        return SHARED
+    if name is None or name == SHARED_POLICY:
+        return SHARED_POLICY
     if not (isinstance(name, str) and POLICY_NAME.fullmatch(name)):
         raise Refused(
             f"named the policy {brief(name)}. A name is up to 64 letters, digits, _, . and -, "

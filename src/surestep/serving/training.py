@@ -1,7 +1,4 @@
-"""Training on the steps that clients send.
-
-Carrying out a plan whose simulators call us.
-"""
+"""Training on the steps that clients send."""
 
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -9,18 +6,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from surestep.agent import Agent
+from surestep.config import RunConfig
 from surestep.rollout.sampler import Rollout
 from surestep.rollout.trajectories import TrajectoryBuilder
 from surestep.serving.batcher import EpisodeSlot, InferenceBatcher
 from surestep.serving.service import Service
 from surestep.spaces import Spaces
 from surestep.storage.atomic import write_atomically
-from surestep.training.checkpoint import RunState
-from surestep.training.conducting import BaseJob, RunResult
-from surestep.training.loop import Loop, Run
+from surestep.training.trainer import RunOptions, Trainer
 from surestep.util.machine import keep_freed_memory, one_thread
 from surestep.util.seeds import Purpose, rng_for
-from surestep.util.stopping import Stopper
 
 
 @dataclass
@@ -31,24 +26,36 @@ class Budget:
 
 
 class LearningBatcher(InferenceBatcher):
-    def __init__(self, agent: Agent, noise: np.random.Generator, budget: Budget) -> None:
-        super().__init__(agent, noise)
+    """A batcher that records its policy's transitions, while the run's budget lasts."""
+
+    def __init__(self, agent: Agent, rng: np.random.Generator, budget: Budget) -> None:
+        super().__init__(agent, rng)
         self._budget, self._trajectories = budget, TrajectoryBuilder()
         self._reported: dict[str, list[float]] = {}
 
     @property
     def is_due(self) -> bool:
+        """Whether a batch is full. Once the budget is spent, any remainder counts as one."""
         wanted = self.agent.learner.steps_wanted() if self._budget.left else 1
         return self._trajectories.steps >= wanted
 
     def record(
-        self, slot: EpisodeSlot, reward: float, row: np.ndarray, terminated: bool, truncated: bool
+        self,
+        slot: EpisodeSlot,
+        reward: float,
+        next_observation: np.ndarray,
+        terminated: bool,
+        truncated: bool,
     ) -> None:
-        if self._budget.left:
-            self._budget.left -= 1
-            assert slot.move is not None
-            self._trajectories.record(slot, slot.move, reward, row, terminated, truncated)
-            for name, value in slot.reports.items() if terminated or truncated else ():
+        if not self._budget.left:
+            return
+        self._budget.left -= 1
+        assert slot.decision is not None
+        self._trajectories.record(
+            slot, slot.decision, reward, next_observation, terminated, truncated
+        )
+        if terminated or truncated:
+            for name, value in slot.reports.items():
                 self._reported.setdefault(name, []).append(value)
 
     def abandon(self, slot: EpisodeSlot) -> None:
@@ -56,77 +63,66 @@ class LearningBatcher(InferenceBatcher):
         self._trajectories.abandon(slot)
 
     def drain(self) -> Rollout:
+        """Return the transitions since the last batch, with what the clients reported."""
         reported, self._reported = self._reported, {name: [] for name in self._reported}
         return replace(self._trajectories.drain(), infos=reported)
 
 
-class ServedTrainer(Loop):
-    """The agents whose steps fill a batch wait for its update, and so get the new policy."""
+class ServedTrainer(Trainer):
+    """Trains an agent for each policy that clients name. `token` is what clients must give.
 
-    def __init__(self, run: Run, service: Service[LearningBatcher], budget: Budget) -> None:
-        super().__init__(run, run.config.experiment.steps)
-        self._service, self._budget = service, budget
-        self._has_checkpoint = bool(run.agents)
+    The clients whose steps fill a batch wait for its update, and so get the new policy.
+    """
+
+    def __init__(self, config: RunConfig, options: RunOptions, token: str | None = None) -> None:
+        assert config.serving is not None
+        super().__init__(config, options, config.serving.label)
+        self._serving, self._token = config.serving, token
+        self._budget = Budget(self.total - self.state.steps)
+        self._rng = rng_for(config.experiment.seed, Purpose.ACTIONS, self.state.steps)
+        self._has_checkpoint = bool(self.agents)
+        self._thread_limits = ExitStack()
+
+    def dry_run(self) -> tuple[None, str]:
+        return None, self.settings_toml()  # only a client can tell the spaces
+
+    def open(self, stack: ExitStack) -> None:
+        """Listen, claim the run folder, and then launch any simulators."""
+        stack.enter_context(self._thread_limits).enter_context(one_thread())
+        keep_freed_memory()
+        service = Service(self._serving, self.config.operation, self._token, self._new_batcher)
+        self._service = stack.enter_context(service)
+        for name, agent in self.agents.items():
+            service.batchers[name] = LearningBatcher(agent, self._rng, self._budget)
+        self.open_logger(stack)
+        stack.push(service)  # so the simulators have ended before another run may claim the folder
+        if folder := self.logger.folder:
+            write_atomically(folder.address, f"{service.address}\n".encode())
+            stack.callback(folder.address.unlink, missing_ok=True)
+        logs, seed = folder.simulators if folder else None, self.config.experiment.seed
+        service.open(logs, seed, self.state.steps, needs="steps", quiet=self.options.quiet)
+
+    def collect_and_learn(self) -> None:
+        while True:
+            self.stopper.check()
+            if not self._has_checkpoint and self._service.batchers:  # no row may come before one
+                self.save()
+                self._has_checkpoint = True
+            for policy, batcher in self._service.batchers.items():
+                if batcher.is_due:
+                    return self.learn(policy, batcher.drain(), is_last=not self._budget.left)
+            self._service.poll()
 
     def steps_so_far(self) -> int:
         return self.total - self._budget.left
 
-    def _update(self) -> None:
-        while True:
-            self.stopper.check()
-            if not self._has_checkpoint and self._service.batchers:  # no row may come before one
-                self._save()
-                self._has_checkpoint = True
-            for policy, batcher in self._service.batchers.items():
-                if batcher.is_due:
-                    return self._learn(policy, batcher.drain(), is_last=not self._budget.left)
-            self._service.turn()
-
-
-@dataclass
-class ServedJob(BaseJob):
-    token: str | None = None
-
-    def dry_run(self) -> tuple[None, str]:
-        """No agent: only a client can tell the spaces."""
-        return None, self._settings_toml()
-
-    def run(self) -> RunResult:
-        serving, experiment, operation = (
-            self.config.serving,
-            self.config.experiment,
-            self.config.operation,
+    def _new_batcher(self, policy: str, spaces: Spaces) -> LearningBatcher:
+        """Make the agent of a policy that a client names for the first time."""
+        agent = self.new_agent(spaces, policy)
+        self.check_sizes(agent)
+        agent.learner.check_replay_fits(
+            sum(x.learner.check_replay_fits() for x in self.agents.values())
         )
-        assert serving is not None
-        self.label = serving.label
-        agents, state = self.checkpoint or ({}, RunState(positions=()))
-        budget = Budget(experiment.steps - state.steps)
-        noise = rng_for(experiment.seed, Purpose.ACTIONS, state.steps)
-
-        def new_batcher(policy: str, spaces: Spaces) -> LearningBatcher:
-            agents[policy] = self._admitted(self._new_agent(spaces, policy), list(agents.values()))
-            threads.enter_context(one_thread())  # again, since the agent may have imported torch
-            return LearningBatcher(agents[policy], noise, budget)
-
-        with Stopper(operation.max_time) as stopper, ExitStack() as threads, ExitStack() as stack:
-            threads.enter_context(one_thread())
-            keep_freed_memory()
-            service = stack.enter_context(Service(serving, operation, self.token, new_batcher))
-            service.batchers |= {key: LearningBatcher(agents[key], noise, budget) for key in agents}
-            run = self._open_run(stack, agents, state, stopper)
-            # So that the simulators have ended before another run may claim their folders.
-            stack.push(service)
-            if self.folder:
-                write_atomically(self.folder.address, f"{service.address}\n".encode())
-                stack.callback(self.folder.address.unlink, missing_ok=True)
-            logs = self.folder.simulators if self.folder else None
-            service.open(logs, experiment.seed, state.steps, needs="steps", quiet=self.quiet)
-            outcome = self._conduct(stack, ServedTrainer(run, service, budget), agents)
-        return replace(outcome, reason=stopper.signal_or(outcome.reason))
-
-    def _admitted(self, agent: Agent, others: list[Agent]) -> Agent:
-        self._check_sizes(agent)
-        if agent.replaying:
-            taken = sum(other.replaying.layout.bytes for other in others if other.replaying)
-            agent.replaying.layout.refuse_if_too_large(taken)
-        return agent
+        self.agents[policy] = agent
+        self._thread_limits.enter_context(one_thread())  # again: the agent may have imported torch
+        return LearningBatcher(agent, self._rng, self._budget)

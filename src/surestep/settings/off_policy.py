@@ -184,6 +184,14 @@ class DeterministicSettings(ReFERSettings):
         "means no target networks.",
     )
 
+    @property
+    def noise_decay(self) -> float:
+        """The decay of Ornstein-Uhlenbeck exploration noise, as in the DDPG paper, or 0 for none.
+
+        ReF-ER needs each action's own density, which correlated noise does not give.
+        """
+        return 0.0 if self.ratio_clip else 0.85
+
     def refer_defaults(self, task: Task, algorithm: OffPolicyAlgorithm) -> dict[str, Any]:
         """Refuse a recurrent layer or a learned std, and return ReF-ER's defaults."""
         for name, needed in (("memory", "none"), ("std", "fixed")):

@@ -78,6 +78,10 @@ class OnPolicyAlgorithm(Algorithm):
         1e-3, "Coefficient of the L2 penalty on the weights of the lbfgs critic."
     )
 
+    def entropy_bonus_at(self, progress: float) -> float:
+        """Return the entropy's weight once that share of the run is done."""
+        return self.entropy_bonus if progress < (self.entropy_until or 1) else 0.0
+
     def resolved(self, task: Task) -> Self:
         horizon, fields = {"gamma", "gae_lambda"}, type(self).model_fields
         fits, mute_sparse = self.fit_horizon, self.mute_sparse

@@ -134,7 +134,7 @@ def for_serving(values: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if name not in UNUSED}
 
 
-def without_the_unused(typed: Collection[str], values: dict[str, Any]) -> dict[str, Any]:
+def drop_unused_by_serve(typed: Collection[str], values: dict[str, Any]) -> dict[str, Any]:
     """Return `for_serving(values)`, after telling the user about the settings that it drops.
 
     Such a setting is an error if it is in `typed`, the names that the user gave directly. It gets

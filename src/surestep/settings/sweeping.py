@@ -9,7 +9,7 @@ from surestep.errors import InputError, brief, nearest
 from surestep.settings.base import Settings, setting
 from surestep.settings.record import lost_object, typed_argument, written
 from surestep.settings.run import INCIDENTAL
-from surestep.settings.values import Count, letters, parse_count, parse_number, within
+from surestep.settings.values import Count, normalized_name, parse_count, parse_number, within
 
 MAX_RUNS = 10_000
 ENV_ARG = "env_args."
@@ -53,10 +53,10 @@ class Range:
         return self.low > 0 and self.high >= 5 * self.low
 
 
-Space = dict[str, list[Any] | Range]
+SearchSpace = dict[str, list[Any] | Range]
 
 
-def space_of(vary: Any, known: Iterable[str]) -> Space:
+def search_space(vary: Any, known: Iterable[str]) -> SearchSpace:
     """Return the search space that `vary` describes, given the `known` names of settings.
 
     `vary` is one or more texts "K=A,B", or a dict whose values are lists or texts "LOW..HIGH".
@@ -65,7 +65,7 @@ def space_of(vary: Any, known: Iterable[str]) -> Space:
         pairs = list(vary.items())
     else:
         pairs = list(map(_split_key, vary if isinstance(vary, list | tuple) else [vary]))
-    space: Space = {}
+    space: SearchSpace = {}
     for key, values in pairs:
         name = _setting_name(str(key), list(known))
         if name in space:
@@ -74,7 +74,7 @@ def space_of(vary: Any, known: Iterable[str]) -> Space:
     return space
 
 
-def layer_of(choice: dict[str, Any]) -> dict[str, Any]:
+def settings_at(choice: dict[str, Any]) -> dict[str, Any]:
     """Return a point of the search space as settings, with its env_args gathered in one dict."""
     settings = {name: value for name, value in choice.items() if not name.startswith(ENV_ARG)}
     arguments = {key.removeprefix(ENV_ARG): choice[key] for key in choice if key not in settings}
@@ -92,11 +92,11 @@ def _split_key(text: Any) -> tuple[str, str]:
 def _setting_name(key: str, known: list[str]) -> str:
     """Return the name of the setting that a typed key means, or "env_args.NAME"."""
     prefix, _, argument = key.partition(".")
-    if letters(prefix) in _ENV_ARG_SPELLINGS:
+    if normalized_name(prefix) in _ENV_ARG_SPELLINGS:
         if not argument:
             raise InputError("To vary an argument of the environment, write env-arg.NAME=A,B.")
         return ENV_ARG + argument
-    name = next((name for name in known if letters(name) == letters(key)), None)
+    name = next((name for name in known if normalized_name(name) == normalized_name(key)), None)
     if name is None:
         hint = nearest(key, known) or f" For the environment's own, write env-arg.{key}."
         raise InputError(f"There is no setting {brief(key)} to vary.{hint}")

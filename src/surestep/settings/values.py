@@ -19,7 +19,7 @@ _SECONDS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 8
 _DURATION_PART = r"(\d+(?:\.\d*)?|\.\d+)\s*(ms|sec|min|s|m|h|d)\s*"
 
 
-def letters(name: str) -> str:
+def normalized_name(name: str) -> str:
     """Return a name without case or separators, so that maxKL and max-kl match max_kl."""
     return re.sub(r"[\s_-]", "", name).lower()
 

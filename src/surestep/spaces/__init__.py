@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import gymnasium as gym
 
+from surestep.errors import InputError, brief
 from surestep.spaces.actions import ActionCodec
 from surestep.spaces.observations import ObservationCodec
 
@@ -31,3 +32,11 @@ class Spaces:
         if self.actions.space != other.actions.space:
             return f"action space is {other.actions.space}, not {self.actions.space}"
         return None
+
+    def require_continuous_actions(self, algorithm: str) -> None:
+        """Refuse an action space with any discrete part, for an algorithm that cannot take one."""
+        if self.actions.options:
+            raise InputError(
+                f"{algorithm} needs Box actions, and the action space is "
+                f"{brief(self.actions.space, 200)}. vracer and racer take discrete ones."
+            )

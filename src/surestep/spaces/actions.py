@@ -71,7 +71,7 @@ class ActionCodec:
         self._columns = side_by_side([leaf.size for leaf in self.leaves.values()])
         self._only_leaf = self.leaves.get(())
 
-        counts = [int(n) for leaf in self.discrete_leaves.values() for n in leaf.choices.counts]
+        counts = [int(n) for leaf in self.discrete_leaves.values() for n in leaf.dimensions.counts]
         parts = [_categoricals(count, len(list(run))) for count, run in itertools.groupby(counts)]
         default = Beta if style == "beta" else Gaussian
         self.continuous = continuous or default(self.continuous_size)
@@ -93,7 +93,7 @@ class ActionCodec:
             for parts in zip(*decoded, strict=True)
         ]
 
-    def first_parameters(self, std: float) -> np.ndarray:
+    def initial_parameters(self, std: float) -> np.ndarray:
         """Return the distribution parameters of an untrained policy, [parameter_size].
 
         Discrete dimensions are uniform. Continuous dimensions are centred between their bounds,
@@ -168,8 +168,8 @@ class DiscreteActions:
 
     def __init__(self, space: gym.Space) -> None:
         self.space = space
-        self.choices = DiscreteDimensions.of(space)
-        self.size, self.options = len(self.choices.counts), int(self.choices.counts.sum())
+        self.dimensions = DiscreteDimensions.of(space)
+        self.size, self.options = len(self.dimensions.counts), int(self.dimensions.counts.sum())
         self._start = int(space.start) if isinstance(space, gym.spaces.Discrete) else None
 
     def decode(self, samples: np.ndarray) -> Actions:
@@ -177,7 +177,7 @@ class DiscreteActions:
         if self._start is not None:
             actions = samples[:, 0].astype(self.space.dtype)
             return actions + self._start if self._start else actions
-        actions = (samples.astype(np.int64) + self.choices.starts).astype(self.space.dtype)
+        actions = (samples.astype(np.int64) + self.dimensions.starts).astype(self.space.dtype)
         return actions.reshape(len(samples), *(self.space.shape or ()))
 
 
@@ -224,7 +224,7 @@ def _invalid_in_leaf(leaf: DiscreteActions, mask: Any, path: Path) -> np.ndarray
     invalid = allowed == 0
     if allowed.dtype != bool and not (invalid | (allowed == 1)).all():
         raise BadValue(f"{what} with entries other than 0 and 1: {brief(mask)}")
-    if np.logical_and.reduceat(invalid, leaf.choices.offsets).any():
+    if np.logical_and.reduceat(invalid, leaf.dimensions.offsets).any():
         raise BadValue(f"{what} that allows no action")
     return invalid
 

@@ -26,7 +26,7 @@ class PreviousStep:
 
     def __init__(self, spaces: Spaces) -> None:
         codec, actions = spaces.observations, spaces.actions
-        counts = [n for leaf in actions.discrete_leaves.values() for n in leaf.choices.counts]
+        counts = [n for leaf in actions.discrete_leaves.values() for n in leaf.dimensions.counts]
         self._offsets = (np.cumsum(counts) - counts).astype(np.int64)
         self._size, self._options = codec.size, actions.options
         self.record_size = 1 + codec.size + actions.options + actions.continuous_size

@@ -1,8 +1,8 @@
-"""The container of agent files and checkpoints: a zip of JSON facts and safetensors arrays."""
+"""The container of agent files and checkpoints: a zip of JSON metadata and safetensors arrays."""
 
 import json
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -27,6 +27,8 @@ PIECE_BYTES = 2**20
 
 @dataclass(frozen=True)
 class Archive:
+    """The contents of one file: JSON metadata, and arrays under names such as "policy/free"."""
+
     metadata: dict[str, Any]
     arrays: dict[str, np.ndarray]
     # Arrays too large to copy. Each is a member of raw bytes, written and read in pieces.
@@ -35,9 +37,11 @@ class Archive:
     prefix: str = ""  # of its bulk members there
 
     def add(self, prefix: str, arrays: dict[str, np.ndarray]) -> None:
+        """Store each array as "prefix/name"."""
         self.arrays.update({f"{prefix}/{name}": array for name, array in arrays.items()})
 
     def under(self, prefix: str) -> dict[str, np.ndarray]:
+        """Return the arrays that were added with this prefix, by their own names."""
         return {
             name.removeprefix(f"{prefix}/"): array
             for name, array in self.arrays.items()
@@ -45,11 +49,13 @@ class Archive:
         }
 
     def nest(self, name: str, other: "Archive") -> None:
+        """Store a named policy's archive within this one."""
         self.metadata.setdefault(NESTED, {})[name] = other.metadata
         self.add(f"{NESTED}/{name}", other.arrays)
         self.bulk.update({f"{NESTED}/{name}/{key}": array for key, array in other.bulk.items()})
 
     def nested(self) -> dict[str, "Archive"]:
+        """Return the archives that `nest` stored, by name."""
         return {
             name: Archive(
                 metadata, self.under(f"{NESTED}/{name}"), {}, self.path, f"{NESTED}/{name}/"
@@ -58,6 +64,7 @@ class Archive:
         }
 
     def write(self, path: Path) -> None:
+        """Write the file, replacing any other at that path in one step."""
         header = {"format": FORMAT, "format_version": FORMAT_VERSION, "written_by": __version__}
         metadata = json.dumps(
             {**header, **self.metadata}, indent=1, default=lambda array: array.tolist()
@@ -72,19 +79,25 @@ class Archive:
                     for piece in _pieces(array):
                         member.write(piece)
 
-    def fill(self, arrays: dict[str, np.ndarray]) -> None:
-        """Read bulk members into arrays of their shapes."""
+    def fill(
+        self, arrays: dict[str, np.ndarray], optional: Collection[str] = (), prefix: str = ""
+    ) -> None:
+        """Read bulk members into arrays of their shapes. An `optional` one may be missing."""
         assert self.path is not None
         with zipfile.ZipFile(self.path) as file:
             for name, array in arrays.items():
-                if file.getinfo(f"bulk/{self.prefix}{name}").file_size != array.nbytes:
+                member_name = f"bulk/{self.prefix}{prefix}{name}"
+                if name in optional and member_name not in file.namelist():
+                    continue
+                if file.getinfo(member_name).file_size != array.nbytes:
                     raise ValueError(f"{name} has the wrong size")
-                with _opened(file, f"bulk/{self.prefix}{name}") as member:
+                with _opened(file, member_name) as member:
                     for piece in _pieces(array):
                         piece[:] = member.read(len(piece))
 
     @classmethod
     def read(cls, path: Path) -> "Archive":
+        """Read all but the bulk members. A truncated, foreign or newer file is refused."""
         try:
             source = path.open("rb")
         except OSError as error:
@@ -104,7 +117,7 @@ class Archive:
 
 @contextmanager
 def damaged_if_unusable(path: Path) -> Iterator[None]:
-    """Whatever goes wrong while a file's contents are taken apart is the file's fault."""
+    """Report whatever goes wrong while a file's contents are taken apart as the file's fault."""
     try:
         yield
     except InputError as error:
@@ -120,6 +133,7 @@ def _foreign(path: Path) -> InputError:
 
 
 def _check_contents(file: zipfile.ZipFile, path: Path) -> None:
+    """Refuse a zip that is no agent file, or that would unpack to far more than its size."""
     sizes = {member.filename: member.file_size for member in file.infolist()}
     if METADATA not in sizes:
         raise _foreign(path)

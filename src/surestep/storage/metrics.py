@@ -14,11 +14,11 @@ from typing import Any, Literal, get_args
 
 from surestep.storage.atomic import write_atomically, writing
 
-Row = dict[str, Any]  # one line of metrics.jsonl
+MetricsRow = dict[str, Any]  # one line of metrics.jsonl
 
 Activity = Literal["collecting", "learning", "evaluating", "saving"]
 ACTIVITIES: tuple[Activity, ...] = get_args(Activity)
-Spent = dict[Activity, float]  # seconds
+SecondsByActivity = dict[Activity, float]  # seconds
 
 
 class MetricsLog:
@@ -32,7 +32,7 @@ class MetricsLog:
             self.size = path.read_bytes().rfind(b"\n", 0, keep_bytes) + 1
             self._file.truncate(self.size)
 
-    def append(self, row: Row) -> None:
+    def append(self, row: MetricsRow) -> None:
         """Write one row. If the write fails, no part of the row stays in the file."""
         line = unwritten = json.dumps(_to_strict_json(row)).encode() + b"\n"
         with writing(self._path):
@@ -54,7 +54,7 @@ class MetricsLog:
         self._file.close()
 
 
-def read_rows(path: Path, start: int = 0) -> Iterator[Row]:
+def read_rows(path: Path, start: int = 0) -> Iterator[MetricsRow]:
     """Yield the complete rows from byte `start` on. A run may be writing to the file meanwhile."""
     with path.open("rb") as file:
         file.seek(start)
@@ -64,11 +64,11 @@ def read_rows(path: Path, start: int = 0) -> Iterator[Row]:
                     yield row
 
 
-def write_timing(path: Path, spent: Spent) -> None:
+def write_timing(path: Path, spent: SecondsByActivity) -> None:
     write_atomically(path, json.dumps(spent).encode() + b"\n")
 
 
-def read_timing(path: Path) -> Spent:
+def read_timing(path: Path) -> SecondsByActivity:
     """Return the seconds by activity, or {} if the file is unreadable: nothing depends on it."""
     try:
         table = json.loads(path.read_bytes())

@@ -10,7 +10,7 @@ from pathlib import Path
 from surestep.errors import InputError, as_path, brief
 from surestep.storage.atomic import PARTIAL_FILES
 
-SHARED = ""  # the name of a run's default policy; the clients of `serve` may name others
+SHARED_POLICY = ""  # the name of a run's default policy; the clients of `serve` may name others
 POLICY_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}")
 
 
@@ -45,7 +45,7 @@ class RunFolder:
     def saved_policies(self) -> list[str]:
         """Return the names of the policies that have an agent file, with the shared one first."""
         named = sorted(path.stem for path in self.policies.glob("*.zip"))
-        shared = [SHARED] if self.agent.exists() else []
+        shared = [SHARED_POLICY] if self.agent.exists() else []
         return shared + [name for name in named if POLICY_NAME.fullmatch(name)]
 
     @classmethod

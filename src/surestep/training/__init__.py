@@ -1,1 +1,1 @@
-"""The one training loop, its checkpoints, and how it stops."""
+"""The public function `train`, the one training loop, and the run folder that it keeps."""

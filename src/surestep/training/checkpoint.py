@@ -1,4 +1,7 @@
-"""checkpoint.zip: the agents, and everything else that a run needs to go on bit for bit."""
+"""checkpoint.zip: the agents, and everything else that a run needs to go on bit for bit.
+
+The keys in this file are part of the file format.
+"""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,27 +13,33 @@ from surestep.agent import Agent, Agents
 from surestep.envs.checkpoint import EnvCheckpoint, EnvState
 from surestep.rollout.statistics import EpisodeStatistics
 from surestep.storage.archive import Archive, damaged_if_unusable
-from surestep.storage.metrics import Spent
-from surestep.storage.run_folder import SHARED
-
-_SNAPSHOTS = ("before_reset", "now")
+from surestep.storage.metrics import MetricsRow, SecondsByActivity
+from surestep.storage.run_folder import SHARED_POLICY
 
 
 @dataclass
 class RunState:
-    """A run at the boundary between two updates."""
+    """A run at the boundary between two updates.
 
-    positions: tuple[EnvCheckpoint | None, ...]
+    Attributes:
+        env_checkpoints: One for each environment, or None where it cannot be restored.
+        metrics_bytes: How much of metrics.jsonl belongs to this state.
+        evaluated_at: The step of the last evaluation.
+        unfinished_row: The last update's row, if a stop came before its evaluation was done.
+        episode_statistics: Those since each policy's last row.
+        spent: The seconds of each activity.
+    """
+
+    env_checkpoints: tuple[EnvCheckpoint | None, ...] = ()
     steps: int = 0
     episodes: int = 0
     seconds: float = 0.0
     metrics_bytes: int = 0
     evaluated_at: int = 0
     best_return: float | None = None
-    # The last update's row, if a stop came before its evaluation was done.
-    unfinished_row: dict[str, Any] | None = None
-    episode_statistics: dict[str, EpisodeStatistics] = field(default_factory=dict)  # by policy
-    spent: Spent = field(default_factory=dict)
+    unfinished_row: MetricsRow | None = None
+    episode_statistics: dict[str, EpisodeStatistics] = field(default_factory=dict)
+    spent: SecondsByActivity = field(default_factory=dict)
 
     def state_dict(self) -> dict[str, Any]:
         """Return everything but the environments' checkpoints, which hold arrays, as JSON data."""
@@ -42,95 +51,95 @@ class RunState:
             "evaluated_at": self.evaluated_at,
             "best_return": self.best_return,
             "unfinished_row": self.unfinished_row,
-            "tallies": {
-                policy: statistics.state_dict()
-                for policy, statistics in self.episode_statistics.items()
-            },
+            "tallies": {name: each.state_dict() for name, each in self.episode_statistics.items()},
             "spent": self.spent,
         }
 
     @classmethod
-    def from_state_dict(
-        cls, state: dict[str, Any], positions: tuple[EnvCheckpoint | None, ...]
-    ) -> Self:
+    def from_state_dict(cls, state: dict[str, Any], envs: tuple[EnvCheckpoint | None, ...]) -> Self:
         # Format 1 lets a run with one policy store its statistics without the policy's name.
-        stored = state["tallies"] if "tallies" in state else {SHARED: state.get("tally", {})}
+        stored = state["tallies"] if "tallies" in state else {SHARED_POLICY: state.get("tally", {})}
         return cls(
-            positions,
+            envs,
             steps=state["steps"],
             episodes=state["episodes"],
             seconds=state["seconds"],
             metrics_bytes=state["metrics_bytes"],
-            evaluated_at=state.get("evaluated_at", 0),
-            best_return=state.get("best_return"),
+            evaluated_at=state["evaluated_at"],
+            best_return=state["best_return"],
             unfinished_row=state.get("unfinished_row"),
-            episode_statistics={
-                policy: EpisodeStatistics.from_state_dict(each) for policy, each in stored.items()
-            },
+            episode_statistics={k: EpisodeStatistics.from_state_dict(v) for k, v in stored.items()},
             spent=state.get("spent", {}),
         )
 
 
 def write_checkpoint(path: Path, agents: Agents, state: RunState) -> None:
+    """Write the shared policy's agent as an agent file, with the other agents and the run in it."""
     named = {name: agent.to_archive(replay=True) for name, agent in agents.items()}
-    archive = named.pop(SHARED, Archive({}, {}))
-    for name, each in named.items():
-        archive.nest(name, each)
-    positions = [
-        position and _store_position(position, archive, f"run/{index}")
-        for index, position in enumerate(state.positions)
+    archive = named.pop(SHARED_POLICY, Archive({}, {}))
+    for name, nested in named.items():
+        archive.nest(name, nested)
+    envs = [
+        checkpoint and _store_env(checkpoint, archive, f"run/{index}")
+        for index, checkpoint in enumerate(state.env_checkpoints)
     ]
-    archive.metadata["run"] = {"positions": positions, **state.state_dict()}
+    archive.metadata["run"] = {"positions": envs, **state.state_dict()}
     archive.write(path)
 
 
 def read_checkpoint(path: Path, network: Any, algo: Any, device: str) -> tuple[Agents, RunState]:
+    """Read what `write_checkpoint` wrote. The other arguments are those of `Agent.load`."""
     archive = Archive.read(path)
     with damaged_if_unusable(path):
         run = archive.metadata["run"]
-        positions = tuple(
-            metadata and _load_position(metadata, archive.under(f"run/{index}"))
+        envs = tuple(
+            metadata and _load_env(metadata, archive.under(f"run/{index}"))
             for index, metadata in enumerate(run["positions"])
         )
-        parts = archive.nested()
-        if "algo" in archive.metadata or not parts:
-            parts = {SHARED: archive, **parts}
-        agents = {key: Agent.from_archive(parts[key], network, algo, device) for key in parts}
-        for agent in agents.values() if len(agents) == 1 else ():
-            agent.episodes = run["episodes"]  # format 1 lets an agent leave it out
-        return agents, RunState.from_state_dict(run, positions)
+        stored = archive.nested()
+        if "algo" in archive.metadata or not stored:
+            stored = {SHARED_POLICY: archive, **stored}
+        agents = {name: Agent.from_archive(stored[name], network, algo, device) for name in stored}
+        if len(agents) == 1:  # format 1 lets a run's only agent leave out its episodes
+            next(iter(agents.values())).episodes = run["episodes"]
+        return agents, RunState.from_state_dict(run, envs)
 
 
-def _store_position(position: EnvCheckpoint, archive: Archive, prefix: str) -> dict[str, Any]:
+def _store_env(checkpoint: EnvCheckpoint, archive: Archive, prefix: str) -> dict[str, Any]:
+    """Add an environment's arrays to the archive, and return the rest of it as JSON data."""
     metadata: dict[str, Any] = {
-        "seed": position.seed,
-        "length": position.length,
-        "reward": position.reward,
+        "seed": checkpoint.seed,
+        "length": checkpoint.length,
+        "reward": checkpoint.reward,
     }
-    arrays = {"observation": position.observation, "state": position.policy_state}
-    if position.invalid is not None:
-        arrays["blocked"] = position.invalid
-    if position.actions is not None:
-        arrays["actions"] = position.actions
-    for name in _SNAPSHOTS:
-        if snapshot := getattr(position, name):
-            metadata[name] = snapshot.random_state
-            if snapshot.own_state is not None:
-                arrays[name] = np.frombuffer(snapshot.own_state, np.uint8)
-    archive.add(prefix, arrays)
+    arrays = {
+        "observation": checkpoint.observation,
+        "state": checkpoint.policy_state,
+        "blocked": checkpoint.invalid,
+        "actions": checkpoint.actions,
+    }
+    for key, env_state in (("before_reset", checkpoint.before_reset), ("now", checkpoint.now)):
+        if env_state:
+            metadata[key] = env_state.random_state
+            if env_state.own_state is not None:
+                arrays[key] = np.frombuffer(env_state.own_state, np.uint8)
+    archive.add(prefix, {key: array for key, array in arrays.items() if array is not None})
     return metadata
 
 
-def _load_position(metadata: dict[str, Any], arrays: dict[str, np.ndarray]) -> EnvCheckpoint:
-    before_reset, now = (
-        EnvState(metadata[name], arrays[name].tobytes() if name in arrays else None)
-        if name in metadata
-        else None
-        for name in _SNAPSHOTS
-    )
-    seen = arrays["observation"], arrays.get("state", np.zeros(0, np.float32))
-    episode = arrays.get("actions"), metadata["length"], metadata["reward"]
-    observation, state = seen
+def _load_env(metadata: dict[str, Any], arrays: dict[str, np.ndarray]) -> EnvCheckpoint:
+    def env_state(key: str) -> EnvState | None:
+        own_state = arrays[key].tobytes() if key in arrays else None
+        return EnvState(metadata[key], own_state) if key in metadata else None
+
     return EnvCheckpoint(
-        metadata["seed"], before_reset, now, observation, state, arrays.get("blocked"), *episode
+        seed=metadata["seed"],
+        before_reset=env_state("before_reset"),
+        now=env_state("now"),
+        observation=arrays["observation"],
+        policy_state=arrays.get("state", np.zeros(0, np.float32)),
+        invalid=arrays.get("blocked"),
+        actions=arrays.get("actions"),
+        length=metadata["length"],
+        reward=metadata["reward"],
     )

@@ -1,4 +1,4 @@
-"""Starting a run from another agent's weights."""
+"""The setting `init`: starting a run from another agent's weights."""
 
 import os
 from dataclasses import dataclass
@@ -24,10 +24,10 @@ from surestep.settings.record import lost_object, refuse_if_lost
 from surestep.settings.run import ATARI_STANDARD, EnvSettings
 from surestep.spaces import Spaces
 from surestep.storage.archive import Archive, damaged_if_unusable
-from surestep.storage.run_folder import SHARED, RunFolder
+from surestep.storage.run_folder import SHARED_POLICY, RunFolder
 
-# The reward scale is the unit of the critic's values.
-_KEPT_PARTS = (
+# What a warm start copies. The reward scale is the unit of the critic's values.
+_KEPT_MODULES = (
     "policy",
     "normalizer",
     "critic",
@@ -39,12 +39,14 @@ _KEPT_PARTS = (
 
 @dataclass(frozen=True)
 class WarmStart:
+    """The agent that a run starts from, and its `path` for messages."""
+
     archive: Archive
     path: Path
 
     @classmethod
     def of(cls, init: Any, policy: str | None = None) -> "WarmStart":
-        """Without a `policy`, any of the run's."""
+        """Read an agent, an agent file or a run folder. Without `policy`, any of a run's."""
         refuse_if_lost("init", init)
         if isinstance(init, Agent):
             return cls(init.to_archive(), Path("init"))
@@ -56,8 +58,8 @@ class WarmStart:
         return cls(Archive.read(path), path)
 
     @property
-    def replay_algorithm(self) -> str | None:
-        """Each has networks of its own kind. All other algorithms share theirs."""
+    def off_policy_algorithm(self) -> str | None:
+        """The name of its algorithm if that is off-policy, since its networks fit no other."""
         name = str(self.archive.metadata.get("algo"))
         return (
             name
@@ -66,11 +68,11 @@ class WarmStart:
         )
 
     def network_settings(self, algorithm: type[Algorithm]) -> dict[str, Any]:
-        """Those that the new run's algorithm has too."""
+        """Return the stored settings that its weights depend on, as far as `algorithm` has them."""
         names = [*NETWORK_SETTINGS, "initial_std", "encoder"]
         kind = (
-            built_in_algorithm(self.replay_algorithm)
-            if self.replay_algorithm
+            built_in_algorithm(self.off_policy_algorithm)
+            if self.off_policy_algorithm
             else OnPolicyAlgorithm
         )
         with damaged_if_unusable(self.path):
@@ -83,28 +85,34 @@ class WarmStart:
             name: kept[name] for name in names if name in kept and name in algorithm.model_fields
         }
 
-    def beneath(self, algorithm: Algorithm) -> Algorithm:
-        """Defaults that depend on the spaces are each policy's own, so each inherits its own."""
+    def with_stored_defaults(self, algorithm: Algorithm) -> Algorithm:
+        """Fill in the network settings whose defaults depend on the spaces, from this policy's."""
         stored = self.network_settings(type(algorithm))
         return algorithm.replace(**{x: stored[x] for x in stored if getattr(algorithm, x) is None})
 
     def check_algorithm(self, algo: Any) -> None:
+        """Refuse an algorithm whose networks have other outputs than the stored ones."""
         kind = algorithm_class(algo)
-        if self.replay_algorithm != (kind.name if issubclass(kind, OffPolicyAlgorithm) else None):
+        if self.off_policy_algorithm != (
+            kind.name if issubclass(kind, OffPolicyAlgorithm) else None
+        ):
             raise InputError(
                 f"{self.path} was trained by {brief(self.archive.metadata.get('algo'))}, so it "
                 f"cannot start a run of {kind.name}, whose networks have other outputs."
             )
 
     def preprocessing(self, env: Any) -> dict[str, Any]:
-        """How it saw its Atari game, if the new run plays one too."""
+        """Return its Atari preprocessing settings, if the new run plays an Atari game too."""
         with damaged_if_unusable(self.path):
             stored = dict(self.archive.metadata["environment"])
         kept = {name: stored[name] for name in ATARI_STANDARD if name in stored}
         return kept if kept and is_game(EnvFactory.of(EnvSettings(env=env)).spec) else {}
 
-    def hand_over(self, agent: Agent) -> None:
-        """Another initial_std than the origin's sets the stds anew, where they are parameters."""
+    def copy_weights_to(self, agent: Agent) -> None:
+        """Load the networks and their statistics into a new agent.
+
+        Another `initial_std` than the stored one sets the stds anew, where they are weights.
+        """
         kept_settings = self.network_settings(type(agent.algorithm))
         policy = agent.learner.policy.network
         fresh_stds = policy.state_dict()["free"]
@@ -114,17 +122,18 @@ class WarmStart:
         self._refuse_changes(kept_settings, dict(agent.algorithm))
         with damaged_if_unusable(self.path):
             saving.refuse_unlike_network(self.archive, agent.network)
-            parts = agent.learner.named_modules()
+            modules = agent.learner.named_modules()
             kept = {
-                name: parts[name]
-                for name in _KEPT_PARTS
-                if name in parts and self.archive.under(name)
+                name: modules[name]
+                for name in _KEPT_MODULES
+                if name in modules and self.archive.under(name)
             }
-            saving.load_parts(kept, self.archive, is_users=agent.network is not None)
+            saving.load_modules(kept, self.archive, is_users=agent.network is not None)
         if resets_stds:
             policy.load_state_dict({**policy.state_dict(), "free": fresh_stds})
 
     def _refuse_changes(self, stored: dict[str, Any], wanted: dict[str, Any]) -> None:
+        """Refuse network settings that differ from those that the weights were trained with."""
         changed = [
             name
             for name in stored
@@ -147,21 +156,21 @@ class WarmStart:
 
 
 def _in_force(name: str, settings: dict[str, Any]) -> Any:
-    """Unless it has its own, the critic's layers are as the policy's."""
+    """Return a setting's value. Unless the critic has its own layers, it has the policy's."""
     return settings[name.removeprefix("critic_") if settings[name] is None else name]
 
 
 def _first_policy(run: str | os.PathLike[str]) -> str:
-    return next(iter(RunFolder(run).saved_policies()), SHARED)
+    return next(iter(RunFolder(run).saved_policies()), SHARED_POLICY)
 
 
 def with_inherited_settings(values: dict[str, Any]) -> dict[str, Any]:
-    """The origin's network settings, beneath the given ones."""
+    """Return the given settings, with the network settings of `init` as their defaults."""
     init = values.get("init")
     if init is None:
         return values
     warm_start = WarmStart.of(init)
-    algo = values.get("algo") or warm_start.replay_algorithm or "trpo"
+    algo = values.get("algo") or warm_start.off_policy_algorithm or "trpo"
     warm_start.check_algorithm(algo)
     kind = algorithm_class(algo)
     stored = warm_start.network_settings(kind)

@@ -8,7 +8,7 @@ from typing import Any
 from surestep.diagnostics.history import Histories, History, measure_for
 from surestep.reporting.charts import MEASURES
 from surestep.reporting.comparison import best_first, score_of
-from surestep.storage.run_folder import SHARED
+from surestep.storage.run_folder import SHARED_POLICY
 from surestep.storage.sweep_state import NUMBERED_PREFIX, SweepState, Trial
 from surestep.util.formatting import figure
 
@@ -120,7 +120,7 @@ def _counted_seeds(trial: Trial) -> list[str]:
 def _read_histories(sweep_state: SweepState, trial: Trial) -> list[History]:
     """Read the metrics of the runs that count towards a trial's score."""
     folders = [sweep_state.run_of(trial, seed) for seed in _counted_seeds(trial)]
-    return [Histories.read(folder)[SHARED] for folder in folders if folder.metrics.exists()]
+    return [Histories.read(folder)[SHARED_POLICY] for folder in folders if folder.metrics.exists()]
 
 
 def _trial_state(trial: Trial) -> str:

@@ -18,7 +18,14 @@ from surestep.errors import InputError, brief, log, missing_extra
 from surestep.settings.algorithms import algorithm_class, listed_algorithms
 from surestep.settings.record import lost_object, written, written_settings
 from surestep.settings.run import INCIDENTAL, Experiment, Operation
-from surestep.settings.sweeping import ENV_ARG, MAX_RUNS, Range, SweepSettings, layer_of, space_of
+from surestep.settings.sweeping import (
+    ENV_ARG,
+    MAX_RUNS,
+    Range,
+    SweepSettings,
+    search_space,
+    settings_at,
+)
 from surestep.storage.run_folder import file_stem
 from surestep.storage.sweep_state import SweepState, Trial
 
@@ -46,7 +53,7 @@ class SweepSpec:
         self.common = common = gather(given)
         algorithms = *listed_algorithms().values(), algorithm_class(common.get("algo", "trpo"))
         names = ["algo", "preset", *setting_names(*RUN_GROUPS, *algorithms)]
-        self.space = space_of(options.vary, names)
+        self.space = search_space(options.vary, names)
         self.operation, self.first_seed = pick(Operation, common), pick(Experiment, common).seed
         if name := min(self.space.keys() & given.keys() - {"env"}, default=None):
             raise InputError(f"{name} is both given and varied. Put that value among the others.")
@@ -65,7 +72,9 @@ class SweepSpec:
         """Return the validated configuration of the runs that have this choice of values."""
         key = repr(choice)
         if key not in self._configs:
-            values = gather(merge(self._given, layer_of(choice))) if choice else dict(self.common)
+            values = (
+                gather(merge(self._given, settings_at(choice))) if choice else dict(self.common)
+            )
             values.pop("out", None)
             config = RunConfig.from_values(values)
             env_factory = EnvFactory.of(config.env)

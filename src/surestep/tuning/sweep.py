@@ -27,8 +27,8 @@ from surestep.settings.sweeping import SweepSettings
 from surestep.storage.atomic import write_atomically
 from surestep.storage.run_folder import RunFolder
 from surestep.storage.sweep_state import NUMBERED_PREFIX, SweepState, Trial
-from surestep.training.loop import Callback
-from surestep.training.train import start_run
+from surestep.training.train import EnvTrainer, start_run
+from surestep.training.trainer import Callback, RunOptions
 from surestep.tuning.ranking import Sweep, ranking_of, score_of_trial
 from surestep.tuning.segments import (
     INTERRUPTED,
@@ -275,7 +275,9 @@ def _train(
             find_spec(spec.id)
         except InputError:  # the user's script registered it
             registry[spec.id] = spec
-    result = start_run({**values, "out": out}, callback, resume=True)
+    result = start_run(
+        EnvTrainer, {**values, "out": out}, RunOptions(callback=callback), resume=True
+    )
     for diagnosis in result.diagnoses:
         print(f"Diagnosis: {diagnosis}")
     failure = INTERRUPTED if result.reason in SIGNALS else None

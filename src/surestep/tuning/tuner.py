@@ -16,13 +16,13 @@ from optuna.distributions import (
 from optuna.trial import TrialState
 
 from surestep.settings.record import written
-from surestep.settings.sweeping import Range, Space
+from surestep.settings.sweeping import Range, SearchSpace
 from surestep.storage.sweep_state import Trial
 
 RANDOM_TRIALS, TRIALS_BEFORE_PRUNING = 8, 4
 _GAMMAS = [0.9, 0.95, 0.98, 0.99, 0.995, 0.999]
 # What --tune varies by default. An entry applies to the algorithms that have its key as a setting.
-_SPACES: dict[str, Space] = {
+_SPACES: dict[str, SearchSpace] = {
     "gamma": {"gamma": _GAMMAS},
     "gae_lambda": {
         "gae_lambda": Range(0.6, 1.0),
@@ -42,7 +42,7 @@ class Tuner:
     the sweep's state is all that a resumed sweep needs.
     """
 
-    def __init__(self, space: Space, seed: int) -> None:
+    def __init__(self, space: SearchSpace, seed: int) -> None:
         self._space, self._seed = space, seed
         self._distributions = {name: _distribution(values) for name, values in space.items()}
 
@@ -118,7 +118,7 @@ class Tuner:
         return params
 
 
-def default_space(settings: set[str], has_std: bool) -> Space:
+def default_space(settings: set[str], has_std: bool) -> SearchSpace:
     """Return the space to tune for an algorithm with these settings.
 
     `has_std` says whether the policy has continuous actions, and so a standard deviation.

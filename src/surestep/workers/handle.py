@@ -143,7 +143,7 @@ class WorkerHandle:
         return cause_of_exit(self._process.returncode)
 
 
-class Helper:
+class JobWorker:
     """A worker without environments, which runs a learner's jobs on another core.
 
     It is used when none of the rollout workers is on the learner's machine.

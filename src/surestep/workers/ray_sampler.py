@@ -20,7 +20,7 @@ from surestep.settings.run import Operation
 from surestep.spaces.actions import ActionCodec
 from surestep.util.machine import usable_cores
 from surestep.util.user_code import CodeBundle
-from surestep.workers.handle import SECONDS_TO_CLOSE, SECONDS_TO_REACT, Helper
+from surestep.workers.handle import SECONDS_TO_CLOSE, SECONDS_TO_REACT, JobWorker
 from surestep.workers.ray_cluster import joined
 from surestep.workers.worker import Unsendable, refuse_inside_a_worker, sendable
 
@@ -40,7 +40,7 @@ class RaySampler(Sampler):
         self._pending: list[futures.Future[Any]] = []
         self._incarnations: dict[int, str] = {}
         self._losses = 0
-        self._helper: Helper | None = None
+        self._helper: JobWorker | None = None
         self._board: Any = None
         self._board_name = f"surestep-{uuid.uuid4().hex}"
         self._under_way: tuple[int, float] | None = None  # the steps before it, and its start
@@ -67,7 +67,7 @@ class RaySampler(Sampler):
         if usable_cores() == 1:
             return job
         if self._helper is None:
-            self._helper = Helper()
+            self._helper = JobWorker()
             self._stack.callback(self._helper.close)
         return self._helper.submit(job)
 

@@ -1,32 +1,198 @@
-"""Fitting a critic's network. A fit holds all that it reads, so it can run anywhere.
+"""The critic of TRPO, NPG and PPO: it predicts state values V(s), and is fitted to returns.
 
-What estimates state values: the contract, and the network that usually fills it.
-
-A baseline that is linear in the observation, its square, and powers of the time step.
+The critic counts rewards in a unit of its own, and holds the discount that its values assume.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
-from surestep.algorithms.learner import Stateful, Submit
+from surestep.algorithms.learner import Metrics, Stateful, UpdateContext, linear_schedule
+from surestep.algorithms.on_policy.horizon import Horizon
+from surestep.algorithms.reward_scaling import ReturnScale
+from surestep.data.batch import Batch
 from surestep.errors import InputError
 from surestep.maths.arrays import on_host, to_numpy
-from surestep.nets.factory import NetworkFactory, NetworkSpec
+from surestep.maths.statistics import explained_variance
+from surestep.nets.factory import NetworkFactory
 from surestep.nets.network import Inputs, Network, Optimizer, StateDict, minibatches
 from surestep.nets.normalizer import Normalizer
 from surestep.nets.policy import Policy
+from surestep.nets.spec import NetworkSpec
 from surestep.settings.on_policy import OnPolicyAlgorithm
 from surestep.spaces import Spaces
 from surestep.spaces.observations import View
 from surestep.util.machine import in_a_thread, one_thread
-from surestep.util.seeds import Purpose
+from surestep.util.seeds import Purpose, rng_for
+
+# The linear critic's ridge weight and unit of time, as parallel-trpo has them.
+RIDGE, TIME_UNIT = 2.0, 100.0
+MAX_LINEAR_INPUTS = 2048
+
+
+class Prediction(NamedTuple):
+    """The values of a batch's observations [steps] and of its last observations [segments]."""
+
+    values: np.ndarray
+    last_values: np.ndarray
+    inputs: Inputs  # kept for the fit
+
+
+class Critic(ABC):
+    """What the network critic and the linear critic share.
+
+    A critic sees the whole observation, `critic_only` keys included. It reads a recurrent policy's
+    state, and keeps none of its own.
+    """
+
+    def __init__(self, settings: OnPolicyAlgorithm, spaces: Spaces, policy: Policy) -> None:
+        self.settings, self.normalizer = settings, policy.normalizer
+        self.own_normalizers = []
+        if settings.critic_only:
+            self.normalizer = Normalizer(View(spaces.observations), settings)
+            self.own_normalizers.append(self.normalizer)
+        self.reward_scale = ReturnScale(settings.normalize_rewards)
+        self.horizon = Horizon(settings, spaces)
+
+    @property
+    def gamma(self) -> float:
+        """The discount factor: the setting's, unless `fit_horizon` has shortened it."""
+        return self.horizon.gamma
+
+    @property
+    def gae_lambda(self) -> float:
+        return self.horizon.gae_lambda
+
+    def scale_rewards(self, batch: Batch, is_first: bool) -> Batch:
+        """Return the batch with its rewards clipped, and divided by the std of the returns so far.
+
+        The run's first batch also settles the horizon, which that std depends on.
+        """
+        if clip := self.settings.reward_clip:
+            batch = replace(batch, rewards=batch.rewards.clip(-clip, clip))
+        if self.settings.fit_horizon and is_first:
+            self.horizon.fit(batch)
+        self.reward_scale.update(batch, self.gamma)
+        return replace(batch, rewards=batch.rewards / self.reward_scale.scale)
+
+    def predict(self, batch: Batch) -> Prediction:
+        """Return V(s) of a batch's observations, and of those that follow its segments."""
+        inputs = self.inputs(batch.observations, batch.states, batch.times)
+        last_times = batch.times[batch.last_rows] + 1
+        last_inputs = self.inputs(batch.last_observations, batch.last_states, last_times)
+        return Prediction(self.values(inputs), self.values(last_inputs), inputs)
+
+    def value_targets(
+        self, batch: Batch, prediction: Prediction, advantages: np.ndarray
+    ) -> np.ndarray:
+        """Return V + A [steps], where `value_target` chooses the lambda of A."""
+        if self.settings.value_target != "lambda":
+            other = 1.0 if self.settings.value_target == "monte_carlo" else 0.0
+            advantages = batch.advantages(
+                prediction.values, prediction.last_values, self.gamma, other
+            )
+        return prediction.values + advantages
+
+    def unscaled_values(self, observations: np.ndarray, states: np.ndarray) -> np.ndarray:
+        """Return V(s) in the environment's own reward units."""
+        inputs = self.inputs(observations, states, np.zeros(len(states)))
+        return self.values(inputs) * self.reward_scale.scale
+
+    def metrics(self, prediction: Prediction, targets: np.ndarray) -> Metrics:
+        horizon = {"gamma": self.gamma} if self.settings.fit_horizon else {}
+        explained = explained_variance(prediction.values, targets)
+        return {**horizon, "explained_variance": explained, "batch_size": len(targets)}
+
+    def named_modules(self) -> dict[str, Stateful]:
+        modules: dict[str, Stateful] = {"reward_scale": self.reward_scale}
+        if self.settings.critic_only:
+            modules["critic_normalizer"] = self.normalizer
+        if self.settings.fit_horizon:
+            modules["horizon"] = self.horizon
+        return modules
+
+    @abstractmethod
+    def inputs(self, observations: np.ndarray, states: np.ndarray, times: np.ndarray) -> Inputs:
+        """Return the critic's features. `times` counts each step's predecessors in its episode."""
+
+    @abstractmethod
+    def values(self, inputs: Inputs) -> np.ndarray:
+        """Return V(s) [steps] in float64, in the critic's unit of reward."""
+
+    @abstractmethod
+    def start_fit(
+        self, inputs: Inputs, targets: np.ndarray, update: int, context: UpdateContext
+    ) -> Callable[[], None]:
+        """Start to fit the values to the targets. Returns what waits for the fit, and adopts it.
+
+        `update` counts the updates so far, and names the minibatches' random numbers.
+        """
+
+
+class NetworkCritic(Critic):
+    """A network, fitted to the mean squared error by Adam or by L-BFGS."""
+
+    def __init__(
+        self, settings: OnPolicyAlgorithm, spaces: Spaces, policy: Policy, factory: NetworkFactory
+    ) -> None:
+        super().__init__(settings, spaces, policy)
+        self._seed, self._memory_size = factory.seed, policy.spec.memory_size
+        self.network = factory.build(critic_spec(settings, spaces, self._memory_size))
+        self.optimizer = self.network.adam()
+
+    def inputs(self, observations: np.ndarray, states: np.ndarray, times: np.ndarray) -> Inputs:
+        vectors, pixels = self.normalizer.read(observations)
+        if self._memory_size:
+            vectors = np.hstack([vectors, states[:, : self._memory_size]])
+        return Inputs(vectors, pixels).converted(self.network.array)
+
+    def values(self, inputs: Inputs) -> np.ndarray:
+        return to_numpy(self.network.forward(inputs))[:, 0].astype(np.float64)
+
+    def start_fit(
+        self, inputs: Inputs, targets: np.ndarray, update: int, context: UpdateContext
+    ) -> Callable[[], None]:
+        network, settings = self.network, self.settings
+        problem = network, self.optimizer, inputs, targets
+        fit: AdamFit | LBFGSFit
+        if settings.critic == "lbfgs":
+            fit = LBFGSFit(*problem, settings.critic_iterations, settings.critic_l2)
+        else:
+            final_fraction = settings.final_learning_rate_fraction
+            rate = linear_schedule(settings.learning_rate, final_fraction, context.progress)
+            rng = rng_for(self._seed, Purpose.MINIBATCHES, update)
+            fit = AdamFit(*problem, settings.critic_epochs, settings.critic_minibatch, rate, rng)
+        if network.concurrency == "process":
+            wait = context.submit(fit)
+        elif network.concurrency == "thread" and isinstance(fit, AdamFit):
+            wait = in_a_thread(fit)
+        else:
+            wait = fit
+
+        def finish() -> None:
+            weights, optimizer_state = wait()
+            network.load_state_dict(weights)
+            self.optimizer.load_state_dict(optimizer_state)
+
+        return finish
+
+    def named_modules(self) -> dict[str, Stateful]:
+        return super().named_modules() | {
+            "critic": self.network,
+            "critic_optimizer": self.optimizer,
+        }
 
 
 @dataclass(frozen=True)
 class _Fit:
+    """A job that holds all that it reads, so that it can run in another process.
+
+    Calling it returns the new state dicts of the network and of the optimiser.
+    """
+
     network: Network
     optimizer: Optimizer
     inputs: Inputs
@@ -35,7 +201,7 @@ class _Fit:
 
 @dataclass(frozen=True)
 class AdamFit(_Fit):
-    """Minibatches of the mean squared error."""
+    """Minimises mean((V(s) - target)^2) by Adam, on minibatches."""
 
     epochs: int
     minibatch: int
@@ -54,7 +220,7 @@ class AdamFit(_Fit):
 
 @dataclass(frozen=True)
 class LBFGSFit(_Fit):
-    """The whole batch's mean squared error, plus `l2` times the squared parameters."""
+    """Minimises mean((V(s) - target)^2) + l2 |weights|^2 by L-BFGS, on the whole batch."""
 
     iterations: int
     l2: float
@@ -62,124 +228,32 @@ class LBFGSFit(_Fit):
     def __call__(self) -> tuple[StateDict, StateDict]:
         from scipy.optimize import minimize  # slow to import, and seldom needed
 
-        start = on_host(self.network.get_weights())
+        start, options = on_host(self.network.get_weights()), {"maxiter": self.iterations}
         with one_thread(), np.errstate(all="ignore"):  # SciPy has just loaded a BLAS of its own
-            options = {"maxiter": self.iterations}
-            found = minimize(self.loss, start, jac=True, method="L-BFGS-B", options=options)
+            found = minimize(self._loss, start, jac=True, method="L-BFGS-B", options=options)
         best = found.x if np.isfinite(found.x).all() else start
         self.network.set_weights(self.network.array(best))
         return self.network.state_dict(), self.optimizer.state_dict()
 
-    def loss(self, parameters: np.ndarray) -> tuple[float, np.ndarray]:
-        """With its gradient."""
-        self.network.set_weights(self.network.array(parameters))
+    def _loss(self, weights: np.ndarray) -> tuple[float, np.ndarray]:
+        """Return the loss and its gradient."""
+        self.network.set_weights(self.network.array(weights))
         linear = self.network.linearize(self.inputs)
         errors = on_host(linear.outputs) - self.targets[:, None]
         gradient = on_host(linear.vjp(self.network.array(errors * (2 / len(errors)))))
-        loss = np.mean(errors**2) + self.l2 * (parameters @ parameters)
-        return float(loss), gradient + 2 * self.l2 * parameters
-
-
-@dataclass(frozen=True)
-class Lesson:
-    """One update's fit."""
-
-    inputs: Inputs
-    targets: np.ndarray
-    learning_rate: float
-    rng: np.random.Generator
-
-
-class Critic(ABC):
-    """It sees the whole observation, and reads the policy's memory in place of keeping one."""
-
-    def __init__(self, settings: OnPolicyAlgorithm, spaces: Spaces, policy: Policy) -> None:
-        self.settings, self.normalizer = settings, policy.normalizer
-        if settings.critic_only:
-            self.normalizer = Normalizer(View(spaces.observations), settings)
-        self._memory_size = policy.spec.memory_size
-
-    @abstractmethod
-    def inputs(self, observations: np.ndarray, states: np.ndarray, times: np.ndarray) -> Inputs:
-        """`times` counts each row's steps since its episode began."""
-
-    @abstractmethod
-    def values(self, inputs: Inputs) -> np.ndarray: ...
-
-    @abstractmethod
-    def start_fit(self, lesson: Lesson, submit: Submit) -> Callable[[], None]:
-        """Returns the function that waits for the fit, and adopts it."""
-
-    @abstractmethod
-    def named_modules(self) -> dict[str, Stateful]: ...
-
-
-def critic_spec(settings: OnPolicyAlgorithm, spaces: Spaces, memory_size: int = 0) -> NetworkSpec:
-    return NetworkSpec(
-        spaces.observations,
-        settings.hidden if settings.critic_hidden is None else settings.critic_hidden,
-        np.zeros(1),
-        Purpose.CRITIC_WEIGHTS,
-        extra_inputs=memory_size,
-        cnn=settings.cnn,
-        activation=settings.critic_activation or settings.activation,
-    )
-
-
-class NetworkCritic(Critic):
-    def __init__(
-        self, settings: OnPolicyAlgorithm, spaces: Spaces, policy: Policy, factory: NetworkFactory
-    ) -> None:
-        super().__init__(settings, spaces, policy)
-        self.network = factory.build(critic_spec(settings, spaces, self._memory_size))
-        self.optimizer = self.network.adam()
-
-    def inputs(self, observations: np.ndarray, states: np.ndarray, times: np.ndarray) -> Inputs:
-        vectors, pixels = self.normalizer.read(observations)
-        if self._memory_size:
-            vectors = np.hstack([vectors, states[:, : self._memory_size]])
-        return Inputs(vectors, pixels).converted(self.network.array)
-
-    def values(self, inputs: Inputs) -> np.ndarray:
-        return to_numpy(self.network.forward(inputs))[:, 0].astype(np.float64)
-
-    def start_fit(self, lesson: Lesson, submit: Submit) -> Callable[[], None]:
-        network, settings = self.network, self.settings
-        shared = network, self.optimizer, lesson.inputs, lesson.targets
-        fit: AdamFit | LBFGSFit
-        if settings.critic == "lbfgs":
-            fit = LBFGSFit(*shared, settings.critic_iterations, settings.critic_l2)
-        else:
-            passes = settings.critic_epochs, settings.critic_minibatch
-            fit = AdamFit(*shared, *passes, lesson.learning_rate, lesson.rng)
-        if network.is_portable:
-            fitted = submit(fit)
-        else:
-            fitted = in_a_thread(fit) if network.suits_threads and isinstance(fit, AdamFit) else fit
-
-        def adopt() -> None:
-            weights, moments = fitted()
-            network.load_state_dict(weights)
-            self.optimizer.load_state_dict(moments)
-
-        return adopt
-
-    def named_modules(self) -> dict[str, Stateful]:
-        return {"critic": self.network, "critic_optimizer": self.optimizer}
-
-
-# As parallel-trpo has them.
-RIDGE, TIME_UNIT = 2.0, 100.0
-MAX_NUMBERS = 2048
+        loss = np.mean(errors**2) + self.l2 * (weights @ weights)
+        return float(loss), gradient + 2 * self.l2 * weights
 
 
 class LinearCritic(Critic):
+    """A ridge regression on the features [s, s^2, t, t^2, 1], where t is the episode's time."""
+
     def __init__(self, settings: OnPolicyAlgorithm, spaces: Spaces, policy: Policy) -> None:
         super().__init__(settings, spaces, policy)
         codec = spaces.observations
-        if codec.numbers > MAX_NUMBERS or codec.has_images:
+        if codec.numbers > MAX_LINEAR_INPUTS or codec.has_images:
             raise InputError(
-                f"A linear critic takes no images, and at most {MAX_NUMBERS:,} numbers. "
+                f"A linear critic takes no images, and at most {MAX_LINEAR_INPUTS:,} numbers. "
                 "Pass --critic adam."
             )
         self.weights = np.zeros(2 * codec.numbers + 3)
@@ -191,19 +265,43 @@ class LinearCritic(Critic):
     def values(self, inputs: Inputs) -> np.ndarray:
         return inputs.vectors @ self.weights
 
-    def start_fit(self, lesson: Lesson, submit: Submit) -> Callable[[], None]:
+    def start_fit(
+        self, inputs: Inputs, targets: np.ndarray, update: int, context: UpdateContext
+    ) -> Callable[[], None]:
         def fit() -> None:
-            features = lesson.inputs.vectors
+            features = inputs.vectors
             gram = features.T @ features + RIDGE * np.eye(len(self.weights))
-            self.weights = np.linalg.lstsq(gram, features.T @ lesson.targets)[0]
+            self.weights = np.linalg.lstsq(gram, features.T @ targets)[0]
 
         return fit
 
     def named_modules(self) -> dict[str, Stateful]:
-        return {"linear_critic": self}
+        return super().named_modules() | {"linear_critic": self}
 
     def state_dict(self) -> StateDict:
         return {"weights": self.weights.copy()}
 
     def load_state_dict(self, state: StateDict) -> None:
         self.weights = state["weights"].copy()
+
+
+def make_critic(
+    settings: OnPolicyAlgorithm, spaces: Spaces, policy: Policy, factory: NetworkFactory
+) -> Critic:
+    """Return the critic that the setting `critic` names."""
+    if settings.critic == "linear":
+        return LinearCritic(settings, spaces, policy)
+    return NetworkCritic(settings, spaces, policy, factory)
+
+
+def critic_spec(settings: OnPolicyAlgorithm, spaces: Spaces, memory_size: int = 0) -> NetworkSpec:
+    """Return the spec of the value network, which also reads `memory_size` recurrent units."""
+    return NetworkSpec(
+        spaces.observations,
+        settings.hidden if settings.critic_hidden is None else settings.critic_hidden,
+        np.zeros(1),
+        Purpose.CRITIC_WEIGHTS,
+        extra_inputs=memory_size,
+        cnn=settings.cnn,
+        activation=settings.critic_activation or settings.activation,
+    )

@@ -1,7 +1,8 @@
-"""How far ahead advantages look, fitted to how much happens in a step.
+"""The setting `fit_horizon`: how far advantages look ahead, fitted to how much happens in a step.
 
-A simulator with long steps needs fewer of them to see an action's effect, and each further one
-only adds noise. With many joints, each further step adds the noise of them all.
+A simulator with long steps needs fewer of them to show an action's effect, and each further step
+only adds noise. With many action dimensions, each further step adds the noise of them all. So
+gamma and lambda are raised to a power of at least 1, which divides the horizon by that power.
 """
 
 import numpy as np
@@ -9,57 +10,57 @@ import numpy as np
 from surestep.data.batch import Batch
 from surestep.nets.network import StateDict
 from surestep.settings.on_policy import OnPolicyAlgorithm
+from surestep.spaces import Spaces
 
 # Up to this change in a step, the settings hold as they are.
-USUAL_CHANGE, MOST_SHORTENING = 0.25, 3.0
-# Gamma defines the task, so lambda alone shortens further: it only leans more on the critic.
-USUAL_SQUARED_JOINTS, MOST_FOR_LAMBDA = 40, 7.0
+USUAL_CHANGE, MAX_POWER = 0.25, 3.0
+# Gamma defines the task, so only lambda shortens further: that merely leans more on the critic.
+USUAL_SQUARED_DIMENSIONS, MAX_LAMBDA_POWER = 40, 7.0
 LEAST_PAIRS = 100
 
 
 class Horizon:
-    """It is settled by the first batch, so the critic's task never changes."""
+    """Gamma and lambda. The first batch settles them, so that the critic's task never changes."""
 
-    def __init__(
-        self, settings: OnPolicyAlgorithm, continuous: np.ndarray, action_dimensions: int
-    ) -> None:
-        self._settings, self._columns, self._action_dimensions = (
-            settings,
-            np.flatnonzero(continuous),
-            action_dimensions,
-        )
-        self._shortening = 1.0
+    def __init__(self, settings: OnPolicyAlgorithm, spaces: Spaces) -> None:
+        self._settings, self._power = settings, 1.0
+        self._columns = np.flatnonzero(spaces.observations.continuous)
+        self._action_dimensions = spaces.actions.distribution.action_size
 
     @property
     def gamma(self) -> float:
-        return self._settings.gamma ** min(self._shortening, MOST_SHORTENING)
+        return self._settings.gamma ** min(self._power, MAX_POWER)
 
     @property
     def gae_lambda(self) -> float:
-        return self._settings.gae_lambda**self._shortening
+        return self._settings.gae_lambda**self._power
 
     def fit(self, batch: Batch) -> None:
+        """Choose the power from the batch's observations and from the size of an action."""
         follows = np.ones(len(batch), bool)
         follows[batch.first_rows] = False
         change = change_in_a_step(batch.observations[:, self._columns], follows)
-        by_change = min(change / USUAL_CHANGE, MOST_SHORTENING)
-        self._adopt(max(by_change, self._action_dimensions**2 / USUAL_SQUARED_JOINTS))
+        by_change = min(change / USUAL_CHANGE, MAX_POWER)
+        self._set_power(max(by_change, self._action_dimensions**2 / USUAL_SQUARED_DIMENSIONS))
 
     def state_dict(self) -> StateDict:
-        return {"shortening": np.array(self._shortening)}
+        return {"shortening": np.array(self._power)}
 
     def load_state_dict(self, state: StateDict) -> None:
-        self._adopt(float(state["shortening"]))
+        self._set_power(float(state["shortening"]))
 
-    def _adopt(self, shortening: float) -> None:
-        self._shortening = min(max(shortening, 1.0), MOST_FOR_LAMBDA)
+    def _set_power(self, power: float) -> None:
+        self._power = min(max(power, 1.0), MAX_LAMBDA_POWER)
 
 
-def change_in_a_step(rows: np.ndarray, follows: np.ndarray) -> float:
-    """1 less the correlation of a number with its predecessor, averaged over those that vary."""
-    rows = rows.astype(np.float64)
-    variance = rows.var(0)
-    changes = np.diff(rows, axis=0)[follows[1:]][:, variance > 0]
+def change_in_a_step(observations: np.ndarray, follows: np.ndarray) -> float:
+    """Return 1 - corr(x[t], x[t+1]), averaged over the features that vary.
+
+    `observations` is [steps, features]. `follows` [steps] is False where a segment begins.
+    """
+    observations = observations.astype(np.float64)
+    variance = observations.var(0)
+    changes = np.diff(observations, axis=0)[follows[1:]][:, variance > 0]
     if len(changes) < LEAST_PAIRS or not changes.size:
         return 0.0
     return float(np.mean((changes**2).mean(0) / (2 * variance[variance > 0])))

@@ -1,13 +1,21 @@
-"""Proximal Policy Optimization (Schulman et al. 2017, arXiv 1707.06347)."""
+"""Proximal Policy Optimization (Schulman et al. 2017, arXiv 1707.06347).
+
+With r = pi(a|s) / pi_old(a|s), Adam minimises this loss on minibatches (equations 7 and 9):
+
+    -mean(min(r A, clip(r, 1 - clip_range, 1 + clip_range) A) + entropy_bonus * entropy)
+
+The critic is a network of its own, and is fitted as for TRPO.
+"""
 
 import math
 
 import numpy as np
 
-from surestep.algorithms.learner import Metrics, Stateful
-from surestep.algorithms.on_policy.actor_critic import ActorCriticLearner
+from surestep.algorithms.learner import BaseLearner, Metrics, Stateful, linear_schedule
+from surestep.algorithms.on_policy.critic import make_critic
 from surestep.data.batch import Batch
 from surestep.maths.arrays import Array, namespace, on_host
+from surestep.maths.statistics import standardized
 from surestep.nets.factory import NetworkFactory
 from surestep.nets.network import Inputs, minibatches
 from surestep.settings.on_policy import PPO
@@ -15,34 +23,54 @@ from surestep.spaces import Spaces
 from surestep.util.seeds import Purpose, rng_for
 
 
-class PPOLearner(ActorCriticLearner):
+class PPOLearner(BaseLearner):
+    """PPO with the clipped objective and generalised advantage estimation."""
+
     settings: PPO
 
     def __init__(self, settings: PPO, spaces: Spaces, factory: NetworkFactory) -> None:
         super().__init__(settings, spaces, factory)
+        self.critic = make_critic(settings, spaces, self.policy, factory)
+        self.normalizers += self.critic.own_normalizers
+        self.policy.check_derivatives(needs_second=False)
         self.optimizer = self.policy.network.adam()
 
+    def update(self, batch: Batch) -> Metrics:
+        """Run one iteration of PPO (algorithm 1)."""
+        critic = self.critic
+        batch = critic.scale_rewards(batch, is_first=not self.updates)
+        prediction = critic.predict(batch)
+        advantages = batch.advantages(
+            prediction.values, prediction.last_values, critic.gamma, critic.gae_lambda
+        )
+        targets = critic.value_targets(batch, prediction, advantages)
+        finish_fit = critic.start_fit(prediction.inputs, targets, self.updates, self.update_context)
+        metrics = self.improve_policy(batch, standardized(advantages))
+        finish_fit()
+        return metrics | critic.metrics(prediction, targets)
+
     def improve_policy(self, batch: Batch, advantages: np.ndarray) -> Metrics:
+        """Take Adam steps on the clipped loss, for some passes over the batch."""
         settings, network, distribution = (
             self.settings,
             self.policy.network,
             self.policy.distribution,
         )
-        inputs, behaviour, actions = (
-            self.policy.inputs(batch),
-            *map(on_host, (batch.behaviour, batch.actions)),
-        )
+        inputs = self.policy.inputs(batch)
+        behaviour, actions = on_host(batch.behaviour), on_host(batch.actions)
         old_log_prob = distribution.log_prob(behaviour, actions)
         columns = [network.array(each) for each in (actions, old_log_prob, advantages)]
         rng = rng_for(self.seed, Purpose.POLICY_MINIBATCHES, self.updates)
+        final_fraction = settings.final_learning_rate_fraction
+        learning_rate = linear_schedule(settings.learning_rate, final_fraction, self.progress)
         for minibatch in minibatches(inputs, columns, settings.epochs, settings.minibatch, rng):
-            if settings.target_kl and self._kl(*minibatch[:3]) > 1.5 * settings.target_kl:
+            if settings.target_kl and self._estimated_kl(*minibatch[:3]) > 1.5 * settings.target_kl:
                 break
             gradient = self.loss_gradient(*minibatch)
             norm = math.sqrt(gradient @ gradient)
             if math.isfinite(norm):
                 shrink = settings.max_gradient_norm / max(norm, settings.max_gradient_norm)
-                self.optimizer.step(gradient * shrink, self.learning_rate)
+                self.optimizer.step(gradient * shrink, learning_rate)
 
         new = on_host(network.forward(inputs))
         ratios = np.exp(distribution.log_prob(new, actions) - old_log_prob)
@@ -55,23 +83,27 @@ class PPOLearner(ActorCriticLearner):
     def loss_gradient(
         self, inputs: Inputs, actions: Array, old_log_prob: Array, advantages: Array
     ) -> Array:
-        """Of -mean(min(r A, clip(r) A) + entropy_bonus * entropy): equations 7 and 9."""
+        """Return the loss's gradient on one minibatch, [weights]. A clipped step gives none."""
         settings, distribution = self.settings, self.policy.distribution
         linear = self.policy.network.linearize(inputs)
         xp, outputs = namespace(actions), linear.outputs
         ratios = xp.exp(distribution.log_prob(outputs, actions) - old_log_prob)
         is_clipped = xp.sign(advantages) * (ratios - 1) > settings.clip_range
         weights = xp.where(is_clipped, 0, ratios * advantages)
-        gain = weights[:, None] * distribution.score(outputs, actions)
-        if settings.entropy_bonus:
-            gain += self.entropy_bonus * distribution.entropy_gradient(outputs)
-        return linear.vjp(gain * (-1 / len(gain)))
+        ascent = weights[:, None] * distribution.score(outputs, actions)
+        if bonus := settings.entropy_bonus_at(self.progress):
+            ascent += bonus * distribution.entropy_gradient(outputs)
+        return linear.vjp(ascent * (-1 / len(ascent)))
 
-    def _kl(self, inputs: Inputs, actions: Array, old_log_prob: Array) -> float:
-        """Estimated from the minibatch's actions, as mean(r - 1 - log r)."""
+    def values(self, observations: np.ndarray, states: np.ndarray) -> np.ndarray:
+        return self.critic.unscaled_values(observations, states)
+
+    def named_modules(self) -> dict[str, Stateful]:
+        modules = super().named_modules() | self.critic.named_modules()
+        return modules | {"policy_optimizer": self.optimizer}
+
+    def _estimated_kl(self, inputs: Inputs, actions: Array, old_log_prob: Array) -> float:
+        """Estimate KL(pi_old || pi) from the minibatch's actions, as mean(r - 1 - log r)."""
         outputs = self.policy.network.forward(inputs)
         log_ratios = on_host(self.policy.distribution.log_prob(outputs, actions) - old_log_prob)
         return float((np.expm1(log_ratios) - log_ratios).mean())
-
-    def named_modules(self) -> dict[str, Stateful]:
-        return {**super().named_modules(), "policy_optimizer": self.optimizer}

@@ -1,18 +1,22 @@
-"""How the batch size and the KL limit move from one update to the next."""
+"""The setting `step_rule`: how TRPO's batch size and KL limit move from one update to the next."""
 
 import math
 import statistics
+from collections.abc import Callable
 
 import numpy as np
 
-from surestep.algorithms.on_policy.surrogate import PolicySurrogate
 from surestep.data.batch import Batch
+from surestep.maths.arrays import Array
 from surestep.nets.network import StateDict
 from surestep.settings.on_policy import NPG, TRPO
 
+# Returns the parts of the policy gradient that come from the two halves of the batch.
+HalfGradients = Callable[[], list[Array]]
+
 
 class StepRule:
-    """The fixed batch, with a limit that follows the schedule."""
+    """Keeps the batch size and the KL limit fixed, so that the limit follows its schedule."""
 
     follows_schedule = True
 
@@ -21,8 +25,8 @@ class StepRule:
         self.settings = settings
         self.batch_size, self.max_kl = settings.batch_size, settings.max_kl
 
-    def observe(self, batch: Batch, surrogate: PolicySurrogate) -> dict[str, float]:
-        """Set the next update's size and limit. Returns any metrics of the rule's own."""
+    def observe(self, batch: Batch, half_gradients: HalfGradients) -> dict[str, float]:
+        """Set the next update's batch size and KL limit, and return any metrics of the rule's."""
         return {}
 
     def state_dict(self) -> StateDict:
@@ -33,7 +37,10 @@ class StepRule:
 
 
 class ReturnRule(StepRule):
-    """Frans and Hafner's, from parallel-trpo: bolder while returns rise, more careful if not."""
+    """The rule of Frans and Hafner's parallel-trpo, which compares windows of ten updates.
+
+    While returns rise, the batch shrinks and the KL limit grows. Otherwise they go the other way.
+    """
 
     follows_schedule = False
     WINDOW = 10
@@ -45,7 +52,7 @@ class ReturnRule(StepRule):
         self.updates, self.last_sum = 0, -math.inf
         self.returns: list[float] = []
 
-    def observe(self, batch: Batch, surrogate: PolicySurrogate) -> dict[str, float]:
+    def observe(self, batch: Batch, half_gradients: HalfGradients) -> dict[str, float]:
         self.updates += 1
         if len(batch.episode_returns):
             self.returns.append(float(batch.episode_returns.mean()))
@@ -67,6 +74,7 @@ class ReturnRule(StepRule):
         self.returns = state["returns"].tolist()
 
     def _adapt(self, is_better: bool) -> None:
+        """Move the batch size and the KL limit by one increment each, within their bounds."""
         steps, kl = self.settings.batch_increment or 0, self.settings.kl_increment or 0.0
         if is_better:
             steps = -steps if self.batch_size > self.SMALL_BATCH else 0
@@ -82,11 +90,13 @@ class ReturnRule(StepRule):
 
 
 class MarginRule(ReturnRule):
+    """The same rule, for which returns rise only if they gain 5%."""
+
     margin, large_batch = 0.05, 10_000
 
 
 class NoiseRule(StepRule):
-    """Holds the share of the gradient that is signal, by the batch size.
+    """Adapts the batch size so that a fixed share of the squared gradient is signal.
 
     The gradients a and b of two half-batches have independent noise, so a.b estimates the squared
     length of the true gradient without bias (as in McCandlish et al. 2018, arXiv 1812.06162).
@@ -99,8 +109,8 @@ class NoiseRule(StepRule):
         super().__init__(settings)
         self.share, self.multiple = self.TARGET_SHARE, 1.0
 
-    def observe(self, batch: Batch, surrogate: PolicySurrogate) -> dict[str, float]:
-        first, second = surrogate.half_gradients()
+    def observe(self, batch: Batch, half_gradients: HalfGradients) -> dict[str, float]:
+        first, second = half_gradients()
         squared_length = float((first + second) @ (first + second))
         if 0 < squared_length < math.inf:
             share = max(4 * float(first @ second) / squared_length, -1.0)

@@ -1,21 +1,203 @@
-"""Trust Region Policy Optimization (Schulman et al. 2015): NPG with a search on the true KL."""
+"""Trust Region Policy Optimization (Schulman et al. 2015, arXiv 1502.05477).
 
-from dataclasses import replace
+Each update solves, from one batch that the present policy pi_old collected (equation 14):
 
-from surestep.algorithms.on_policy.npg import NPGLearner
-from surestep.algorithms.on_policy.surrogate import PolicySurrogate
-from surestep.maths.trust_region import Step, TrustRegion, trust_region_step
+    maximise    L(w) = mean(pi_w(a|s) / pi_old(a|s) * A(s, a))
+    subject to  mean(KL(pi_old(.|s) || pi_w(.|s))) <= max_kl
+
+`TRPOLearner.update` is the algorithm, and `PolicySurrogate` is this problem. `trust_region_step`
+in `maths/trust_region.py` solves it as appendix C does: conjugate gradient finds the natural
+gradient F^-1 g, which is scaled to the KL limit and then shrunk until the measured KL is within
+that limit and L has improved.
+"""
+
+import numpy as np
+
+from surestep.algorithms.learner import BaseLearner, Metrics, Stateful, linear_schedule
+from surestep.algorithms.on_policy.critic import make_critic
+from surestep.algorithms.on_policy.step_rules import STEP_RULES
+from surestep.data.batch import Batch
+from surestep.maths.arrays import Array, on_host
+from surestep.maths.fisher import LinearizedPolicy, fisher_product
+from surestep.maths.statistics import standardized
+from surestep.maths.trust_region import TrustRegion, trust_region_step
+from surestep.nets.factory import NetworkFactory
+from surestep.nets.network import Inputs
+from surestep.nets.policy import Policy
 from surestep.settings.on_policy import TRPO
+from surestep.spaces import Spaces
+from surestep.util.seeds import Purpose, rng_for
+
+MIN_FISHER_STEPS = 512
+# A batch below this share of the usual size gets a KL limit in proportion.
+SHORT_BATCH = 0.1
 
 
-class TRPOLearner(NPGLearner):
+class TRPOLearner(BaseLearner):
+    """TRPO with generalised advantage estimation."""
+
     settings: TRPO
+    uses_line_search = True
 
-    def step(self, surrogate: PolicySurrogate, region: TrustRegion) -> Step:
-        searched = replace(
-            region,
-            backtrack_ratio=self.settings.backtrack_ratio,
-            max_backtracks=self.settings.max_backtracks,
-            accept_ratio=self.settings.accept_ratio,
+    def __init__(self, settings: TRPO, spaces: Spaces, factory: NetworkFactory) -> None:
+        super().__init__(settings, spaces, factory)
+        self.critic = make_critic(settings, spaces, self.policy, factory)
+        self.normalizers += self.critic.own_normalizers
+        self.step_rule = STEP_RULES[settings.step_rule](settings)
+        self.policy.check_derivatives(needs_second=True)
+
+    def update(self, batch: Batch) -> Metrics:
+        """Run one iteration of TRPO (section 6)."""
+        policy, critic = self.policy, self.critic
+
+        # 1. Estimate advantages with the critic as it was when the batch was collected.
+        batch = critic.scale_rewards(batch, is_first=not self.updates)
+        prediction = critic.predict(batch)
+        advantages = batch.advantages(
+            prediction.values, prediction.last_values, critic.gamma, critic.gae_lambda
         )
-        return trust_region_step(surrogate, self.policy.network.get_weights(), searched)
+
+        # 2. Fit the critic to the returns, on another core if one is idle.
+        targets = critic.value_targets(batch, prediction, advantages)
+        finish_fit = critic.start_fit(prediction.inputs, targets, self.updates, self.update_context)
+
+        # 3. Maximise the surrogate objective within the trust region.
+        inputs, region = policy.inputs(batch), self.trust_region(len(batch))
+        surrogate = PolicySurrogate(
+            policy,
+            inputs,
+            batch,
+            standardized(advantages),
+            self._fisher_steps(inputs),
+            self.settings.entropy_bonus_at(self.progress),
+        )
+        weights = policy.network.get_weights()
+        step = trust_region_step(surrogate, weights, region, search=self.uses_line_search)
+        rule_metrics = self.step_rule.observe(batch, surrogate.half_gradients)  # at the old weights
+        policy.network.set_weights(step.parameters)
+
+        finish_fit()
+        return {
+            "kl": step.kl,
+            "max_kl": region.max_kl,
+            "accepted": step.accepted,
+            "rejection": step.rejection.value if step.rejection else None,
+            "backtracks": step.backtracks,
+            "improvement": step.improvement,
+            "entropy": surrogate.entropy(),
+            **rule_metrics,
+            **critic.metrics(prediction, targets),
+        }
+
+    def trust_region(self, batch_size: int) -> TrustRegion:
+        """Return this update's KL limit, and the settings of the step that keeps it."""
+        settings, rule = self.settings, self.step_rule
+        final_fraction = settings.final_kl_fraction if rule.follows_schedule else 1.0
+        max_kl = linear_schedule(rule.max_kl, final_fraction, self.progress)
+        if self.updates and batch_size < rule.batch_size * SHORT_BATCH:
+            # This is a run's remainder, or what failures left. A full step would follow its noise.
+            max_kl *= batch_size / rule.batch_size
+        assert settings.damping is not None  # the agent has resolved it
+        region = max_kl, settings.damping, settings.cg_iterations
+        if not self.uses_line_search:
+            return TrustRegion(*region)
+        search = settings.backtrack_ratio, settings.max_backtracks, settings.accept_ratio
+        return TrustRegion(*region, *search)
+
+    def steps_wanted(self) -> int:
+        return self.step_rule.batch_size
+
+    def values(self, observations: np.ndarray, states: np.ndarray) -> np.ndarray:
+        return self.critic.unscaled_values(observations, states)
+
+    def named_modules(self) -> dict[str, Stateful]:
+        modules = super().named_modules() | self.critic.named_modules()
+        if self.settings.step_rule != "none":
+            modules["step_rule"] = self.step_rule
+        return modules
+
+    def _fisher_steps(self, inputs: Inputs) -> np.ndarray | None:
+        """Draw the steps that estimate the Fisher matrix (appendix C.1), or return None for all."""
+        count = max(MIN_FISHER_STEPS, round(self.settings.fisher_fraction * len(inputs)))
+        if count >= len(inputs):
+            return None
+        return inputs.shuffled(rng_for(self.seed, Purpose.FISHER_ROWS, self.updates))[:count]
+
+
+class PolicySurrogate:
+    """The objective and the constraint of one batch, around the policy's present weights.
+
+        L(w) = mean(ratio(w) * A) + entropy_bonus * mean(entropy(w))
+        ratio(w) = pi_w(a|s) / mu(a|s)
+
+    mu is the behaviour that chose the action. It equals pi_old, unless the action was still pending
+    in a user's own loop when the last update came.
+
+    Args:
+        policy: The policy to improve.
+        inputs: The batch as the policy's network takes it.
+        batch: The steps.
+        advantages: A, [steps].
+        fisher_steps: The indices of the steps that estimate the Fisher matrix, or None for all.
+        entropy_bonus: The weight of the entropy.
+    """
+
+    def __init__(
+        self,
+        policy: Policy,
+        inputs: Inputs,
+        batch: Batch,
+        advantages: np.ndarray,
+        fisher_steps: np.ndarray | None = None,
+        entropy_bonus: float = 0.0,
+    ) -> None:
+        self._network, self._distribution = policy.network, policy.distribution
+        self._inputs, self._entropy_bonus = inputs, entropy_bonus
+        self._linear = sampled = self._network.linearize(inputs)
+        if fisher_steps is not None:
+            sampled = self._network.linearize(inputs[fisher_steps])
+        # Maps v to F v, where F is the Hessian of the mean KL.
+        self.fisher_product = fisher_product(LinearizedPolicy(sampled, self._distribution))
+
+        # The line search compares small differences of large sums, so it measures in float64.
+        self._old, self._actions, behaviour, self._advantages = map(
+            on_host, (self._linear.outputs, batch.actions, batch.behaviour, advantages)
+        )
+        self._behaviour_log_prob = self._distribution.log_prob(behaviour, self._actions)
+        self.ratios = self._ratios(self._old)
+
+    def gradient(self) -> Array:
+        """Return the policy gradient g = mean(ratio * A * grad log pi(a|s)), [weights]."""
+        return self._linear.vjp(self._network.array(self._gradient_at_outputs()))
+
+    def measure(self, parameters: Array) -> tuple[float, float]:
+        """Return L(w) - L(w_old) and the mean KL(pi_old || pi_w), at other weights w."""
+        new = on_host(self._network.forward(self._inputs, parameters))
+        improvement = ((self._ratios(new) - self.ratios) * self._advantages).mean()
+        if self._entropy_bonus:
+            entropy = self._distribution.entropy(new).mean()
+            improvement += self._entropy_bonus * (entropy - self.entropy())
+        return float(improvement), float(self._distribution.kl(self._old, new).mean())
+
+    def entropy(self) -> float:
+        """Return the mean entropy of pi_old."""
+        return float(self._distribution.entropy(self._old).mean())
+
+    def half_gradients(self) -> list[Array]:
+        """Return the parts of the gradient that come from the batch's first and second half."""
+        whole = self._gradient_at_outputs()
+        first = whole * (np.arange(len(whole)) < len(whole) // 2)[:, None]
+        return [self._linear.vjp(self._network.array(half)) for half in (first, whole - first)]
+
+    def _gradient_at_outputs(self) -> np.ndarray:
+        """Return the gradient of L in the distributions' parameters, [steps, parameter_size]."""
+        weights = self.ratios * self._advantages / len(self.ratios)
+        gradient = weights[:, None] * self._distribution.score(self._old, self._actions)
+        if self._entropy_bonus:
+            entropy_gradient = self._distribution.entropy_gradient(self._old)
+            gradient += self._entropy_bonus / len(weights) * entropy_gradient
+        return gradient
+
+    def _ratios(self, outputs: np.ndarray) -> np.ndarray:
+        log_prob = self._distribution.log_prob(outputs, self._actions)
+        return np.exp(log_prob - self._behaviour_log_prob)

@@ -18,7 +18,7 @@ f32 = np.float32
 
 
 class CompiledMLP(NumpyMLP):
-    """A `NumpyMLP` with compiled kernels, and with what the `ReplayNetwork` protocol adds."""
+    """A `NumpyMLP` with compiled kernels, and with what the `OffPolicyNetwork` protocol adds."""
 
     def linearize(self, inputs: Inputs) -> "CompiledLinearization":
         return CompiledLinearization(self, inputs)
@@ -32,8 +32,8 @@ class CompiledMLP(NumpyMLP):
     def copy(self) -> "CompiledMLP":
         return CompiledMLP(self.shape, self.get_weights())
 
-    def follow(self, leader: "CompiledMLP", share: float) -> None:
-        _polyak_update(self.flat, leader.flat, share)
+    def polyak_update(self, source: "CompiledMLP", tau: float) -> None:
+        _polyak_update(self.flat, source.flat, tau)
 
 
 class CompiledLinearization(NumpyLinearization):

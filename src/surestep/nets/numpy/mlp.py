@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from surestep.maths.arrays import Tiles
-from surestep.nets.network import Inputs, Read, StateDict, in_float32
+from surestep.nets.network import Concurrency, Inputs, Read, StateDict, in_float32
 from surestep.nets.spec import MLPShape
 
 # Each layer's weight matrix [outputs, inputs] and bias [outputs].
@@ -35,8 +35,8 @@ class NumpyMLP:
     :param flat: The weights [shape.size], which are used without a copy. The default is zeros.
     """
 
-    is_portable = True
-    acts_on_device = suits_threads = False
+    concurrency: Concurrency = "process"
+    acts_on_device = False
 
     def __init__(self, shape: MLPShape, flat: np.ndarray | None = None) -> None:
         self.shape = shape
@@ -75,7 +75,7 @@ class NumpyMLP:
     def adam(self) -> "NumpyAdam":
         return NumpyAdam(self)
 
-    def snapshot(self, read: Read) -> "NumpyInference":
+    def snapshot(self, read: Read, on_cpu: bool = False) -> "NumpyInference":
         return NumpyInference(self, read)
 
     def state_dict(self) -> StateDict:

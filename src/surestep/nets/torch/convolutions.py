@@ -23,13 +23,15 @@ class Convolutions(nn.Sequential):
     :param image: The shape of the input images.
     :param cnn: The setting that chooses the layers: "large", "small" or "auto".
     :param rng: The random generator for the initial weights.
+    :param fast_derivatives: Whether J' u and J v are the hand-written ones, which allow no other
+        derivative.
     """
 
-    # Whether to take the fast path, which gives J' u and J v, and no other derivative.
-    is_tuned = False
-
-    def __init__(self, image: ImageShape, cnn: str, rng: np.random.Generator) -> None:
+    def __init__(
+        self, image: ImageShape, cnn: str, rng: np.random.Generator, fast_derivatives: bool
+    ) -> None:
         super().__init__()
+        self._fast_derivatives = fast_derivatives
         channels, self._strides = image.channels, []
         for filters, kernel, stride in convolutions(image, cnn)[0]:
             layer = nn.Conv2d(channels, filters, kernel, stride)
@@ -43,7 +45,7 @@ class Convolutions(nn.Sequential):
         """Map images [batch, channels, height, width] to the last layer's feature maps."""
         # In this layout the kernels need not reorder their inputs and outputs.
         images = images.contiguous(memory_format=torch.channels_last)
-        if self.is_tuned and torch.is_grad_enabled():
+        if self._fast_derivatives and torch.is_grad_enabled():
             return _ConvForward.apply(self._strides, images, *self.parameters())
         return super().forward(images)
 

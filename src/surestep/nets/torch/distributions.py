@@ -17,6 +17,7 @@ from torch.distributions import Distribution, Independent, kl_divergence, regist
 
 from surestep.maths.arrays import Array, to_numpy
 from surestep.maths.distributions import MASKED, Beta
+from surestep.maths.torch_policy import hessian_product
 from surestep.spaces.actions import ActionCodec, ContinuousActions, DiscreteActions
 from surestep.spaces.tree import BadValue, assemble
 
@@ -120,13 +121,10 @@ class TorchDistribution:
     def fisher(self, parameters: Array) -> Callable[[Array], Array]:
         fixed = torch.as_tensor(parameters).detach()
         free = fixed.clone().requires_grad_()
-        (slope,) = torch.autograd.grad(self.kl(fixed, free).sum(), free, create_graph=True)
-
-        def product(tangent: Array) -> Array:
-            (image,) = torch.autograd.grad(slope, free, torch.as_tensor(tangent), retain_graph=True)
-            return _like(tangent, image)
-
-        return product
+        product = hessian_product(self.kl(fixed, free).sum(), [free])
+        return lambda tangent: _like(
+            tangent, product(torch.as_tensor(tangent).ravel()).view_as(free)
+        )
 
 
 def base_of(distribution: Any) -> Any:
@@ -171,7 +169,9 @@ def _discrete_part(leaf: DiscreteActions, logits: Tensor) -> Distribution:
     Invalid actions get a logit of -inf, and so does the padding of dimensions with fewer options.
     """
     event = leaf.space.shape or ()
-    groups = logits.masked_fill(logits <= MASKED, -math.inf).T.split(leaf.choices.counts.tolist())
+    groups = logits.masked_fill(logits <= MASKED, -math.inf).T.split(
+        leaf.dimensions.counts.tolist()
+    )
     padded = torch.nn.utils.rnn.pad_sequence(list(groups), padding_value=-math.inf)
     shaped = padded.permute(2, 1, 0).reshape(len(logits), *event, -1)
     categorical = distributions.Categorical(logits=shaped)

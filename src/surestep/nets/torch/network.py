@@ -1,15 +1,14 @@
-"""The plain path: any torch module on any device, differentiated by autograd.
+"""The `Network` interface for any torch module on any device, with derivatives by autograd.
 
-Passes over pictures in chunks of rows, so that their activations take bounded memory.
-
-Chunks depend on the rows alone and are summed in order, so threads do not change any bit.
+Images are passed in chunks of rows, so that their activations take bounded memory. The chunks
+depend on the rows alone and are summed in order, so threads do not change any bit.
 """
 
 import copy
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -21,21 +20,31 @@ from surestep.errors import InputError, summary
 from surestep.maths.arrays import to_numpy
 from surestep.maths.torch_policy import assign, flat_gradient, flatten, pieces
 from surestep.nets.actor import PolicyFunction
-from surestep.nets.network import Inputs, Linearization, Read, StateDict, in_float32
+from surestep.nets.network import Concurrency, Inputs, Linearization, Read, StateDict, in_float32
 from surestep.nets.numpy.mlp import NumpyMLP
 from surestep.nets.spec import MLPShape
 from surestep.nets.torch.inference import CPUInference, DeviceInference
 from surestep.util.machine import on_all_cores
 
-# From this many parameters on, a device acts faster than the workers' own cores.
+# From this many weights on, a device acts faster than the workers' own cores.
 LARGE_NETWORK = 250_000
-TILE = 8
+TILE = 8  # the rows of one pass of `CPUInference`
+# A chunk is about 128 stacks of four 84x84 frames, and at most MAX_ROWS rows. A GPU takes more.
+CHUNK_PIXELS, MAX_ROWS, GPU_FACTOR = 3_700_000, 128, 4
+# A graph costs some 16 bytes a pixel. Those of further chunks are built anew for each product.
+KEPT_PIXELS = 16_000_000
 
 
 class TorchNetwork:
-    """`module` maps Inputs to outputs and next states. `twin` is the fused MLP that equals it."""
+    """A torch module as a `Network`.
 
-    is_portable = False
+    Args:
+        module: Maps `Inputs` to the outputs and the next recurrent states.
+        device: Where the module learns.
+        sees_images: Whether its inputs have images.
+        twin: The shape of a `NumpyMLP` that equals the module, and can act in its place.
+        is_fast_cnn: Whether it is the built-in CNN, which several threads may run at once.
+    """
 
     def __init__(
         self,
@@ -43,7 +52,7 @@ class TorchNetwork:
         device: str,
         sees_images: bool,
         twin: MLPShape | None = None,
-        is_tuned_cnn: bool = False,
+        is_fast_cnn: bool = False,
     ) -> None:
         try:
             # Copied now: once a module has kept a tensor of a graph, it can no longer be copied.
@@ -54,9 +63,9 @@ class TorchNetwork:
         self.tensors: list[Tensor] = [each for each in module.parameters() if each.requires_grad]
         is_large = sees_images or sum(map(Tensor.numel, module.parameters())) >= LARGE_NETWORK
         self.acts_on_device = is_large and device != "cpu"
-        self._twin, self._tile = twin, 1 if sees_images and not is_tuned_cnn else TILE
-        self._is_chunked, self.suits_threads = sees_images, is_tuned_cnn and device == "cpu"
-        self._has_own_recurrence = any(isinstance(each, nn.RNNBase) for each in module.modules())
+        self.concurrency: Concurrency = "thread" if is_fast_cnn and device == "cpu" else "none"
+        self._twin, self._sees_images, self._is_fast_cnn = twin, sees_images, is_fast_cnn
+        self._has_torch_rnn = any(isinstance(each, nn.RNNBase) for each in module.modules())
 
     def array(self, values: np.ndarray) -> Tensor:
         return torch.from_numpy(np.ascontiguousarray(in_float32(values))).to(self.device)
@@ -64,25 +73,36 @@ class TorchNetwork:
     def get_weights(self) -> Tensor:
         return flatten(self.tensors).detach()
 
-    def set_weights(self, parameters: Tensor) -> None:
-        assign(self.tensors, parameters)
+    def set_weights(self, weights: Tensor) -> None:
+        assign(self.tensors, weights)
 
-    def outputs(self, inputs: Inputs) -> Tensor:
-        """With their graph."""
-        with self.exact_kernels():
-            return inputs.masked(self.module(inputs)[0])
+    def outputs(self, inputs: Inputs, hold_weights: bool = False) -> Tensor:
+        """Return the outputs with their graph. With `hold_weights`, it reaches only the inputs."""
+        held = self.tensors if hold_weights else []
+        try:
+            for tensor in held:
+                tensor.requires_grad_(False)
+            with self.exact_kernels():
+                return inputs.masked(self.module(inputs)[0])
+        finally:
+            for tensor in held:
+                tensor.requires_grad_(True)
 
-    def forward(self, inputs: Inputs, parameters: Tensor | None = None) -> Tensor:
-        if parameters is None:
-            without_graph = torch.no_grad()(lambda rows: self.outputs(inputs[rows]))
+    def gradient_of(self, loss: Tensor) -> Tensor:
+        """Return the flat gradient of a scalar that was computed from `outputs`."""
+        return flat_gradient(loss, self.tensors)
+
+    def forward(self, inputs: Inputs, weights: Tensor | None = None) -> Tensor:
+        if weights is None:
+            # As a decorator, no_grad also holds in the threads that take the chunks.
+            without_graph = torch.no_grad()(self.outputs)
             if chunks := self._chunks(inputs):
-                return torch.cat(self._each(without_graph, chunks))
-            with torch.no_grad():
-                return self.outputs(inputs)
-        # Swapping the storage and not the values keeps earlier linearizations valid.
+                return torch.cat(self.map_chunks(lambda rows: without_graph(inputs[rows]), chunks))
+            return without_graph(inputs)
+        # Swapping the storage, and not the values, keeps earlier linearizations valid.
         originals = [tensor.data for tensor in self.tensors]
         try:
-            for tensor, piece in zip(self.tensors, pieces(parameters, self.tensors), strict=True):
+            for tensor, piece in zip(self.tensors, pieces(weights, self.tensors), strict=True):
                 tensor.data = piece.clone()
             return self.forward(inputs)
         finally:
@@ -91,42 +111,38 @@ class TorchNetwork:
 
     def linearize(self, inputs: Inputs) -> Linearization:
         if chunks := self._chunks(inputs):
-            whole = partial(TorchLinearization, self)
-            return ChunkedLinearization(whole, inputs, chunks, self._each)
+            return ChunkedLinearization(self, inputs, chunks)
         return TorchLinearization(self, inputs)
 
     def linearize_in_inputs(self, inputs: Inputs) -> "TorchLinearization":
-        """In one pass, so it suits a minibatch."""
+        """Linearize in the inputs too. This takes one pass, so it suits only a minibatch."""
         inputs = inputs.converted(Tensor.detach)
         inputs.vectors.requires_grad_()
         return TorchLinearization(self, inputs)
 
     def copy(self) -> "TorchNetwork":
-        module = copy.deepcopy(self._blank)
-        twin = TorchNetwork(module, str(self.device), self._is_chunked, None, self.suits_threads)
-        twin.module.load_state_dict(self.module.state_dict())
-        return twin
+        module = self.frozen_module("cpu")
+        return TorchNetwork(module, str(self.device), self._sees_images, None, self._is_fast_cnn)
 
-    @torch.no_grad()
-    def follow(self, leader: "TorchNetwork", share: float) -> None:
-        for own, other in zip(self.tensors, leader.tensors, strict=True):
-            own.lerp_(other, share)
+    def polyak_update(self, source: "TorchNetwork", tau: float) -> None:
+        polyak_update(self.tensors, source.tensors, tau)
 
     def adam(self) -> "TorchAdam":
         return TorchAdam(self)
 
     def frozen_module(self, device: torch.device | str) -> nn.Module:
+        """Return a copy of the module with its present weights."""
         module = copy.deepcopy(self._blank).to(device)
         module.load_state_dict(self.module.state_dict())
         return module
 
-    def snapshot(self, read: Read) -> PolicyFunction:
-        if self._twin and not self.acts_on_device:
+    def snapshot(self, read: Read, on_cpu: bool = False) -> PolicyFunction:
+        if self.acts_on_device and not on_cpu:
+            return DeviceInference(self.frozen_module(self.device), read, self)
+        if self._twin:
             return NumpyMLP(self._twin, to_numpy(self.get_weights())).snapshot(read)
-        module = self.frozen_module(self.device if self.acts_on_device else "cpu")
-        if self.acts_on_device:
-            return DeviceInference(module, read, self)
-        return CPUInference(module, read, self._tile)
+        tile = 1 if self._sees_images and not self._is_fast_cnn else TILE
+        return CPUInference(self.frozen_module("cpu"), read, tile)
 
     def state_dict(self) -> StateDict:
         entries = self.module.state_dict().items()
@@ -136,33 +152,46 @@ class TorchNetwork:
         tensors = {name: torch.tensor(value) for name, value in state.items()}
         self.module.load_state_dict(tensors, strict=False)
 
-    def _chunks(self, inputs: Inputs) -> list[slice]:
-        """None where one pass will do."""
-        chunks = chunks_of(inputs, self.device.type == "cpu") if self._is_chunked else []
-        return chunks if len(chunks) > 1 else []
-
-    def _each(self, job: Callable[[slice], Any], chunks: list[slice]) -> list[Any]:
-        if self.suits_threads and torch.get_num_threads() == 1:
+    def map_chunks(self, job: Callable[[slice], Any], chunks: list[slice]) -> list[Any]:
+        """Return the job's result for each chunk, from several threads if the module bears that."""
+        if self.concurrency == "thread" and torch.get_num_threads() == 1:
             return on_all_cores(job, chunks)
         return list(map(job, chunks))
 
     @contextmanager
     def exact_kernels(self) -> Iterator[None]:
-        """Only kernels that have a second derivative, and that compute in full float32."""
+        """Allow only kernels that have a second derivative, and that compute in full float32."""
         with ExitStack() as stack:
-            if not self.suits_threads:  # the switch is global, and a CNN has no attention
+            if self.concurrency != "thread":  # the switch is global, and the CNN has no attention
                 stack.enter_context(sdpa_kernel(SDPBackend.MATH))
             if self.device.type == "cuda":
-                usable = not self._has_own_recurrence
+                usable = not self._has_torch_rnn
                 stack.enter_context(torch.backends.cudnn.flags(enabled=usable, allow_tf32=False))
-            elif self._has_own_recurrence:
+            elif self._has_torch_rnn:
                 onednn: Any = torch.backends.mkldnn
                 stack.callback(setattr, onednn, "enabled", onednn.enabled)
                 onednn.enabled = False
             yield
 
+    def _chunks(self, inputs: Inputs) -> list[slice]:
+        """Return the chunks of a pass, or none if one pass will do.
+
+        The inputs of a recurrent policy are cut only between its runs of steps.
+        """
+        if not self._sees_images:
+            return []
+        rows = max(1, min(MAX_ROWS, CHUNK_PIXELS // _width(inputs)))
+        edges = np.arange(0, len(inputs), rows if self.device.type == "cpu" else rows * GPU_FACTOR)
+        if inputs.follows is not None:
+            starts = np.flatnonzero(~inputs.follows)
+            edges = np.unique(starts[np.searchsorted(starts, edges, "right") - 1])
+        pairs = itertools.pairwise([*edges.tolist(), len(inputs)])
+        return list(itertools.starmap(slice, pairs)) if len(edges) > 1 else []
+
 
 class TorchLinearization:
+    """One forward pass, whose graph is kept for the products with its Jacobian."""
+
     @torch.enable_grad()
     def __init__(self, network: TorchNetwork, inputs: Inputs) -> None:
         self._tensors, self._outputs = network.tensors, network.outputs(inputs)
@@ -176,9 +205,9 @@ class TorchLinearization:
         return gradient[:, columns]
 
     def jvp(self, vector: Tensor) -> Tensor:
-        # J'u is linear in u, so its own gradient along v is J v.
-        cotangent, pulled_back = self._transposed
-        return torch.autograd.grad(pulled_back, cotangent, vector, retain_graph=True)[0]
+        """Return J v. J' u is linear in u, so its own gradient in u, along v, is J v."""
+        cotangent, transposed_product = self._transposed
+        return torch.autograd.grad(transposed_product, cotangent, vector, retain_graph=True)[0]
 
     @cached_property
     def _transposed(self) -> tuple[Tensor, Tensor]:
@@ -187,8 +216,37 @@ class TorchLinearization:
             return cotangent, flat_gradient(self._outputs, self._tensors, cotangent, again=True)
 
 
+class ChunkedLinearization:
+    """A linearization in chunks of rows. It is valid only while the weights stay as they are."""
+
+    def __init__(self, network: TorchNetwork, inputs: Inputs, chunks: list[slice]) -> None:
+        self._network, self._inputs, self._chunks = network, inputs, chunks
+        self._kept: dict[int, Linearization] = {}
+        self.outputs = torch.cat(network.map_chunks(lambda rows: self._part(rows).outputs, chunks))
+
+    def jvp(self, vector: Tensor) -> Tensor:
+        parts = self._network.map_chunks(lambda rows: self._part(rows).jvp(vector), self._chunks)
+        return torch.cat(parts)
+
+    def vjp(self, cotangent: Tensor) -> Tensor:
+        total: Any = 0
+        for first in range(0, len(self._chunks), 16):  # each term is as large as the network
+            some = self._chunks[first : first + 16]
+            terms = self._network.map_chunks(
+                lambda rows: self._part(rows).vjp(cotangent[rows]), some
+            )
+            total = sum(terms, total)
+        return total
+
+    def _part(self, rows: slice) -> Linearization:
+        part = self._kept.get(rows.start) or TorchLinearization(self._network, self._inputs[rows])
+        if rows.stop * _width(self._inputs) <= KEPT_PIXELS:
+            self._kept[rows.start] = part
+        return part
+
+
 class TorchAdam:
-    """Its state has the layout of the tuned path's, so that a checkpoint opens on either."""
+    """torch's Adam. Its state is laid out as `NumpyAdam`'s, so either back end can load it."""
 
     def __init__(self, network: TorchNetwork) -> None:
         self._network = network
@@ -199,8 +257,7 @@ class TorchAdam:
 
     def step(self, gradient: Tensor, learning_rate: float, weight_decay: float = 0.0) -> None:
         self._flat.copy_(self._network.get_weights())
-        if weight_decay:
-            # The free outputs come first.
+        if weight_decay:  # it spares the first tensor, which holds the log-stds
             self._flat[self._network.tensors[0].numel() :] *= 1 - learning_rate * weight_decay
         self._flat.grad, self._adam.param_groups[0]["lr"] = gradient, learning_rate
         self._adam.step()
@@ -222,58 +279,12 @@ class TorchAdam:
         )
 
 
-# In pixels. A chunk is about 128 stacks of four 84x84 frames, and at most MAX_ROWS rows.
-CHUNK_PIXELS, MAX_ROWS = 3_700_000, 128
-GPU_FACTOR = 4
-# Graphs cost some 16 bytes a pixel. Those of further chunks are built anew for each product.
-KEPT_PIXELS = 16_000_000
-
-Map = Callable[..., list[Any]]
-
-
-def chunks_of(inputs: Inputs, on_cpu: bool) -> list[slice]:
-    """A policy with memory is cut only between its sequences."""
-    rows = max(1, min(MAX_ROWS, CHUNK_PIXELS // _width(inputs))) * (1 if on_cpu else GPU_FACTOR)
-    edges = np.arange(0, len(inputs), rows)
-    if inputs.follows is not None:
-        starts = np.flatnonzero(~inputs.follows)
-        edges = np.unique(starts[np.searchsorted(starts, edges, "right") - 1])
-    return list(itertools.starmap(slice, itertools.pairwise([*edges.tolist(), len(inputs)])))
+@torch.no_grad()
+def polyak_update(targets: Iterable[Tensor], sources: Iterable[Tensor], tau: float) -> None:
+    """Set target = (1 - tau) target + tau source, for each pair of tensors."""
+    for target, source in zip(targets, sources, strict=True):
+        target.lerp_(source, tau)
 
 
 def _width(inputs: Inputs) -> int:
     return inputs.vectors.shape[1] + (0 if inputs.pixels is None else inputs.pixels.shape[1])
-
-
-class ChunkedLinearization:
-    """It is valid while the network's parameters stay as they are."""
-
-    def __init__(
-        self,
-        linearize: Callable[[Inputs], Linearization],
-        inputs: Inputs,
-        chunks: list[slice],
-        each: Map,
-    ) -> None:
-        self._linearize, self._inputs, self._each = linearize, inputs, each
-        self._chunks = chunks
-        self._kept: dict[int, Linearization] = {}
-        self.outputs = torch.cat(each(lambda rows: self._part(rows).outputs, self._chunks))
-
-    def jvp(self, vector: Tensor) -> Tensor:
-        return torch.cat(self._each(lambda rows: self._part(rows).jvp(vector), self._chunks))
-
-    def vjp(self, cotangent: Tensor) -> Tensor:
-        return self._sum(lambda rows: self._part(rows).vjp(cotangent[rows]))
-
-    def _sum(self, term: Callable[[slice], Tensor]) -> Tensor:
-        total: Any = 0
-        for first in range(0, len(self._chunks), 16):  # each term is as large as the network
-            total = sum(self._each(term, self._chunks[first : first + 16]), total)
-        return total
-
-    def _part(self, rows: slice) -> Linearization:
-        part = self._kept.get(rows.start) or self._linearize(self._inputs[rows])
-        if rows.stop * _width(self._inputs) <= KEPT_PIXELS:
-            self._kept[rows.start] = part
-        return part

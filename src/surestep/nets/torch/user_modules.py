@@ -1,12 +1,13 @@
-"""A user's own torch module: making it, and checking that a trust region can hold it.
+"""A user's own torch module: as a torso that gives features, or as the whole policy.
 
-A user's module that is a whole policy: its distributions or actions, as rows of parameters.
+The module is tried on a few random observations first, since a trust region can hold only a policy
+that is a plain function of the observation and of its weights.
 """
 
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -17,6 +18,7 @@ from torch.distributions import Distribution
 from surestep.errors import USER_ERRORS, InputError, SurestepError, brief, summary
 from surestep.maths.distributions import MASKED
 from surestep.nets.network import Inputs
+from surestep.nets.spec import NetworkSpec
 from surestep.nets.torch.distributions import TorchDistribution, base_of
 from surestep.nets.torch.modules import FreeOutputs, shaped_like_the_space
 from surestep.settings.algorithms import Algorithm
@@ -26,14 +28,11 @@ from surestep.spaces.observations import ObservationCodec
 from surestep.spaces.tree import BadValue, part_of
 from surestep.util.seeds import draw_reset_seed, rng_for
 
-if TYPE_CHECKING:
-    from surestep.nets.factory import NetworkSpec
-
 TRIAL_ROWS = 13
 
 
 class UserModule(nn.Module):
-    """It stays in eval mode: dropout or batch statistics would change the rollout's policy."""
+    """Runs a user's module on `Inputs`, in eval mode, where dropout cannot change the policy."""
 
     def __init__(self, module: nn.Module, codec: ObservationCodec) -> None:
         super().__init__()
@@ -41,17 +40,20 @@ class UserModule(nn.Module):
 
     @classmethod
     def made_by(
-        cls, make: Callable[[Any], Any], spec: "NetworkSpec", seed: int, made: list[nn.Module]
+        cls, make: Callable[[Any], Any], spec: NetworkSpec, seed: int, made: list[nn.Module]
     ) -> "UserModule":
-        """`made` holds the agent's other modules, and gets this one."""
+        """Call the user's function, with a seeded generator, and wrap the module that it makes.
+
+        `made` holds the agent's other modules, and gets this one.
+        """
         with torch.random.fork_rng(devices=[]), _users_code("Making the network"):
             torch.default_generator.manual_seed(draw_reset_seed(rng_for(seed, spec.purpose)))
             space = spec.observations.space
             module = copy.deepcopy(make) if isinstance(make, nn.Module) else make(space)
             if not isinstance(module, nn.Module):
                 raise InputError(f"network must return a torch.nn.Module; got {brief(module)}.")
-            own = cls(module, spec.observations)
-            own.trial_output()  # lazy layers get their weights here
+            user_module = cls(module, spec.observations)
+            user_module.trial_output()  # lazy layers get their weights here
         taken = {id(tensor) for other in made for tensor in other.parameters()}
         for name, tensor in module.named_parameters():
             if tensor.requires_grad and id(tensor) in taken:
@@ -61,7 +63,7 @@ class UserModule(nn.Module):
                     "in each call, or freeze the shared part with requires_grad_(False)."
                 )
         made.append(module)
-        return own
+        return user_module
 
     def forward(self, inputs: Inputs) -> Any:
         # A step that is too long may make a std negative. The search rejects it, if torch lets it.
@@ -73,9 +75,11 @@ class UserModule(nn.Module):
 
     @property
     def is_torso(self) -> bool:
+        """Whether the module returns tensors, and no distribution."""
         return not _holds_a_distribution(self.trial_output())
 
     def feature_count(self) -> int:
+        """Return the width of a torso's output, once it has passed the checks."""
         features = self.trial_output()
         if not (isinstance(features, Tensor) and features.shape[:1] == (TRIAL_ROWS,)):
             got = tuple(features.shape) if isinstance(features, Tensor) else brief(features)
@@ -87,6 +91,7 @@ class UserModule(nn.Module):
         return features[0].numel()
 
     def trial_inputs(self) -> Inputs:
+        """Return a few random observations, which are the same in every call."""
         rng, codec = np.random.default_rng(0), self.codec
         vectors = rng.uniform(0, 1, (TRIAL_ROWS, codec.numbers)).astype(np.float32)
         pixels = rng.integers(0, 256, (TRIAL_ROWS, 4 * (codec.size - codec.numbers)), np.uint8)
@@ -100,7 +105,10 @@ class UserModule(nn.Module):
 
     @torch.no_grad()
     def check_repeatable(self, outputs: Callable[[Inputs], Tensor]) -> None:
-        """The rollout and the update call it on different batches, and must see one policy."""
+        """Refuse a module whose result for a row varies, or depends on the other rows.
+
+        The rollout and the update call it on different batches, and must see the same policy.
+        """
         inputs = self.trial_inputs()
         with torch.random.fork_rng(devices=[]), _users_code("The network, tried on a few rows,"):
             first, again, fewer = outputs(inputs), outputs(inputs), outputs(inputs[:5])
@@ -126,6 +134,7 @@ def _holds_a_distribution(output: Any) -> bool:
 
 @contextmanager
 def _users_code(what: str) -> Iterator[None]:
+    """Report an exception in the user's module as bad input, with the user's traceback."""
     try:
         yield
     except SurestepError:
@@ -135,14 +144,16 @@ def _users_code(what: str) -> Iterator[None]:
 
 
 class UserPolicy(FreeOutputs):
+    """Turns the distributions or actions of a user's module into a row of parameters each."""
+
     centre: Tensor
     scale: Tensor
 
     def __init__(
-        self, own: UserModule, actions: ActionCodec, free: np.ndarray, fixed: bool
+        self, user_module: UserModule, actions: ActionCodec, free: np.ndarray, fixed: bool
     ) -> None:
         super().__init__(free, fixed)
-        self.torso, self.actions = own, actions
+        self.torso, self.actions = user_module, actions
         for name in ("centre", "scale"):
             values = np.concatenate(
                 [[], *(getattr(box, name) for box in actions.continuous_leaves.values())]
@@ -158,10 +169,10 @@ class UserPolicy(FreeOutputs):
         if isinstance(actions.continuous, TorchDistribution):
             columns.append(actions.continuous.parameters_of(output, rows))
         elif actions.continuous_size:
-            boxes = [
+            continuous = [
                 _normal(parts[path], leaf, rows) for path, leaf in actions.continuous_leaves.items()
             ]
-            means, stds = ([box[index] for box in boxes] for index in (0, 1))
+            means, stds = ([box[index] for box in continuous] for index in (0, 1))
             centre, scale = (0, 1) if actions.style == "squashed" else (self.centre, self.scale)
             columns.append((torch.cat(means, 1) - centre) / scale)
             if not len(self.free):
@@ -170,9 +181,10 @@ class UserPolicy(FreeOutputs):
 
 
 def user_policy(
-    own: UserModule, settings: Algorithm, spec: "NetworkSpec", default: ActionCodec
+    user_module: UserModule, settings: Algorithm, spec: NetworkSpec, default: ActionCodec
 ) -> tuple[UserPolicy, ActionCodec]:
-    gives_actions = own.is_torso
+    """Wrap a module that is a whole policy, and return it with the codec of its samples."""
+    gives_actions = user_module.is_torso
     decided = {"memory": ("none",), "distribution": ("gaussian",)}
     decided["std"] = ("learned", "fixed") if gives_actions else ("learned",)  # type: ignore[assignment]
     if isinstance(settings, OffPolicyAlgorithm) and not gives_actions:
@@ -185,34 +197,35 @@ def user_policy(
             )
     rows = TRIAL_ROWS
     try:
-        output = own.trial_output()
+        output = user_module.trial_output()
         actions = default if gives_actions else _codec_for(output, default)
-        free = spec.first_outputs[len(spec.first_outputs) - spec.free * gives_actions :]
-        policy = UserPolicy(own, actions, free, spec.free_is_fixed)
+        free = spec.initial_outputs[len(spec.initial_outputs) - spec.free * gives_actions :]
+        policy = UserPolicy(user_module, actions, free, spec.free_is_fixed)
         with torch.no_grad():
             for rows in (TRIAL_ROWS, 1):  # squeeze() shows only on a single row
-                policy(own.trial_inputs()[:rows])
+                policy(user_module.trial_inputs()[:rows])
     except BadValue as error:
         raise InputError(
             f"For a batch of {rows} and the action space {brief(default.space)}, "
             f"the network returned {error}."
         ) from None
-    own.check_repeatable(lambda inputs: policy(inputs)[0])
+    user_module.check_repeatable(lambda inputs: policy(inputs)[0])
     if not any(tensor.requires_grad and tensor.numel() for tensor in policy.parameters()):
         raise InputError("The network has no parameter that requires a gradient.")
     return policy, actions
 
 
 def _codec_for(output: Any, default: ActionCodec) -> ActionCodec:
-    boxes = {
+    """Return the codec that fits the distributions which the module returned."""
+    continuous = {
         leaf: part_of(output, path, "an output") for path, leaf in default.continuous_leaves.items()
     }
-    styles = {_style(part, leaf) for leaf, part in boxes.items()} or {"gaussian"}
+    styles = {_style(part, leaf) for leaf, part in continuous.items()} or {"gaussian"}
     if styles <= {"gaussian"} or styles == {"squashed"}:
         return ActionCodec(default.space, styles.pop())
     if not isinstance(default.space, gym.spaces.Box):
         raise BadValue(
-            "unlike distributions for its boxes; they must be all Normal, or all squashed"
+            "unlike distributions for its Box actions; they must be all Normal, or all squashed"
         )
     return ActionCodec(
         default.space, styles.pop(), TorchDistribution(output, TRIAL_ROWS, default.continuous_size)
@@ -220,6 +233,7 @@ def _codec_for(output: Any, default: ActionCodec) -> ActionCodec:
 
 
 def _style(part: Any, leaf: ContinuousActions) -> str:
+    """Return the style of `ContinuousActions` that a torch distribution has."""
     if not isinstance(part, Distribution):
         raise BadValue(f"{brief(part)} for a Box, among distributions")
     base = base_of(part)
@@ -240,7 +254,7 @@ def _style(part: Any, leaf: ContinuousActions) -> str:
 
 
 def _normal(part: Any, leaf: ContinuousActions, rows: int) -> tuple[Tensor, Any]:
-    """The mean and the std. Plain actions have no std."""
+    """Return the mean and the std, each [rows, size]. Plain actions have no std."""
     if not isinstance(part, Distribution):
         return _in_rows(part, rows, leaf.size, "actions"), None
     base = base_of(part)
@@ -249,6 +263,7 @@ def _normal(part: Any, leaf: ContinuousActions, rows: int) -> tuple[Tensor, Any]
 
 
 def _logits(part: Any, leaf: DiscreteActions, rows: int) -> Tensor:
+    """Return [rows, options], from discrete distributions or from plain logits."""
     logits = []
     for each in part if isinstance(part, list | tuple) else [part]:
         base = base_of(each)
@@ -261,6 +276,7 @@ def _logits(part: Any, leaf: DiscreteActions, rows: int) -> Tensor:
 
 
 def _in_rows(values: Any, rows: int, width: int | None, what: str) -> Tensor:
+    """Return a tensor as [rows, width], or raise `BadValue` if it is not that."""
     if not (isinstance(values, Tensor) and values.is_floating_point()):
         raise BadValue(f"{brief(values)}, where {what} should be")
     if values.shape[:1] != (rows,) or values.numel() != rows * (width or values[0].numel()):

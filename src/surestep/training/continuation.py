@@ -1,9 +1,9 @@
-"""Continuing the run that a folder holds."""
+"""Continuing the run that a folder holds, with the same settings."""
 
 import inspect
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from surestep.agent import Agents
@@ -13,93 +13,94 @@ from surestep.errors import InputError, brief, log
 from surestep.nets.factory import present_device
 from surestep.registry import BUILT_IN
 from surestep.reporting.curve import Curve
-from surestep.serving.training import ServedJob
-from surestep.settings.algorithms import (
-    algorithm_class,
-    is_built_in,
-)
+from surestep.settings.algorithms import algorithm_class, is_built_in
 from surestep.settings.record import lost_object, refuse_if_lost, written_settings
 from surestep.settings.run import Operation
-from surestep.settings.serving import Serving, without_the_unused
+from surestep.settings.serving import Serving, drop_unused_by_serve
 from surestep.storage.run_folder import RunFolder
 from surestep.training.checkpoint import RunState, read_checkpoint
-from surestep.training.conducting import RunResult
-from surestep.training.loop import Callback
-from surestep.training.recorder import save_agents
-from surestep.training.running import Job
+from surestep.training.logger import save_agents
+from surestep.training.trainer import RunOptions, RunResult, Trainer
 from surestep.util.stopping import Reason
 
-# Code may have moved, or may never have been a name.
+# The user's code may have moved, or may never have had a name.
 _MAY_MOVE = ["env", "env_args", "wrappers", "network", "algo"]
 
 
 def continue_run(
+    make_trainer: Callable[[RunConfig, RunOptions], Trainer],
     folder: RunFolder,
     given: dict[str, Any],
-    callback: Callback | None,
-    quiet: bool,
+    options: RunOptions,
     *,
     is_resubmission: bool = False,
 ) -> RunResult:
-    """A resubmission repeats the command that began the run, and must agree with it."""
+    """Lock the folder, check the given settings against the stored ones, and train on.
+
+    A resubmission repeats the command that began the run, and must agree with that command.
+    """
     if not folder.settings.is_file():
         raise InputError(f"{folder.path} holds no run to resume: it has no settings.toml.")
     folder.refuse_users_own_settings()
     with folder.claimed():
         stored = read_config(folder.settings, given.get("algo"))
         stored.pop("out", None)
-        token = given.pop("token", None) if stored.get("serve") else None
-        if is_resubmission and stored.get("serve") != given.get("serve"):
-            command = "serve" if stored.get("serve") else "train"
-            raise InputError(f"{folder.path} holds a run of `{command}`. Choose another --out.")
-        _check_algorithm(folder, stored.get("algo", "trpo"), given.get("algo"))
-        if stored.get("serve"):
-            given = without_the_unused(given, given)
-        config = RunConfig.from_values(merge(stored, given))
-        # The stored algorithm's code may be gone, so the given one's class reads its settings.
-        before = replace(
-            RunConfig.from_values({**stored, "algo": config.algo}), algo=stored.get("algo")
-        )
-        _check_changes(folder, before, config, is_resubmission)
-        if is_resubmission and config.experiment.steps < before.experiment.steps:
-            config = replace(config, experiment=before.experiment)  # it has been extended since
+        before, config = _stored_and_new_config(folder, stored, given, is_resubmission)
         checkpoint = _read_checkpoint(folder, config)
-        if checkpoint:
-            agents, state = checkpoint
-            steps = config.experiment.steps
-            if steps < state.steps:
-                raise InputError(
-                    f"The run has taken {state.steps:,} steps. steps is its new total, so it must "
-                    f"be at least that; got {steps:,}."
-                )
-            if steps - state.steps < max(len(state.positions), 1) and not state.unfinished_row:
-                return _already_finished(folder, config, agents, state)
+        if checkpoint and _is_finished(checkpoint[1], config.experiment.steps):
+            return _already_finished(folder, config, *checkpoint)
 
         # A Python object may stand in for a name, but the folder should keep the name.
+        written = written_settings(config.values())
         names = {
             name: stored[name]
             for name in ("env", "network", "algo")
-            if lost_object(written_settings(config.values()).get(name))
-            and not lost_object(stored[name])
+            if lost_object(written.get(name)) and not lost_object(stored[name])
         }
         if "env" in names:
             names |= dict(before.env)
-            if not _accepts(config.env.env, config.env.env_args):  # they are built in
+            if not _accepts(config.env.env, config.env.env_args):  # the object has them built in
                 config = replace(config, env=config.env.replace(env_args=given.get("env_args", {})))
-        kind = partial(ServedJob, token=token) if config.serving else Job
-        return kind(
-            config,
-            folder,
-            callback,
-            quiet,
-            is_claimed=True,
-            checkpoint=checkpoint,
-            names_to_record=names,
-        ).run()
+        options = replace(
+            options, folder=folder, is_claimed=True, checkpoint=checkpoint, names_to_record=names
+        )
+        return make_trainer(config, options).run()
+
+
+def _stored_and_new_config(
+    folder: RunFolder, stored: dict[str, Any], given: dict[str, Any], is_resubmission: bool
+) -> tuple[RunConfig, RunConfig]:
+    """Return the run's settings as they were, and with the changes that are allowed."""
+    was_served = stored.get("serve")
+    if is_resubmission and was_served != given.get("serve"):
+        command = "serve" if was_served else "train"
+        raise InputError(f"{folder.path} holds a run of `{command}`. Choose another --out.")
+    _check_algorithm(folder, stored.get("algo", "trpo"), given.get("algo"))
+    if was_served:
+        given = drop_unused_by_serve(given, given)
+    config = RunConfig.from_values(merge(stored, given))
+    # The stored algorithm's code may be gone, so the given one's class reads the stored settings.
+    before = replace(
+        RunConfig.from_values({**stored, "algo": config.algo}), algo=stored.get("algo")
+    )
+    _check_changes(folder, before, config, is_resubmission)
+    if is_resubmission and config.experiment.steps < before.experiment.steps:
+        config = replace(config, experiment=before.experiment)  # the run has been extended since
+    return before, config
+
+
+def _is_finished(state: RunState, total: int) -> bool:
+    """Return whether no further batch fits in the total. Refuses a total that has been passed."""
+    if total < state.steps:
+        raise InputError(
+            f"The run has taken {state.steps:,} steps. steps is its new total, so it must be at "
+            f"least that; got {total:,}."
+        )
+    return total - state.steps < max(len(state.env_checkpoints), 1) and not state.unfinished_row
 
 
 def _check_algorithm(folder: RunFolder, stored: str, given: Any) -> None:
-    """One of the user's own may stand in for another; a built-in one for none but itself."""
+    """Refuse another algorithm. One class of the user's may stand in for another of the user's."""
     if given is None:
         return
     kind = algorithm_class(given)
@@ -117,7 +118,8 @@ def _changed(folder: RunFolder, name: str, was: Any, now: Any) -> InputError:
 def _check_changes(
     folder: RunFolder, before: RunConfig, config: RunConfig, is_resubmission: bool
 ) -> None:
-    with suppress(InputError):  # the job will say what is wrong with the environment
+    """Refuse a setting that differs from the stored one, unless a run may change it."""
+    with suppress(InputError):  # the trainer will say what is wrong with the environment
         config = replace(config, env=EnvFactory.of(config.env).settings)
     old, new = (written_settings(each.values()) for each in (before, config))
     for name in config.values():
@@ -131,6 +133,7 @@ def _check_changes(
 
 
 def _accepts(env: Any, arguments: dict[str, Any]) -> bool:
+    """Return whether a function that makes an environment takes these keyword arguments."""
     try:
         inspect.signature(env).bind_partial(**arguments)
     except (TypeError, ValueError):
@@ -139,6 +142,7 @@ def _accepts(env: Any, arguments: dict[str, Any]) -> bool:
 
 
 def _read_checkpoint(folder: RunFolder, config: RunConfig) -> tuple[Agents, RunState] | None:
+    """Read the checkpoint, if there is one yet, and check that it was made with these settings."""
     if not folder.checkpoint.exists():
         if folder.saved_policies() or (folder.metrics.exists() and folder.metrics.stat().st_size):
             raise InputError(f"{folder.path} cannot be resumed: its checkpoint.zip is missing.")
@@ -148,7 +152,7 @@ def _read_checkpoint(folder: RunFolder, config: RunConfig) -> tuple[Agents, RunS
     agents, state = read_checkpoint(folder.checkpoint, network, config.algorithm, device)
     agent = next(iter(agents.values()))
     saved = {**dict(agent.algorithm), "seed": agent.seed, "fast": agent.fast}
-    saved["envs"] = len(state.positions)
+    saved["envs"] = len(state.env_checkpoints)
     for name, value in config.values().items():
         if name in saved and value not in (None, saved[name]):
             raise InputError(
@@ -161,7 +165,7 @@ def _read_checkpoint(folder: RunFolder, config: RunConfig) -> tuple[Agents, RunS
 def _already_finished(
     folder: RunFolder, config: RunConfig, agents: Agents, state: RunState
 ) -> RunResult:
-    """A kill between the last checkpoint and the files made from it leaves those behind."""
+    """Write again the files that are made from the last checkpoint, in case a kill came between."""
     for agent in agents.values():
         agent.env_settings, agent.env_is_trusted = config.env, True
     save_agents(folder, agents)
