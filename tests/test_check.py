@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import surestep as ss
-from tests.teams import Relay
+from tests.multi_agent import Relay
 
 
 class Broken(gym.Env):

@@ -143,7 +143,7 @@ def test_a_cnn_learns_which_channel_and_side_a_spot_is_on(shape):
         assert agent.predict(draw(*answer)).tolist() == answer
 
 
-def test_pictures_stay_one_byte_a_pixel_and_arrive_whole():
+def test_images_stay_one_byte_a_pixel_and_arrive_whole():
     space = Dict(eye=Box(0, 255, (9, 9, 3), np.uint8), arm=Box(-1, 1, (2,)))
     # As float32, these bytes would be NaN.
     seen = {"eye": np.full((9, 9, 3), 255, np.uint8), "arm": np.float32([0.5, -0.5])}

@@ -25,7 +25,7 @@ from tests.helpers import (
     wait_until,
     weights,
 )
-from tests.teams import Relay
+from tests.multi_agent import Relay
 
 
 def workers_alive():

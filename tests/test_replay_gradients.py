@@ -1,15 +1,16 @@
-"""Each learner's written-out gradient, against autograd of its scalar loss in float64."""
+"""Each learner's fast gradient, against autograd of its own loss and of a float64 reference."""
 
 import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete
-from surestep.maths.advantages import bump_advantage
 from torch.distributions import Categorical, Independent, Normal, kl_divergence
 from torch.nn import functional
 
 import surestep as ss
-from surestep.data.replay_buffer import Steps
+from surestep.algorithms.off_policy.learner import OffPolicyLearner
+from surestep.algorithms.off_policy.racer import gaussian_advantage
+from surestep.data.replay_buffer import ReplaySample
 from surestep.maths.arrays import to_numpy
 from tests import worlds
 from tests.helpers import REPLAY, TINY, random_rows, train
@@ -46,11 +47,13 @@ class Case:
         algorithm = getattr(ss, algo.upper())(hidden=(8, 8), initial_std=0.5, **settings)
         agent = ss.Agent(algorithm, Box(-1, 1, (4,)), space, fast=fast)
         self.settings, self.learner = agent.algorithm, agent.learner
-        self.learner.rules.beta = BETA
-        for network in self.learner.networks.values():
+        self.twin = ss.Agent(algorithm, Box(-1, 1, (4,)), space, fast=False).learner
+        self.learner.refer.rules.beta = self.twin.refer.rules.beta = BETA
+        for name, network in self.learner.networks.items():
             shaken = to_numpy(network.get_weights())
             shaken[3:] += 0.15 * random_rows(len(shaken) - 3)
             network.set_weights(network.array(shaken))
+            self.twin.networks[name].load_state_dict(network.state_dict())
         networks = self.learner.networks.items()
         self.nets = {name: Reference(each, algorithm.activation) for name, each in networks}
         family, stream = self.learner.policy.distribution, np.random.default_rng(1)
@@ -59,7 +62,9 @@ class Case:
         if space != Discrete(3):
             behaviour[:, -3:] -= 0.7
         actions = family.sample(behaviour, family.noise(stream, ROWS)).astype(np.float32)
-        self.steps = Steps(random_rows(ROWS, 4, seed=3), np.zeros((ROWS, 0)), actions, behaviour)
+        self.steps = ReplaySample(
+            random_rows(ROWS, 4, seed=3), np.zeros((ROWS, 0)), actions, behaviour
+        )
         self.seen, _, self.actions, self.behaviour = (
             torch.tensor(each, dtype=torch.float64) for each in self.steps[:4]
         )
@@ -67,7 +72,7 @@ class Case:
 
     def found(self, steps=None, targets=None):
         targets = self.learner.array((self.targets if targets is None else targets).numpy())
-        gradients = self.learner.assess(steps or self.steps).gradients(targets)
+        gradients, _ = self.learner.gradients(steps or self.steps, targets)
         return {name: to_numpy(each) for name, each in gradients.items()}
 
     def compare(self, logits, means, log_stds):
@@ -88,7 +93,11 @@ class Case:
         return log_prob, ratios, near, sum(kl_divergence(*pair[:2][::order]) for pair in pairs)
 
     def check(self, loss):
+        of_own_loss = self.twin.networks.gradients_of(
+            lambda: self.twin.loss(self.steps, self.targets)
+        )
         for name, gradient in self.found().items():
+            assert gradient == pytest.approx(to_numpy(of_own_loss[name]), abs=2e-5), name
             assert gradient == pytest.approx(self.nets[name].gradient(loss), abs=2e-5), name
 
 
@@ -168,7 +177,7 @@ def test_a_far_samples_only_gradient_is_the_kls(algo, fast):
     net = case.nets["policy"]
     log_stds = net.weights["free"] if "racer" in algo else net.weights["free"].detach()
     _, _, near, kl = case.compare(None, net(case.seen)[0][:, -3:], log_stds)
-    far = Steps(*(each[~near.numpy()] for each in case.steps[:4]))
+    far = ReplaySample(*(each[~near.numpy()] for each in case.steps[:4]))
     found = case.found(far, 1e6 * case.targets[~near])
     assert found.pop("policy") == pytest.approx(
         net.gradient((1 - BETA) * kl[~near].mean()), abs=2e-5
@@ -180,7 +189,7 @@ def test_racers_advantage_has_mean_zero_under_the_policy():
     stds = np.array([0.3, 1, 2])
     deviations = stds * random_rows(400_000, 3)
     outputs = np.tile(random_rows(7), (len(deviations), 1))
-    advantages, _ = bump_advantage(outputs, deviations, np.ones_like(deviations) * stds**2)
+    advantages, _ = gaussian_advantage(outputs, deviations, np.ones_like(deviations) * stds**2)
     assert abs(advantages.mean()) < 0.01 * advantages.std()
 
 
@@ -193,12 +202,39 @@ def test_racers_advantage_has_mean_zero_under_the_policy():
         ("ddpg", {"returns": "retrace", "ratio_clip": 0}),
     ],
 )
-def test_the_tuned_path_learns_what_autograd_does(algo, settings):
+def test_the_fast_path_learns_what_autograd_does(algo, settings):
     settings = {**TINY, "steps": 300, "activation": "tanh", "learning_rate": 3e-4, **settings}
     agents = [train(worlds.Drift, algo, fast=fast, **settings) for fast in (True, False)]
     untrained = ss.Agent(agents[0].algorithm, worlds.Drift.observation_space, BOX)
     for name in untrained.learner.networks:
         fast, plain, first = (
             to_numpy(each.learner.networks[name].get_weights()) for each in (*agents, untrained)
+        )
+        assert np.linalg.norm(fast - plain) < 0.01 * np.linalg.norm(fast - first)
+
+
+@pytest.mark.parametrize(
+    ("algo", "env", "settings"),
+    [
+        *((algo, worlds.Drift, {}) for algo in REPLAY),
+        ("racer", worlds.Doors, {"memory": "gru", "memory_size": 4, "unroll": 4}),
+        ("ddpg", worlds.Drift, {"encoder": 8}),
+    ],
+)
+def test_a_learner_with_its_loss_alone_learns_what_its_fast_gradient_does(
+    algo, env, settings, monkeypatch
+):
+    settings = {**TINY, "steps": 240, "activation": "tanh", "learning_rate": 3e-4, **settings}
+    by_hand = train(env, algo, **settings)
+    untrained = ss.Agent(by_hand.algorithm, by_hand.observation_space, by_hand.action_space)
+    losses, loss = [], ss.maths.ReFER.loss
+    monkeypatch.setattr(ss.maths.ReFER, "loss", lambda *a: losses.append(1) or loss(*a))
+    monkeypatch.setattr(type(by_hand.learner), "gradients", OffPolicyLearner.gradients)
+    by_autograd = train(env, algo, **settings)
+    assert len(losses) == 40
+    for name in untrained.learner.networks:
+        fast, plain, first = (
+            to_numpy(each.learner.networks[name].get_weights())
+            for each in (by_hand, by_autograd, untrained)
         )
         assert np.linalg.norm(fast - plain) < 0.01 * np.linalg.norm(fast - first)

@@ -10,7 +10,7 @@ import surestep as ss
 from surestep.data.batch import Ending
 from surestep.rollout.collector import RolloutRequest
 from tests.helpers import TINY, agent_for, sampler_for, train, train_with_rows, weights
-from tests.teams import Relay
+from tests.multi_agent import Relay
 
 SPREAD = "mpe2:mpe/simple_spread-v4"
 
