@@ -15,7 +15,7 @@ import surestep as ss
 from benchmarks.measure import ROOT
 from benchmarks.speed import print_table
 from surestep.reporting.curve import REFER_TITLES
-from surestep.storage.metrics import read_rows
+from surestep.storage.run_folder import read_rows
 
 RUNS = {"on": {}, "off": {"ratio_clip": 0}}
 PANELS = {"episode_return": "episode return", **REFER_TITLES}

@@ -7,11 +7,10 @@ from pathlib import Path
 import numpy as np
 
 import surestep as ss
-from surestep.envs.factory import EnvFactory
-from surestep.envs.instances import EnvConfig
+from surestep.envs.factory import EnvConfig, EnvFactory
 from surestep.rollout.collector import RolloutRequest
 from surestep.settings.run import EnvSettings, Operation
-from surestep.workers.placement import open_sampler
+from surestep.workers import open_sampler
 
 ROOT = Path(__file__).parent.parent
 WORLDS = ROOT / "tests" / "worlds.py"

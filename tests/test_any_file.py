@@ -22,7 +22,7 @@ from surestep.config import RUN_GROUPS, RunConfig, gather, setting_names
 from surestep.settings.algorithms import (
     listed_algorithms,
 )
-from surestep.settings.record import to_toml
+from surestep.settings.files import to_toml
 from surestep.settings.serving import Serving
 from tests import worlds
 from tests.helpers import TINY, train

@@ -126,9 +126,7 @@ def add_line(path, after, line):
 
 
 def block_of_the_docs(holding):
-    blocks = re.findall(
-        r"```python\n(.*?)```", (ROOT / "docs" / "architecture.md").read_text(), re.S
-    )
+    blocks = re.findall(r"```py\n(.*?)```", (ROOT / "docs" / "architecture.md").read_text(), re.S)
     (block,) = (each for each in blocks if holding in each)
     return block
 

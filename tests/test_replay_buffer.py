@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 import surestep as ss
 from surestep.algorithms.off_policy.refer import Estimates, ReFERReplay
 from surestep.data.batch import StepSizes
-from surestep.data.replay_buffer import ReplayBuffer
-from surestep.data.replay_episodes import Episode, OpenEpisodes
+from surestep.data.replay_buffer import Episode, OpenEpisodes, ReplayBuffer
 from surestep.maths.returns import VALUE
 from surestep.rollout.trajectories import Decision, TrajectoryBuilder
 from tests.helpers import random_rows

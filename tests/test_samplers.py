@@ -92,7 +92,7 @@ def test_workers_start_from_a_script_with_no_main_guard():
 
 
 def test_an_environment_that_cannot_be_sent_stays_in_this_process(caplog, monkeypatch):
-    monkeypatch.setattr("surestep.workers.placement.usable_cores", lambda: 2)
+    monkeypatch.setattr("surestep.workers.usable_cores", lambda: 2)
     lock = threading.Lock()
 
     def make():

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from surestep.errors import StorageError as StorageError
     from surestep.errors import SurestepError as SurestepError
     from surestep.evaluation import Evaluation as Evaluation
-    from surestep.evaluation.evaluate import evaluate as evaluate
+    from surestep.evaluation import evaluate as evaluate
     from surestep.exporting import export as export
     from surestep.reporting.report import diagnose as diagnose
     from surestep.reporting.report import report as report
@@ -58,7 +58,7 @@ _PUBLIC = {
         "errors.StorageError",
         "errors.SurestepError",
         "evaluation.Evaluation",
-        "evaluation.evaluate.evaluate",
+        "evaluation.evaluate",
         "exporting.export",
         "reporting.report.diagnose",
         "reporting.report.report",

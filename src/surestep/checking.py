@@ -1,7 +1,4 @@
-"""Trying an environment with random actions, to find what would break or slow its training.
-
-`check`.
-"""
+"""The public function `check`: random play, to find what would break or slow a training run."""
 
 import copy
 import math
@@ -40,6 +37,8 @@ MOST_WAITING_WORKERS = 64
 
 @dataclass(frozen=True)
 class Finding:
+    """One thing that is wrong with an environment."""
+
     name: str
     is_fault: bool  # or else a warning: training works, but may suffer
     text: str
@@ -47,10 +46,22 @@ class Finding:
 
 @dataclass
 class Checkup:
+    """The result of `check`.
+
+    Attributes:
+        findings: The faults and warnings.
+        steps: The random steps that were taken.
+        episodes: The episodes that ended in them.
+        step_seconds: The mean time of a step, resets included.
+        envs: The recommended setting for TRPO on this machine.
+        workers: Likewise.
+        user_traceback: That of an exception in the environment's code.
+    """
+
     findings: list[Finding] = field(default_factory=list)
     steps: int = 0
     episodes: int = 0
-    step_seconds: float | None = None  # with the resets
+    step_seconds: float | None = None
     envs: int | None = None
     workers: int | None = None
     user_traceback: str | None = None
@@ -60,12 +71,28 @@ class Checkup:
         return not any(finding.is_fault for finding in self.findings)
 
     def note(self, name: str, text: str, *, is_fault: bool = False) -> None:
+        """Add a finding, unless there is one of that name already."""
         if all(finding.name != name for finding in self.findings):
             self.findings.append(Finding(name, is_fault, text))
 
 
-class _Walk:
-    """Random play on one copy. Each tick gives its agents' rows and rewards, as bytes."""
+def check(env: Any, **settings: Any) -> Checkup:
+    """Try an environment with random actions, and return what was found.
+
+    Args:
+        env: Anything that `train` takes, but a VectorEnv.
+        **settings: Any other flag of `surestep check`, as a keyword.
+    """
+    given, known = merge({"env": env}, settings), setting_names(EnvSettings, CheckSettings)
+    if name := min(given.keys() - known, default=None):
+        raise unknown_setting(name, known)
+    options, env_factory = pick(CheckSettings, given), EnvFactory.of(pick(EnvSettings, given))
+    with env_factory.reserved(), one_thread():
+        return examine(env_factory, options.steps, options.max_time, options.seed, usable_cores())
+
+
+class _RandomPlay:
+    """Random play on one environment, which checks and measures all that it returns."""
 
     def __init__(self, env: gym.Env, label: str, checkup: Checkup) -> None:
         self._env, self._label, self._checkup = env, label, checkup
@@ -74,27 +101,28 @@ class _Walk:
         self._actor = Actor(lambda _, x, __: (np.tile(even, (len(x), 1)), x), self.spaces.actions)
         self._rows = np.zeros((self._size or 1, self.spaces.observations.size), np.float32)
         self._invalid = np.zeros((len(self._rows), self.spaces.actions.options), bool)
-        self._kept: list[tuple[Any, Any, Any]] = []  # the last observations, paths, and copies
+        self._kept: list[tuple[Any, Any, Any]] = []  # (observation, path, its copy), last step
         self.steps = self.episodes = self.truncations = self.rewarded = 0
         self.lengths: set[int] = set()
         self.waiting: tuple[str, float] | None = None  # for which call, and since when
         self.wall = self.cpu = self.largest_number = self.largest_reward = 0.0
 
     def episode(self, seed: int | None, actions_seed: int) -> Iterator[bytes]:
+        """Play an episode, and yield each step's observations and rewards as bytes, to compare."""
         rng, first = np.random.default_rng(actions_seed), self.steps
         with self._timed(f"in its reset before step {self.steps + 1:,}"):
             result = contract.reset(self._env, seed)
         outcomes, active = self._outcomes(*result), True
         while active:
             yield self._inspect(outcomes)
-            members = [key for key, x in outcomes.items() if not (x.terminated or x.truncated)]
-            if active := bool(members):
+            agents = [key for key, x in outcomes.items() if not (x.terminated or x.truncated)]
+            if active := bool(agents):
                 rows, actor = len(self._rows), self._actor
                 states, noise = actor.initial_states(rows), actor.noise(rng, rows)
                 actions = actor.act(self._rows, states, self._invalid, noise).actions
                 self.steps += 1
                 with self._timed(f"at step {self.steps:,}"):
-                    action = {key: actions[key] for key in members} if self._size else actions[0]
+                    action = {key: actions[key] for key in agents} if self._size else actions[0]
                     observation, reward, terminated, truncated, info = self._env.step(action)
                 outcomes = self._outcomes(observation, info, reward, terminated, truncated)
         self.episodes += 1
@@ -119,6 +147,7 @@ class _Walk:
         self.cpu += time.process_time() - cpu
 
     def _outcomes(self, observation: Any, info: Any, reward: Any = 0.0, *ends: Any) -> Any:
+        """Return an `AgentStep` for each agent, from the result of a step or a reset."""
         if self._size:
             return observation
         with contract.reporting_errors(self._label, self._when):
@@ -132,13 +161,14 @@ class _Walk:
             return {0: AgentStep(observation, mask, info, contract.as_reward(reward), *ends)}
 
     def _inspect(self, outcomes: dict[int, AgentStep]) -> bytes:
+        """Check one step's observations, and return them with the rewards as bytes."""
         codec, kept, record = self.spaces.observations, [], b""
-        for line, outcome in outcomes.items():
+        for agent, outcome in outcomes.items():
             with contract.reporting_errors(self._label, self._when), np.errstate(over="ignore"):
-                row = self._rows[line] = codec.encode(outcome.observation)
+                row = self._rows[agent] = codec.encode(outcome.observation)
                 if self.spaces.actions.options and not (outcome.terminated or outcome.truncated):
                     mask, actions = outcome.mask, self.spaces.actions
-                    self._invalid[line] = False if mask is None else invalid_actions(actions, mask)
+                    self._invalid[agent] = False if mask is None else invalid_actions(actions, mask)
             self.largest_number = max(self.largest_number, abs(row[: codec.numbers]).max(initial=0))
             self.largest_reward = max(self.largest_reward, abs(outcome.reward))
             self.rewarded += outcome.reward > 0
@@ -175,19 +205,23 @@ class _Walk:
 
 
 def examine(env_factory: EnvFactory, steps: int, seconds: float, seed: int, cores: int) -> Checkup:
+    """Run all the checks, with at most that many random steps or seconds."""
     checkup = Checkup()
     try:
-        with _walk(env_factory, checkup) as (walk, has_limit):
-            _wander(walk, steps, time.monotonic() + seconds, seed)
-            checkup.steps, checkup.episodes = walk.steps, walk.episodes
-            _judge(walk, has_limit, checkup)
-            _recommend(walk, cores, checkup)
+        with _random_play(env_factory, checkup) as (play, has_limit):
+            _play_until(play, steps, time.monotonic() + seconds, seed)
+            checkup.steps, checkup.episodes = play.steps, play.episodes
+            _check_limits_and_scales(play, has_limit, checkup)
+            _recommend(play, cores, checkup)
         affordable = seconds / 4 / max(checkup.step_seconds or 0, 1e-9)
         _check_seeds(env_factory, seed, int(min(max(affordable, 2), REPEATED_STEPS)), checkup)
     except EnvError as error:
         name, text = "broken contract", str(error)
         if not error.user_traceback and re.search(r" (nan|-?inf) ", text):
-            name, text = "not finite", text + " Past 3e38 counts as inf." * ("inf " in text)
+            name, text = (
+                "not finite",
+                f"{text} Past 3e38 counts as inf." if "inf " in text else text,
+            )
         elif not error.user_traceback and "outside" in text:
             name = "outside the space"
         checkup.note(name, text, is_fault=True)
@@ -196,43 +230,44 @@ def examine(env_factory: EnvFactory, steps: int, seconds: float, seed: int, core
 
 
 @contextmanager
-def _walk(env_factory: EnvFactory, checkup: Checkup) -> Iterator[tuple[_Walk, bool]]:
+def _random_play(env_factory: EnvFactory, checkup: Checkup) -> Iterator[tuple[_RandomPlay, bool]]:
     env, done = env_factory.make(), threading.Event()
     try:
         if contract.is_vector(env):
-            raise InputError(f"{env_factory.label} is a VectorEnv. Check one of its copies.")
-        walk = _Walk(env, env_factory.label, checkup)
-        threading.Thread(target=_tell_of_a_hang, args=(walk, done), daemon=True).start()
-        yield walk, contract.has_time_limit(env)
+            raise InputError(f"{env_factory.label} is a VectorEnv. Check one of its environments.")
+        play = _RandomPlay(env, env_factory.label, checkup)
+        threading.Thread(target=_warn_of_a_hang, args=(play, done), daemon=True).start()
+        yield play, contract.has_time_limit(env)
     finally:
         done.set()
         env_factory.release(env)
 
 
-def _tell_of_a_hang(walk: _Walk, done: threading.Event) -> None:
+def _warn_of_a_hang(play: _RandomPlay, done: threading.Event) -> None:
     while not done.wait(PATIENCE_SECONDS / 5):
-        if (waiting := walk.waiting) and time.perf_counter() - waiting[1] > PATIENCE_SECONDS:
+        if (waiting := play.waiting) and time.perf_counter() - waiting[1] > PATIENCE_SECONDS:
             return log.warning(f"Still waiting for the environment {waiting[0]}. It may be hung.")
 
 
-def _wander(walk: _Walk, steps: int, deadline: float, seed: int) -> None:
+def _play_until(play: _RandomPlay, steps: int, deadline: float, seed: int) -> None:
     while True:
-        for _ in walk.episode(None if walk.episodes else seed, seed + walk.episodes):
-            if walk.steps >= steps or (walk.steps and time.monotonic() > deadline):
+        for _ in play.episode(None if play.episodes else seed, seed + play.episodes):
+            if play.steps >= steps or (play.steps and time.monotonic() > deadline):
                 return
 
 
-def _judge(walk: _Walk, has_limit: bool, checkup: Checkup) -> None:
-    if not (has_limit or walk.episodes):
+def _check_limits_and_scales(play: _RandomPlay, has_limit: bool, checkup: Checkup) -> None:
+    """Warn of episodes without a time limit, and of very large or very small numbers."""
+    if not (has_limit or play.episodes):
         checkup.note(
             "no time limit",
-            f"No episode ended in {walk.steps:,} steps, and there is no TimeLimit. If episodes "
+            f"No episode ended in {play.steps:,} steps, and there is no TimeLimit. If episodes "
             "should end, pass --max-episode-steps.",
         )
     elif (
-        not (has_limit or walk.truncations)
-        and len(walk.lengths) > 1
-        and walk.rewarded == walk.steps
+        not (has_limit or play.truncations)
+        and len(play.lengths) > 1
+        and play.rewarded == play.steps
     ):
         checkup.note(
             "no time limit",
@@ -240,11 +275,11 @@ def _judge(walk: _Walk, has_limit: bool, checkup: Checkup) -> None:
             "one. Pass --max-episode-steps.",
         )
     scales = []
-    if walk.largest_number > LARGE or 0 < walk.largest_number < TINY:
-        scales.append(f"the largest observation is {walk.largest_number:.3g}")
-    if walk.largest_reward > LARGE or 0 < walk.largest_reward < TINY:
-        scales.append(f"the largest reward is {walk.largest_reward:.3g}")
-    for box in walk.spaces.actions.continuous_leaves.values():
+    if play.largest_number > LARGE or 0 < play.largest_number < TINY:
+        scales.append(f"the largest observation is {play.largest_number:.3g}")
+    if play.largest_reward > LARGE or 0 < play.largest_reward < TINY:
+        scales.append(f"the largest reward is {play.largest_reward:.3g}")
+    for box in play.spaces.actions.continuous_leaves.values():
         if box.scale.max() > WIDE_BOUNDS:
             scales.append(f"actions range over {2 * box.scale.max():.3g}, and exploration will too")
     if scales:
@@ -255,10 +290,11 @@ def _judge(walk: _Walk, has_limit: bool, checkup: Checkup) -> None:
         )
 
 
-def _recommend(walk: _Walk, cores: int, checkup: Checkup) -> None:
-    checkup.step_seconds = seconds = walk.wall / walk.steps
-    busy = max(walk.cpu / walk.wall, 1e-3)
-    if seconds > 1e-3 and busy < 0.2:  # it mostly waits, so more copies than cores can run
+def _recommend(play: _RandomPlay, cores: int, checkup: Checkup) -> None:
+    """Recommend `envs` and `workers`, from how long a step takes and how much of that is CPU."""
+    checkup.step_seconds = seconds = play.wall / play.steps
+    busy = max(play.cpu / play.wall, 1e-3)
+    if seconds > 1e-3 and busy < 0.2:  # it mostly waits, so more environments than cores can run
         checkup.envs = checkup.workers = min(math.floor(cores / busy), MOST_WAITING_WORKERS)
     else:
         checkup.envs = cores * math.ceil(16 / cores)
@@ -272,20 +308,24 @@ def _recommend(walk: _Walk, cores: int, checkup: Checkup) -> None:
 
 
 def _check_seeds(env_factory: EnvFactory, seed: int, steps: int, checkup: Checkup) -> None:
+    """Check that the same seed gives the same episode, and another seed another."""
+
     def played(*seeds: int | None) -> list[Any]:
-        """Each episode's ticks, and then the state of np_random."""
-        with _walk(env_factory, checkup) as (walk, _):
-            episodes = [list(islice(walk.episode(each, seed), steps)) for each in seeds]
-            return [*episodes, walk.random_state]
+        """Return each episode's steps, and then the state of np_random."""
+        with _random_play(env_factory, checkup) as (play, _):
+            episodes = [list(islice(play.episode(each, seed), steps)) for each in seeds]
+            return [*episodes, play.random_state]
 
     (first, later, _), (again, state), (other, its_state) = (
         played(*seeds) for seeds in ((seed, None), (seed,), (seed + 1,))
     )
     is_random = first != later or (state is not None and state == its_state)
     if first != again:
-        problem = "Two copies with one seed and the same actions differ, so no run can be repeated"
+        problem = (
+            "Two environments with one seed and the same actions differ, so no run can be repeated"
+        )
     elif first == other and is_random and all(played(seed + n)[0] == first for n in range(2, 8)):
-        problem = "It is random, but every seed gives the same episode, so all copies will be alike"
+        problem = "It is random, but every seed gives the same episode, so all instances are alike"
     else:
         return _check_sharing(env_factory, seed, first, checkup)
     way_out = "Call super().reset(seed=seed), and draw from self.np_random."
@@ -295,32 +335,19 @@ def _check_seeds(env_factory: EnvFactory, seed: int, steps: int, checkup: Checku
 def _check_sharing(
     env_factory: EnvFactory, seed: int, alone: list[bytes], checkup: Checkup
 ) -> None:
-    """Play the same episode again, while another copy plays beside it."""
+    """Play the same episode again, while another environment plays beside it."""
     if env_factory.is_instance:
         return
     with (
         suppress(EnvError),
-        _walk(env_factory, checkup) as (one, _),
-        _walk(env_factory, checkup) as (two, _),
+        _random_play(env_factory, checkup) as (one, _),
+        _random_play(env_factory, checkup) as (two, _),
     ):
-        ticks = zip(alone, one.episode(seed, seed), two.episode(seed + 1, seed), strict=False)
-        if all(expected == tick for expected, tick, _ in ticks):
+        steps = zip(alone, one.episode(seed, seed), two.episode(seed + 1, seed), strict=False)
+        if all(expected == step for expected, step, _ in steps):
             return
     checkup.note(
         "shared state",
-        "Two copies in one process disturb each other. Keep state, and the random generator, in "
-        "the instance; or give each copy a process, with as many --workers as --envs.",
+        "Two environments in one process disturb each other. Keep state, and the random "
+        "generator, in the instance; or give each one a process, with as many --workers as --envs.",
     )
-
-
-def check(env: Any, **settings: Any) -> Checkup:
-    """Try an environment with random actions. Every flag of `surestep check` is a keyword.
-
-    The result has `passed`, the `findings`, and the `envs` and `workers` to use.
-    """
-    given, known = merge({"env": env}, settings), setting_names(EnvSettings, CheckSettings)
-    for name in given.keys() - known:
-        raise unknown_setting(name, known)
-    options, env_factory = pick(CheckSettings, given), EnvFactory.of(pick(EnvSettings, given))
-    with env_factory.reserved(), one_thread():
-        return examine(env_factory, options.steps, options.max_time, options.seed, usable_cores())

@@ -19,12 +19,11 @@ from surestep.settings.algorithms import (
     is_built_in,
     listed_algorithms,
 )
-from surestep.settings.base import Settings, unknown_setting
+from surestep.settings.base import Settings, normalized_name, unknown_setting
 from surestep.settings.files import read_settings_file
 from surestep.settings.presets import preset_key, preset_named
 from surestep.settings.run import EnvSettings, Experiment, Operation
 from surestep.settings.serving import SERVED_DEFAULTS, Serving, drop_unused_by_serve, for_serving
-from surestep.settings.values import normalized_name
 from surestep.util.user_code import anchored
 
 Group = TypeVar("Group", bound=Settings)

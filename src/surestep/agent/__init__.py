@@ -23,15 +23,14 @@ from surestep.nets.factory import Backend, NetworkFactory, present_device
 from surestep.nets.network import with_autograd
 from surestep.rollout.statistics import EpisodeStatistics
 from surestep.settings.algorithms import Algorithm
-from surestep.settings.record import written, written_settings
+from surestep.settings.files import written, written_settings
 from surestep.settings.run import EnvSettings, Experiment, Operation
 from surestep.spaces import Spaces
 from surestep.spaces.actions import invalid_actions
 from surestep.spaces.observations import View
 from surestep.spaces.previous import PreviousStep, in_both_observations
 from surestep.storage.archive import Archive, damaged_if_unusable
-from surestep.storage.metrics import MetricsRow
-from surestep.storage.run_folder import SHARED_POLICY
+from surestep.storage.run_folder import SHARED_POLICY, MetricsRow
 from surestep.util.machine import one_thread
 from surestep.util.seeds import Purpose, rng_for
 

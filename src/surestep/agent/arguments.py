@@ -8,7 +8,7 @@ import gymnasium as gym
 import numpy as np
 
 from surestep.errors import InputError, brief
-from surestep.settings.record import refuse_if_lost
+from surestep.settings.files import refuse_if_lost
 from surestep.spaces.actions import ActionCodec, invalid_actions
 from surestep.spaces.tree import BadValue, assemble, leaves_of, part_of
 from surestep.util.user_code import load_callable

@@ -18,7 +18,7 @@ from surestep.settings.algorithms import (
     built_in_algorithm,
     is_built_in,
 )
-from surestep.settings.record import PYTHON_OBJECT, lost_object, written
+from surestep.settings.files import PYTHON_OBJECT, lost_object, written
 from surestep.spaces import Spaces
 from surestep.spaces.tree import describe, rebuild
 from surestep.storage.archive import Archive

@@ -58,11 +58,11 @@ def resume(flags: dict[str, Any]) -> int:
 
 def evaluate(flags: dict[str, Any]) -> int:
     """Play episodes with a saved agent, and print their statistics."""
-    from surestep.evaluation import evaluate as evaluating
+    from surestep import evaluation
 
     as_json = flags.pop("json", False)
     with _stdout_to_stderr():
-        result = evaluating.evaluate(flags.pop("run"), **flags)
+        result = evaluation.evaluate(flags.pop("run"), **flags)
     print(json.dumps(asdict(result)) if as_json else _describe_evaluation(result))
     return 0
 

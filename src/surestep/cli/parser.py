@@ -19,8 +19,8 @@ from surestep.errors import InputError, nearest
 from surestep.registry import BUILT_IN
 from surestep.settings.algorithms import Algorithm, algorithm_class, listed_algorithms
 from surestep.settings.base import Settings
+from surestep.settings.files import typed_argument
 from surestep.settings.presets import PRESETS
-from surestep.settings.record import typed_argument
 from surestep.settings.run import (
     ATARI_STANDARD,
     CheckSettings,

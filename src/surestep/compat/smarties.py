@@ -11,6 +11,7 @@ from surestep.settings.algorithms import (
     Algorithm,
     built_in_algorithm,
 )
+from surestep.settings.base import normalized_name, parse_count, parse_number, parse_widths
 from surestep.settings.off_policy import (
     DDPG,
     RACER,
@@ -19,7 +20,6 @@ from surestep.settings.off_policy import (
     OffPolicyAlgorithm,
 )
 from surestep.settings.on_policy import PPO
-from surestep.settings.values import normalized_name, parse_count, parse_number, parse_widths
 
 # smarties' own defaults. None stands for one that depends on the spaces, or that only PPO uses.
 DEFAULTS: dict[str, Any] = {

@@ -11,8 +11,14 @@ import numpy as np
 from surestep.diagnostics.metrics import METRICS
 from surestep.errors import InputError
 from surestep.settings.files import read_settings_file
-from surestep.storage.metrics import MetricsRow, SecondsByActivity, read_rows, read_timing
-from surestep.storage.run_folder import SHARED_POLICY, RunFolder
+from surestep.storage.run_folder import (
+    SHARED_POLICY,
+    MetricsRow,
+    RunFolder,
+    SecondsByActivity,
+    read_rows,
+    read_timing,
+)
 
 LARGEST = 1e150  # larger values count as missing, so that squares stay finite
 FINAL_SHARE = 0.1  # of the rows, over which a final return is averaged

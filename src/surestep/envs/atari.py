@@ -31,9 +31,10 @@ class AtariPreprocessing(gym.Wrapper):
     It also implements sticky actions itself, because the emulator leaves its last action out of a
     saved state.
 
-    :param env: The game, with grey frames and without the emulator's own sticky actions.
-    :param settings: The settings of the preprocessing, from `with_preprocessing`.
-    :param stickiness: The probability, in each frame, that the previous action is repeated.
+    Args:
+        env: The game, with grey frames and without the emulator's own sticky actions.
+        settings: The settings of the preprocessing, from `with_preprocessing`.
+        stickiness: The probability, in each frame, that the previous action is repeated.
     """
 
     def __init__(self, env: gym.Env, settings: EnvSettings, stickiness: float) -> None:

@@ -1,13 +1,14 @@
-"""Make an environment from what a user names: a Gymnasium id, a callable or an instance.
+"""Making environments from what a user names: a Gymnasium id, a callable or an instance.
 
 `EnvFactory` resolves the name once, and then makes environments in this process or in a worker.
-`make_env` is its public form.
+`make_env` is its public form. `EnvInstances` owns what one process has made, and `as_vec_env`
+chooses the adapter that steps it.
 """
 
 import inspect
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,9 +17,19 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
-from surestep.envs import atari
+from surestep.envs import atari, contract
 from surestep.envs.contract import is_vector
-from surestep.envs.multi_agent import MultiAgentEnv, is_parallel, registered
+from surestep.envs.gym_vector import GymVecEnv
+from surestep.envs.heartbeat import HeartbeatWrapper, Monitor
+from surestep.envs.multi_agent import (
+    MultiAgentEnv,
+    MultiAgentVecEnv,
+    agent_count,
+    core_of,
+    is_parallel,
+    registered,
+)
+from surestep.envs.vec_env import SyncVecEnv, VecEnv
 from surestep.errors import (
     USER_ERRORS,
     EnvError,
@@ -30,7 +41,7 @@ from surestep.errors import (
     nearest,
     summary,
 )
-from surestep.settings.record import refuse_if_lost
+from surestep.settings.files import refuse_if_lost
 from surestep.settings.run import EnvSettings
 from surestep.util.task_ids import NAMESPACE
 from surestep.util.user_code import anchored, load_callable, load_module
@@ -41,12 +52,15 @@ _reserved: set[int] = set()  # the id() of each user's instance that is in the m
 def make_env(env: Any, *, render_mode: str | None = None, **settings: Any) -> Any:
     """Make one environment as `train` makes it, for example with Atari's preprocessing.
 
-    :param env: A Gymnasium id, "module:Id-v0", "package.module:callable" or "file.py:callable". It
-        may also be a callable that returns an environment, or an environment.
-    :param render_mode: The render mode to make the environment with, such as "rgb_array".
-    :param settings: The keywords of `train` that concern the environment: `env_args`, `wrappers`,
-        `max_episode_steps`, and those for Atari, such as `frame_size`.
-    :return: The environment, inside its wrappers.
+    Args:
+        env: A Gymnasium id, "module:Id-v0", "package.module:callable" or "file.py:callable". It may
+            also be a callable that returns an environment, or an environment.
+        render_mode: The render mode to make the environment with, such as "rgb_array".
+        settings: The keywords of `train` that concern the environment: `env_args`, `wrappers`,
+            `max_episode_steps`, and those for Atari, such as `frame_size`.
+
+    Returns:
+        The environment, inside its wrappers.
     """
     env_factory = EnvFactory.of(EnvSettings(env=env, **settings))
     return env_factory.make(render_mode=render_mode) if render_mode else env_factory.make()
@@ -56,10 +70,11 @@ def make_env(env: Any, *, render_mode: str | None = None, **settings: Any) -> An
 class EnvFactory:
     """Makes instances of one environment, in this process or in another. Build it with `of`.
 
-    :param settings: The user's settings, with every name resolved so that it means the same later
-        and in another process.
-    :param spec: The registry entry of a plain Gymnasium id, or None. The factory carries the entry
-        because a worker's registry may lack it.
+    Args:
+        settings: The user's settings, with every name resolved so that it means the same later and
+            in another process.
+        spec: The registry entry of a plain Gymnasium id, or None. The factory carries the entry
+            because a worker's registry may lack it.
     """
 
     settings: EnvSettings
@@ -306,3 +321,72 @@ def _quiet_mujoco() -> Iterator[None]:
         yield
     finally:
         mujoco.set_mju_user_warning(previous)
+
+
+@dataclass(frozen=True)
+class EnvConfig:
+    """A run's environments: how to make one, their number, and the `info` keys to log."""
+
+    factory: EnvFactory
+    envs: int
+    seed: int
+    info_keys: tuple[str, ...] = ()
+
+    @property
+    def label(self) -> str:
+        return self.factory.label
+
+
+class EnvInstances:
+    """Owns the environments that one process has made, so that each is closed once.
+
+    With a `monitor`, every step and reset reports to it, for `step_timeout`.
+    """
+
+    def __init__(self, factory: EnvFactory, monitor: Monitor | None = None) -> None:
+        self._factory, self._monitor = factory, monitor
+        self._open: list[Any] = []
+
+    def make(self) -> Any:
+        env = self._factory.make()
+        if not contract.is_vector(env):
+            if any(core_of(env) is core_of(other) for other in self._open):
+                raise InputError(
+                    f"{self._factory.label} returns the same environment every time. "
+                    "It must make a new one, so that the environments are independent."
+                )
+            env = env if self._monitor is None else HeartbeatWrapper(env, self._monitor)
+        self._open.append(env)
+        return env
+
+    def make_many(self, count: int) -> list[Any]:
+        """Make `count` environments, or one vector environment if that is what the user gave."""
+        first = self.make()
+        return [first] + [self.make() for _ in range(0 if contract.is_vector(first) else count - 1)]
+
+    def release(self, env: Any) -> None:
+        if env in self._open:
+            self._open.remove(env)
+            self._factory.release(env)
+
+    def close(self) -> None:
+        for env in list(self._open):
+            self.release(env)
+
+
+def as_vec_env(
+    envs: Sequence[Any], label: str, info_keys: tuple[str, ...] = (), *, autoreset: bool = True
+) -> VecEnv:
+    """Return the adapter that fits a list of like environments, or of one vector environment."""
+    if contract.is_vector(envs[0]):
+        return GymVecEnv(envs[0], label, info_keys)
+    spaces = contract.spaces_of(envs[0], label)
+    for env in envs[1:]:
+        if mismatch := spaces.mismatch(contract.spaces_of(env, label)):
+            raise unequal_envs(label, mismatch)
+    adapter = MultiAgentVecEnv if agent_count(envs[0]) else SyncVecEnv
+    return adapter(envs, spaces, info_keys, autoreset)
+
+
+def unequal_envs(label: str, mismatch: str) -> InputError:
+    return InputError(f"The environments that {label} makes differ: one's {mismatch}.")

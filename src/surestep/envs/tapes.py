@@ -58,8 +58,9 @@ class TapeTask(gym.Env, ABC):
 
     An input's size is the level plus 0, 1 or 2. The level rises as the agent masters the task.
 
-    :param level: A fixed level, which turns the curriculum off.
-    :param render_mode: "ansi" for text, or None.
+    Args:
+        level: A fixed level, which turns the curriculum off.
+        render_mode: "ansi" for text, or None.
     """
 
     metadata = {"render_modes": ["ansi"], "render_fps": 8}  # noqa: RUF012

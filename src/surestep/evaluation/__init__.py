@@ -1,10 +1,28 @@
-"""The result of playing whole episodes."""
+"""The public function `evaluate`: playing whole episodes with a trained agent."""
 
+import os
 import statistics
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
 
-from surestep.envs.contract import highest_level
-from surestep.rollout.evaluation import EPISODE_CAP, Episode
+from surestep.agent import Agent, saving
+from surestep.config import merge, pick, read_config, setting_names
+from surestep.envs.contract import highest_level, spaces_of
+from surestep.envs.factory import EnvConfig, EnvFactory
+from surestep.errors import InputError, brief, log
+from surestep.evaluation import rendering
+from surestep.rollout.evaluation import EPISODE_CAP, Episode, EvaluationRequest, play_episodes
+from surestep.settings.base import unknown_setting
+from surestep.settings.files import lost_object, written
+from surestep.settings.run import EnvSettings, EvalSettings, Operation
+from surestep.spaces import Spaces
+from surestep.storage.run_folder import SHARED_POLICY, RunFolder
+from surestep.util.machine import one_thread
+from surestep.workers import open_sampler
 
 CAP_NOTICE = (
     f"The environment has no time limit, so evaluation episodes were cut at {EPISODE_CAP:,} steps. "
@@ -14,9 +32,15 @@ CAP_NOTICE = (
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Raw, undiscounted returns. `capped` counts the episodes that never ended.
+    """The result of an evaluation. Returns are undiscounted, and in the environment's own units.
 
-    `level` is that of the environment's curriculum, if it has one.
+    Attributes:
+        mean: The mean of `returns`.
+        std: Their standard deviation.
+        returns: One for each episode.
+        lengths: Each episode's steps.
+        capped: How many episodes never ended, and were cut.
+        level: The curriculum level that was played, if the environment has a curriculum.
     """
 
     mean: float
@@ -37,3 +61,134 @@ class Evaluation:
             sum(episode.capped for episode in episodes),
             highest_level(episode.level for episode in episodes),
         )
+
+
+def evaluate(
+    agent: Agent | str | os.PathLike[str],
+    env: Any = None,
+    episodes: int | None = None,
+    seed: int | None = None,
+    *,
+    video: str | os.PathLike[str] | None = None,
+    **settings: Any,
+) -> Evaluation:
+    """Play whole episodes with the most likely action, and return their statistics.
+
+    Args:
+        agent: An agent, an agent file or a run folder.
+        env: Anything that `train` takes. The default is the environment that it was trained on.
+        episodes: How many to play. The default is 10.
+        seed: Decides where the episodes start. The default is 0.
+        video: A file to record the episodes in, such as "walk.mp4".
+        **settings: Any other flag of `surestep eval`, as a keyword.
+    """
+    given = merge({"env": env, "episodes": episodes, "seed": seed, **settings})
+    known = setting_names(EnvSettings, EvalSettings)
+    if name := min(given.keys() - known, default=None):
+        raise unknown_setting(name, known)
+    options = pick(EvalSettings, given)
+    agent = opened_agent(agent, options)
+    env_factory = _env_factory(agent, pick(EnvSettings, given))
+    numbers, level = range(options.episodes), agent.curriculum_level
+    request = EvaluationRequest(agent.actor(), numbers, options.seed, options.stochastic, level)
+    if options.workers == 1:
+        with env_factory.reserved():
+            path = Path(video) if video else None
+            played = _play_here(agent, env_factory, request, options.render, path)
+    elif options.render or video or env_factory.is_instance:
+        raise InputError("Rendering, a video, or a ready-made environment needs workers = 1.")
+    else:
+        workers = min(options.workers, options.episodes)
+        with open_sampler(
+            EnvConfig(env_factory, 0, options.seed), Operation(workers=workers)
+        ) as sampler:
+            _check_fit(agent, sampler.spaces, env_factory)
+            played = sampler.play(request)
+    result = Evaluation.of(played)
+    if result.capped:
+        log.warning(CAP_NOTICE)
+    return result
+
+
+def opened_agent(run: Any, options: EvalSettings, policy: str = SHARED_POLICY) -> Agent:
+    """Return an agent as it is, or load one from a file or from a run folder's `policy`."""
+    if isinstance(run, Agent):
+        return run
+    if not isinstance(run, str | os.PathLike):
+        raise InputError(
+            f"agent must be an Agent, an agent file or a run folder; got {brief(run)}."
+        )
+    folder, code = RunFolder(run), {"network": options.network, "algo": options.algo}
+    if not folder.settings.is_file():
+        return Agent.load(run, device=options.device, **code)
+    # The user's own record, as `train --config` would take it: the code that it names may run.
+    recorded = read_config(folder.settings, options.algo)
+    named = {name: recorded.get(name) for name in code if not lost_object(recorded.get(name))}
+    agent = Agent.load(saving.agent_file(run, policy), device=options.device, **merge(named, code))
+    agent.env_settings, agent.env_is_trusted = pick(EnvSettings, recorded), True
+    return agent
+
+
+def _env_factory(agent: Agent, given: EnvSettings) -> EnvFactory:
+    """Return the recorded environment with the user's changes, or another that the user gives."""
+    recorded = agent.env_settings
+    changes = {name: getattr(given, name) for name in given.model_fields_set}
+    if given.env is not None:
+        env_factory = EnvFactory.of(given)
+        changes["env"] = env = env_factory.settings.env
+        if recorded.env not in (env, written(env)):
+            if unused := [name for name, value in recorded if value and name not in changes]:
+                log.warning(f"Another env is given, so the run's {', '.join(unused)} are not used.")
+            return env_factory
+    elif recorded.env is None:
+        raise InputError(
+            "The agent records no environment. Name one with --env, or for a simulator that calls "
+            "us, run: surestep serve --policy RUN --episodes N --launch CMD"
+        )
+    if not agent.env_is_trusted:
+        _refuse_unnamed_code(recorded, changes)
+    return EnvFactory.of(EnvSettings(**merge(dict(recorded), changes)))
+
+
+def _refuse_unnamed_code(recorded: EnvSettings, changes: dict[str, Any]) -> None:
+    """Refuse to run code that only an agent file names, since the file may be a stranger's."""
+    is_plain_id = isinstance(recorded.env, str) and ":" not in recorded.env
+    needed = [] if is_plain_id or "env" in changes else [("--env", recorded.env)]
+    if "wrappers" not in changes:
+        needed += [("--wrapper", wrapper) for wrapper in recorded.wrappers]
+    if flags := [f"{flag} {brief(name, 500)}" for flag, name in needed if not lost_object(name)]:
+        raise InputError(
+            "The agent file names code, which is run only if you name it too. "
+            f"If you trust it, pass {' '.join(flags)}"
+        )
+
+
+def _check_fit(agent: Agent, spaces: Spaces, env_factory: EnvFactory) -> None:
+    if mismatch := agent.spaces.mismatch(spaces):
+        raise InputError(f"The agent does not fit {env_factory.label}, whose {mismatch}.")
+
+
+def _play_here(
+    agent: Agent,
+    env_factory: EnvFactory,
+    request: EvaluationRequest,
+    render: bool,
+    video: Path | None,
+) -> list[Episode]:
+    """Play the episodes in this process, and show or record them if that is asked for."""
+    if video and render:
+        raise InputError("Choose one of --video and --render.")
+    if video:
+        rendering.check_video_path(video)
+    modes = ("rgb_array",) if video else rendering.WATCHING_MODES
+    env = rendering.make_rendering(env_factory, modes) if video or render else env_factory.make()
+    with ExitStack() as stack:
+        stack.callback(env_factory.release, env)
+        stack.enter_context(one_thread())
+        _check_fit(agent, spaces_of(env, env_factory.label), env_factory)
+        show: Callable[[int], None] = lambda _: None  # noqa: E731
+        if video:
+            show = stack.enter_context(rendering.filming(env, video))
+        elif render:
+            show = partial(rendering.show_as_text, env)
+        return play_episodes(env, request, env_factory.label, show)

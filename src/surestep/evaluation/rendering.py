@@ -19,7 +19,7 @@ from surestep.errors import EnvError, InputError, missing_extra, summary
 from surestep.reporting import Observer
 from surestep.rollout.evaluation import EvaluationRequest, play_episodes
 from surestep.storage.atomic import writing
-from surestep.storage.metrics import MetricsRow
+from surestep.storage.run_folder import MetricsRow
 from surestep.util.stopping import Stopper
 
 VIDEO_SUFFIXES = (".mp4", ".mkv", ".mov", ".avi")
@@ -27,7 +27,7 @@ WATCHING_MODES = ("human", "ansi")
 
 
 def make_rendering(env_factory: EnvFactory, modes: tuple[str, ...]) -> gym.Env:
-    """A copy in the first of these render modes that the environment has."""
+    """Make an environment in the first of these render modes that it has."""
     env = env_factory.make()
     if is_vector(env):
         env_factory.release(env)
@@ -46,6 +46,7 @@ def make_rendering(env_factory: EnvFactory, modes: tuple[str, ...]) -> gym.Env:
 
 
 def show_as_text(env: gym.Env, _steps: int) -> None:
+    """Print the present frame of an environment that renders as text."""
     if env.render_mode == "ansi":  # in a window, an environment draws itself
         print(_frame(env), file=sys.stderr)
         if sys.stderr.isatty() and (fps := env.metadata.get("render_fps")):
@@ -53,7 +54,7 @@ def show_as_text(env: gym.Env, _steps: int) -> None:
 
 
 class EpisodeRenderer(Observer):
-    """An episode of the exploring policy after every few updates."""
+    """Shows an episode of the exploring policy after every `interval` updates, for `--render`."""
 
     def __init__(
         self, env_factory: EnvFactory, agent: Agent, interval: int, stopper: Stopper
@@ -70,12 +71,12 @@ class EpisodeRenderer(Observer):
         agent, number = self._agent, self._agent.learner.updates
         if number % self._interval == 0:
             episodes = range(number, number + 1)
-            match = EvaluationRequest(
+            request = EvaluationRequest(
                 agent.actor(), episodes, agent.seed, True, agent.curriculum_level
             )
             with self._stopper.interruptible():
                 play_episodes(
-                    self._env, match, self._env_factory.label, partial(show_as_text, self._env)
+                    self._env, request, self._env_factory.label, partial(show_as_text, self._env)
                 )
 
     def close(self) -> None:
@@ -83,6 +84,7 @@ class EpisodeRenderer(Observer):
 
 
 def check_video_path(path: Path) -> None:
+    """Raise unless a video of this name can be written here."""
     if path.suffix.lower() not in VIDEO_SUFFIXES:
         raise InputError(f"The video's name must end in {', '.join(VIDEO_SUFFIXES)}; got {path}.")
     if not all(map(importlib.util.find_spec, ("imageio", "imageio_ffmpeg"))):
@@ -98,7 +100,7 @@ def check_video_path(path: Path) -> None:
 
 @contextmanager
 def filming(env: gym.Env, path: Path) -> Iterator[Callable[[int], None]]:
-    """Gives the function that adds the picture after a step to the video."""
+    """Open a video, and yield the function that adds the frame after each step."""
     import imageio.v2 as imageio
 
     with writing(path):

@@ -40,13 +40,14 @@ class Surrogate(Protocol):
 class TrustRegion:
     """The settings of a trust-region step.
 
-    :param max_kl: The limit on the mean KL divergence from the old policy to the new one.
-    :param damping: The number that is added to the diagonal of the Fisher matrix.
-    :param cg_iterations: The number of iterations of the conjugate gradient method.
-    :param backtrack_ratio: The factor by which the line search shrinks the step each time.
-    :param max_backtracks: How often the line search may shrink the step before it rejects the step.
-    :param accept_ratio: A step must improve the surrogate by more than this share of the
-        improvement that the gradient predicts. At 0, any improvement is enough.
+    Args:
+        max_kl: The limit on the mean KL divergence from the old policy to the new one.
+        damping: The number that is added to the diagonal of the Fisher matrix.
+        cg_iterations: The number of iterations of the conjugate gradient method.
+        backtrack_ratio: The factor by which the line search shrinks the step each time.
+        max_backtracks: How often the line search may shrink the step before it rejects the step.
+        accept_ratio: A step must improve the surrogate by more than this share of the improvement
+            that the gradient predicts. At 0, any improvement is enough.
     """
 
     max_kl: float = 0.01
@@ -79,12 +80,13 @@ class Rejection(str, Enum):
 class Step:
     """The result of a trust-region step.
 
-    :param parameters: The policy's next parameters, [weights]. After a rejection, this is the
-        `start` object itself.
-    :param kl: The measured mean KL(old || new), or 0 after a rejection.
-    :param improvement: The measured improvement of the surrogate, or 0 after a rejection.
-    :param backtracks: How often the line search shrank the step.
-    :param rejection: Why the step was rejected, or None if the step was accepted.
+    Args:
+        parameters: The policy's next parameters, [weights]. After a rejection, this is the `start`
+            object itself.
+        kl: The measured mean KL(old || new), or 0 after a rejection.
+        improvement: The measured improvement of the surrogate, or 0 after a rejection.
+        backtracks: How often the line search shrank the step.
+        rejection: Why the step was rejected, or None if the step was accepted.
     """
 
     parameters: Tensor
@@ -111,13 +113,15 @@ def trust_region_step(
     A line search then shrinks the full step. The function changes neither the policy nor `start`,
     so a rejected step needs no rollback.
 
-    :param problem: The surrogate objective and the KL constraint around `start`.
-    :param start: The policy's current parameters, [weights].
-    :param region: The KL limit, and the settings of the solver and of the line search.
-    :param search: Whether to run the line search. Without it, the step is the natural policy
-        gradient, whose KL divergence may exceed the limit.
-    :return: The new parameters with their measured KL and improvement, or the reason for a
-        rejection.
+    Args:
+        problem: The surrogate objective and the KL constraint around `start`.
+        start: The policy's current parameters, [weights].
+        region: The KL limit, and the settings of the solver and of the line search.
+        search: Whether to run the line search. Without it, the step is the natural policy gradient,
+            whose KL divergence may exceed the limit.
+
+    Returns:
+        The new parameters with their measured KL and improvement, or the reason for a rejection.
     """
 
     def damped_product(vector: Tensor) -> Tensor:
@@ -176,11 +180,14 @@ def conjugate_gradient(
     The solution stops moving once the residual is small enough, or at a direction without
     curvature. Masks do that, and not branches, so a GPU never waits for the host.
 
-    :param product: The function v -> A v, on vectors [n].
-    :param target: The right-hand side, [n].
-    :param iterations: The number of iterations. Each one calls `product` once.
-    :param tolerance: The residual is small enough at |A x - target| <= tolerance * |target|.
-    :return: The solution x, [n].
+    Args:
+        product: The function v -> A v, on vectors [n].
+        target: The right-hand side, [n].
+        iterations: The number of iterations. Each one calls `product` once.
+        tolerance: The residual is small enough at |A x - target| <= tolerance * |target|.
+
+    Returns:
+        The solution x, [n].
     """
     solution = target * 0
     residual = direction = target

@@ -117,12 +117,13 @@ class FrozenNormalizer:
 
         clip((x - mean) * gain / std, -limit, limit), with limit = max(clip * gain, min(clip, 1))
 
-    :param view: Selects the columns that the network sees.
-    :param stats: The mean and the variance of each feature, [numbers].
-    :param scaled: True for the features to standardise, [numbers]. The others pass unchanged.
-    :param clip: The setting `observation_clip`.
-    :param pixels: Standardises the pixels. With None, pixels stay uint8.
-    :param gains: Each feature's gain, [numbers], which is below 1 if the feature is often 0.
+    Args:
+        view: Selects the columns that the network sees.
+        stats: The mean and the variance of each feature, [numbers].
+        scaled: True for the features to standardise, [numbers]. The others pass unchanged.
+        clip: The setting `observation_clip`.
+        pixels: Standardises the pixels. With None, pixels stay uint8.
+        gains: Each feature's gain, [numbers], which is below 1 if the feature is often 0.
     """
 
     def __init__(

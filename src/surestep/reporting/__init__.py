@@ -1,6 +1,6 @@
 """What a user sees of a run: the progress display, the learning curve and the report."""
 
-from surestep.storage.metrics import MetricsRow
+from surestep.storage.run_folder import MetricsRow
 
 
 class Observer:

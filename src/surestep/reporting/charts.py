@@ -10,7 +10,7 @@ import numpy as np
 from surestep.diagnostics.history import training_measure_for
 from surestep.diagnostics.metrics import METRICS
 from surestep.reporting.comparison import Comparison, SeedGroup, align_curves, estimate
-from surestep.storage.metrics import ACTIVITIES
+from surestep.storage.run_folder import ACTIVITIES
 
 # Paul Tol's "muted" scheme, which colour-blind readers can tell apart.
 COLOURS = "#332288 #CC6677 #117733 #DDAA33 #44AA99 #AA4499 #88CCEE #882255 #999933".split()  # noqa: SIM905

@@ -13,7 +13,7 @@ from surestep.diagnostics.metrics import METRICS
 from surestep.diagnostics.rules import Diagnosis, diagnose
 from surestep.errors import log
 from surestep.reporting import Observer
-from surestep.storage.metrics import MetricsRow
+from surestep.storage.run_folder import MetricsRow
 from surestep.util.formatting import clock, figure
 
 BAR_SECONDS = 0.25

@@ -13,8 +13,7 @@ from surestep.envs.factory import label_of
 from surestep.reporting import Observer
 from surestep.settings.off_policy import ReFERSettings
 from surestep.storage.atomic import write_atomically
-from surestep.storage.metrics import read_rows
-from surestep.storage.run_folder import SHARED_POLICY, RunFolder
+from surestep.storage.run_folder import SHARED_POLICY, RunFolder, read_rows
 
 _RETURNS = ("episode_return", "reward_per_step", "eval_return")
 REFER_TITLES = {key: metric.panel for key, metric in METRICS.items() if metric.refer_only}

@@ -8,8 +8,7 @@ from surestep.diagnostics.history import number
 from surestep.errors import missing_extra
 from surestep.reporting import Observer
 from surestep.storage.atomic import writing
-from surestep.storage.metrics import MetricsRow, read_rows
-from surestep.storage.run_folder import RunFolder
+from surestep.storage.run_folder import MetricsRow, RunFolder, read_rows
 
 
 def require_tensorboard() -> None:

@@ -14,8 +14,8 @@ import numpy as np
 from surestep.data.rollout_buffer import ABSENT, FAILED, RUNNING, RolloutBuffer
 from surestep.envs import contract
 from surestep.envs.checkpoint import MAX_REPLAY_SECONDS, EnvCheckpoint, NotRestored
+from surestep.envs.factory import EnvConfig, EnvInstances, as_vec_env
 from surestep.envs.heartbeat import Monitor
-from surestep.envs.instances import EnvConfig, EnvInstances, as_vec_env
 from surestep.envs.vec_env import SeparateEnvs, SyncVecEnv, VecStep
 from surestep.errors import USER_ERRORS, EnvError, summary
 from surestep.nets.actor import Actor

@@ -8,7 +8,7 @@ import numpy as np
 
 from surestep.data.rollout_buffer import ABSENT, RUNNING
 from surestep.envs import contract
-from surestep.envs.instances import as_vec_env
+from surestep.envs.factory import as_vec_env
 from surestep.envs.vec_env import VecEnv
 from surestep.nets.actor import Actor
 from surestep.util.seeds import Purpose, draw_reset_seed, rng_for

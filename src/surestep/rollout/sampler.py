@@ -17,7 +17,7 @@ from surestep.data.batch import Batch
 from surestep.data.rollout_buffer import ABSENT, BufferLayout, EpisodeTotals, RolloutBuffer
 from surestep.envs import contract
 from surestep.envs.checkpoint import MAX_ACTION_LOG_BYTES, EnvCheckpoint
-from surestep.envs.instances import EnvConfig, unequal_envs
+from surestep.envs.factory import EnvConfig, unequal_envs
 from surestep.errors import log
 from surestep.nets.actor import Actor
 from surestep.rollout.collector import Collector, RolloutRequest, RolloutResult

@@ -4,9 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from surestep.errors import InputError, brief, nearest
 from surestep.registry import BUILT_IN, load
-from surestep.settings.base import Settings, setting
-from surestep.settings.record import refuse_if_lost
-from surestep.settings.values import (
+from surestep.settings.base import (
     MAX_LAYER_WIDTH,
     AnyCase,
     Count,
@@ -15,9 +13,12 @@ from surestep.settings.values import (
     OneOrMany,
     PositiveCount,
     PositiveNumber,
+    Settings,
     Widths,
+    setting,
     within,
 )
+from surestep.settings.files import refuse_if_lost
 from surestep.util.user_code import load_callable
 
 Activation = Annotated[Literal["tanh", "softsign", "relu"], AnyCase]

@@ -5,15 +5,17 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from surestep.errors import InputError
 from surestep.settings.algorithms import Activation, Algorithm, Distribution, InitialStd, Std, Task
-from surestep.settings.base import Settings, redefault, setting
-from surestep.settings.values import (
+from surestep.settings.base import (
     AnyCase,
     Count,
     Fraction,
     Number,
     PositiveCount,
     PositiveFraction,
+    Settings,
     Widths,
+    redefault,
+    setting,
     within,
 )
 

@@ -4,8 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from surestep.errors import log
 from surestep.settings.algorithms import Activation, Algorithm, Task
-from surestep.settings.base import Settings, setting
-from surestep.settings.values import (
+from surestep.settings.base import (
     AnyCase,
     Count,
     Fraction,
@@ -13,7 +12,9 @@ from surestep.settings.values import (
     PositiveCount,
     PositiveFraction,
     PositiveNumber,
+    Settings,
     Widths,
+    setting,
     within,
 )
 

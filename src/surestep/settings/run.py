@@ -5,9 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator
 
-from surestep.settings.base import Settings, setting
-from surestep.settings.record import untagged
-from surestep.settings.values import (
+from surestep.settings.base import (
     AnyCase,
     Count,
     Duration,
@@ -15,9 +13,12 @@ from surestep.settings.values import (
     OneOrMany,
     PositiveCount,
     Seed,
+    Settings,
     Text,
+    setting,
     within,
 )
+from surestep.settings.files import untagged
 from surestep.util.user_code import anchored
 
 MAX_ENVS = 4096

@@ -11,9 +11,8 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, model_validator
 
 from surestep.errors import InputError, log
-from surestep.settings.base import Settings, setting
+from surestep.settings.base import Count, Duration, PositiveCount, Settings, Text, setting, within
 from surestep.settings.run import EnvSettings, EvalSettings, ParallelCount
-from surestep.settings.values import Count, Duration, PositiveCount, Text, within
 
 DEFAULT_ADDRESS = "127.0.0.1:7433"
 _SHELL_SYNTAX = re.compile(r"(^|\s)(\|\|?|&&?|;|\d?>>?\S*|<\S*)(\s|$)|^\w+=")

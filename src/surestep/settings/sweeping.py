@@ -6,10 +6,17 @@ from dataclasses import dataclass
 from typing import Annotated, Any
 
 from surestep.errors import InputError, brief, nearest
-from surestep.settings.base import Settings, setting
-from surestep.settings.record import lost_object, typed_argument, written
+from surestep.settings.base import (
+    Count,
+    Settings,
+    normalized_name,
+    parse_count,
+    parse_number,
+    setting,
+    within,
+)
+from surestep.settings.files import lost_object, typed_argument, written
 from surestep.settings.run import INCIDENTAL
-from surestep.settings.values import Count, normalized_name, parse_count, parse_number, within
 
 MAX_RUNS = 10_000
 ENV_ARG = "env_args."

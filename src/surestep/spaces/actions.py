@@ -45,10 +45,11 @@ class ActionCodec:
     `options` is the total number of options of all discrete dimensions, which is the number of
     logits. `continuous_size` is the number of continuous dimensions.
 
-    :param space: The action space, which may be a Dict or a Tuple.
-    :param style: How continuous samples map to the bounds; see `ContinuousActions`.
-    :param continuous: A distribution for the continuous dimensions, in place of the style's
-        Gaussian or Beta.
+    Args:
+        space: The action space, which may be a Dict or a Tuple.
+        style: How continuous samples map to the bounds; see `ContinuousActions`.
+        continuous: A distribution for the continuous dimensions, in place of the style's Gaussian
+            or Beta.
     """
 
     def __init__(

@@ -94,8 +94,9 @@ class View:
     The setting `critic_only` hides keys of a Dict observation from the policy. Rollouts store the
     whole observation, and a view selects the visible columns. `codec` describes those columns.
 
-    :param whole: The codec of the whole observation.
-    :param hidden_keys: The dotted names of the keys to leave out.
+    Args:
+        whole: The codec of the whole observation.
+        hidden_keys: The dotted names of the keys to leave out.
     """
 
     def __init__(self, whole: ObservationCodec, hidden_keys: Sequence[str] = ()) -> None:

@@ -57,8 +57,9 @@ class PreviousStep:
         At the start of an episode, the current observation stands in for the previous one, because
         zeros would be outliers in the normaliser's statistics.
 
-        :param flat: The current flat observations, [batch, size].
-        :param states: The actor's states, [batch, state_size], each of which ends with a record.
+        Args:
+            flat: The current flat observations, [batch, size].
+            states: The actor's states, [batch, state_size], each of which ends with a record.
         """
         rest, records = states[:, : -self.record_size], states[:, -self.record_size :]
         previous = np.where(records[:, :1] > 0, records[:, 1 : 1 + self._size], flat)
@@ -68,9 +69,10 @@ class PreviousStep:
     def states_after(self, rest: np.ndarray, flat: np.ndarray, samples: np.ndarray) -> np.ndarray:
         """Return the actor's next states, which end with a record of the step just taken.
 
-        :param rest: The network's own next states, [batch, state_size - record_size].
-        :param flat: The flat observations that the policy acted on, not widened, [batch, size].
-        :param samples: The sampled actions, [batch, action_size].
+        Args:
+            rest: The network's own next states, [batch, state_size - record_size].
+            flat: The flat observations that the policy acted on, not widened, [batch, size].
+            samples: The sampled actions, [batch, action_size].
         """
         discrete = len(self._offsets)
         one_hot = np.zeros((len(flat), self._options), np.float32)

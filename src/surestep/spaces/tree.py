@@ -34,8 +34,9 @@ class DiscreteDimensions:
 
     The values that one dimension can take are called its options.
 
-    :param counts: The number of options of each dimension, [dimensions].
-    :param starts: The value of each dimension's first option, [dimensions].
+    Args:
+        counts: The number of options of each dimension, [dimensions].
+        starts: The value of each dimension's first option, [dimensions].
     """
 
     counts: np.ndarray

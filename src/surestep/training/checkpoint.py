@@ -13,8 +13,7 @@ from surestep.agent import Agent, Agents
 from surestep.envs.checkpoint import EnvCheckpoint, EnvState
 from surestep.rollout.statistics import EpisodeStatistics
 from surestep.storage.archive import Archive, damaged_if_unusable
-from surestep.storage.metrics import MetricsRow, SecondsByActivity
-from surestep.storage.run_folder import SHARED_POLICY
+from surestep.storage.run_folder import SHARED_POLICY, MetricsRow, SecondsByActivity
 
 
 @dataclass

@@ -15,14 +15,14 @@ from surestep.reporting.curve import Curve
 from surestep.reporting.tensorboard import TensorBoardWriter
 from surestep.storage.archive import Archive
 from surestep.storage.atomic import write_atomically
-from surestep.storage.metrics import (
+from surestep.storage.run_folder import (
     Activity,
     MetricsLog,
     MetricsRow,
+    RunFolder,
     SecondsByActivity,
     write_timing,
 )
-from surestep.storage.run_folder import RunFolder
 from surestep.training.checkpoint import RunState, write_checkpoint
 
 

@@ -9,8 +9,7 @@ from typing import Any
 from surestep.agent import Agent
 from surestep.config import RunConfig, gather, pick
 from surestep.envs.contract import spaces_of, vector_size
-from surestep.envs.factory import EnvFactory
-from surestep.envs.instances import EnvConfig
+from surestep.envs.factory import EnvConfig, EnvFactory
 from surestep.errors import EnvError, InputError, Interrupted, log
 from surestep.evaluation import CAP_NOTICE, Evaluation
 from surestep.evaluation.rendering import EpisodeRenderer
@@ -20,14 +19,13 @@ from surestep.settings.algorithms import Algorithm
 from surestep.settings.off_policy import OffPolicyAlgorithm
 from surestep.settings.run import EnvSettings
 from surestep.spaces import Spaces
-from surestep.storage.metrics import MetricsRow
-from surestep.storage.run_folder import SHARED_POLICY, RunFolder
+from surestep.storage.run_folder import SHARED_POLICY, MetricsRow, RunFolder
 from surestep.training.continuation import continue_run
 from surestep.training.trainer import Callback, RunOptions, RunResult, Trainer
 from surestep.training.warm_start import with_inherited_settings
 from surestep.util.machine import keep_freed_memory, one_thread
 from surestep.util.stopping import Stop
-from surestep.workers.placement import open_sampler
+from surestep.workers import open_sampler
 
 # A shorter time limit waits for the start, so that even such a job leaves a run to resume.
 SHORT_JOB_SECONDS = 30

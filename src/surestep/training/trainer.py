@@ -22,10 +22,9 @@ from surestep.reporting.console import Progress
 from surestep.reporting.tensorboard import require_tensorboard
 from surestep.rollout.sampler import Rollout
 from surestep.rollout.statistics import EpisodeStatistics
-from surestep.settings.record import to_toml
+from surestep.settings.files import to_toml
 from surestep.spaces import Spaces
-from surestep.storage.metrics import MetricsRow
-from surestep.storage.run_folder import SHARED_POLICY, RunFolder
+from surestep.storage.run_folder import SHARED_POLICY, MetricsRow, RunFolder
 from surestep.training.checkpoint import RunState
 from surestep.training.logger import RunLogger, Stopwatch
 from surestep.training.warm_start import WarmStart

@@ -17,10 +17,9 @@ from surestep.settings.algorithms import (
     algorithm_class,
     built_in_algorithm,
 )
-from surestep.settings.files import read_settings_file
+from surestep.settings.files import lost_object, read_settings_file, refuse_if_lost
 from surestep.settings.off_policy import OffPolicyAlgorithm
 from surestep.settings.on_policy import CRITIC_SETTINGS, OnPolicyAlgorithm
-from surestep.settings.record import lost_object, refuse_if_lost
 from surestep.settings.run import ATARI_STANDARD, EnvSettings
 from surestep.spaces import Spaces
 from surestep.storage.archive import Archive, damaged_if_unusable

@@ -16,7 +16,7 @@ from surestep.envs.contract import spaces_of
 from surestep.envs.factory import EnvFactory
 from surestep.errors import InputError, brief, log, missing_extra
 from surestep.settings.algorithms import algorithm_class, listed_algorithms
-from surestep.settings.record import lost_object, written, written_settings
+from surestep.settings.files import lost_object, written, written_settings
 from surestep.settings.run import INCIDENTAL, Experiment, Operation
 from surestep.settings.sweeping import (
     ENV_ARG,

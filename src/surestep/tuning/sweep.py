@@ -43,7 +43,7 @@ from surestep.util.formatting import figure
 from surestep.util.machine import usable_cores
 from surestep.util.stopping import SIGNALS, Reason, Stopper
 from surestep.util.user_code import CodeBundle, pickled
-from surestep.workers.ray_cluster import joined
+from surestep.workers.ray_sampler import joined
 
 _SWEEP_ONLY = ("ray", "ray_cpus", "max_time")  # these apply to the sweep, and not to each run
 

@@ -15,7 +15,7 @@ from optuna.distributions import (
 )
 from optuna.trial import TrialState
 
-from surestep.settings.record import written
+from surestep.settings.files import written
 from surestep.settings.sweeping import Range, SearchSpace
 from surestep.storage.sweep_state import Trial
 

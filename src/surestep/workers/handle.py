@@ -38,9 +38,10 @@ class WorkerLost(Exception):
 class WorkerHandle:
     """Starts one worker process, and sends it requests over a pipe.
 
-    :param indices: The indices of the environments that the worker runs.
-    :param rollout_block: The shared memory of the rollout buffer, which the worker inherits.
-    :param watched: Whether the worker gets a heartbeat, by which `check_alive` detects a hang.
+    Args:
+        indices: The indices of the environments that the worker runs.
+        rollout_block: The shared memory of the rollout buffer, which the worker inherits.
+        watched: Whether the worker gets a heartbeat, by which `check_alive` detects a hang.
     """
 
     def __init__(self, indices: range, rollout_block: SharedBlock, watched: bool) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 
 from surestep.data.rollout_buffer import FAILED, BufferLayout, RolloutBuffer
 from surestep.envs.checkpoint import EnvCheckpoint
-from surestep.envs.instances import EnvConfig
+from surestep.envs.factory import EnvConfig
 from surestep.errors import EnvError
 from surestep.nets.actor import Actor
 from surestep.rollout.collector import MAX_FAILURES_IN_A_ROW, RolloutRequest, RolloutResult

@@ -31,8 +31,9 @@ class NumpyMLP:
 
     `free` and `layers` are views of the flat weight vector `flat`, so they follow its changes.
 
-    :param shape: The widths of the layers, the activation function and the number of free outputs.
-    :param flat: The weights [shape.size], which are used without a copy. The default is zeros.
+    Args:
+        shape: The widths of the layers, the activation function and the number of free outputs.
+        flat: The weights [shape.size], which are used without a copy. The default is zeros.
     """
 
     concurrency: Concurrency = "process"

@@ -34,9 +34,10 @@ class TorchDistribution:
     flattened and concatenated. Derivatives come from autograd, so this class is slower than the
     distributions in `surestep.maths.distributions`.
 
-    :param example: A distribution that the user's network returned.
-    :param rows: The batch size of the example.
-    :param action_size: The number of action dimensions that the example must have.
+    Args:
+        example: A distribution that the user's network returned.
+        rows: The batch size of the example.
+        action_size: The number of action dimensions that the example must have.
     """
 
     def __init__(self, example: Distribution, rows: int, action_size: int) -> None:
