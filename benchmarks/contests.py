@@ -106,7 +106,7 @@ CONTESTS = {
     "cartpole": Contest("TRPO", "CartPole-v1", 200_000, trpo),
     "halfcheetah": Contest("TRPO", "HalfCheetah-v5", 200_000, trpo_in_more_ways),
     "hopper": Contest("TRPO", "Hopper-v5", 200_000, trpo),
-    "loop": Contest("TRPO on one copy", "CartPole-v1", 60_000, own_loop),
+    "loop": Contest("TRPO on one environment", "CartPole-v1", 60_000, own_loop),
     "ppo": Contest("PPO", "HalfCheetah-v5", 300_000, ppo),
     "atari": Contest("TRPO", "ALE/Breakout-v5", 61_440, atari),
 }

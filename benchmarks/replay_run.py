@@ -1,4 +1,4 @@
-"""One replay learner's run: its steps per second after the warm-up, and its memory."""
+"""Measure an off-policy run's steps per second after the warm-up, and its peak memory."""
 
 import argparse
 import json

@@ -1,5 +1,6 @@
-"""The replay learners against `--no-fast` and Stable-Baselines3, and with a large memory.
+"""Time the off-policy algorithms against `--no-fast` and Stable-Baselines3.
 
+This script also measures speed and memory with a large replay buffer.
 Run it on a machine that does nothing else. It prints Markdown tables.
 """
 
@@ -56,7 +57,7 @@ def speed(peers: Path, rounds: int) -> None:
     speeds = speeds_of(runs, rounds)
     ratios = {a: f"{speeds[a] / speeds[b]:.1f}x" for a, b in (("V-RACER", plain), ("DDPG", peer))}
     rows = [[name, f"{each:,.0f}", ratios.get(name, "")] for name, each in speeds.items()]
-    print_table(["Learner", "Steps/s", "Ratio to the next row"], rows)
+    print_table(["Algorithm", "Steps/s", "Ratio to the next row"], rows)
 
 
 def scaling(rounds: int) -> None:

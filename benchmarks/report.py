@@ -1,4 +1,4 @@
-"""The time and the size of a report on 100,000 rows: python -m benchmarks.report"""
+"""Measure the time and size of a report on 100,000 metrics rows: python -m benchmarks.report"""
 
 import itertools
 import json

@@ -31,11 +31,11 @@ from surestep.util.user_code import pickled
 from tests.helpers import agent_for, collect, sampler_for
 from tests.ray_nodes import in_a_namespace, two_nodes
 
-COLUMNS = 128  # of each copy in a default batch
+STEPS_PER_ENV = 128  # in a default batch
 
 
 def speed_of(call: Callable[..., Any], skip: int = 2, **settings: Any) -> float:
-    """Steps a second, updates included, after the first rows."""
+    """Return the steps per second, updates included, after the first `skip` metrics rows."""
     rows: list[dict] = []
     call(quiet=True, callback=lambda row, _: rows.append(row), **settings)
     first, last = rows[skip - 1], rows[-1]
@@ -43,20 +43,20 @@ def speed_of(call: Callable[..., Any], skip: int = 2, **settings: Any) -> float:
 
 
 def rollout_speed(workers: int, ray: str | None) -> float:
-    columns = COLUMNS if workers > 1 else COLUMNS // 8
+    steps_per_env = STEPS_PER_ENV if workers > 1 else STEPS_PER_ENV // 8
     with sampler_for(f"{sleeper.__file__}:make", 16, workers, ray=ray) as sampler:
         agent = agent_for(sampler)
         collect(sampler, agent, 2)
         start = time.perf_counter()
-        steps = sum(collect(sampler, agent, columns).steps for _ in range(3))
+        steps = sum(collect(sampler, agent, steps_per_env).steps for _ in range(3))
         return steps / (time.perf_counter() - start)
 
 
 def sleeping(address: str, rounds: int) -> None:
-    def served(copies: int) -> float:
-        sizes = {"batch_size": COLUMNS * copies, "steps": 8 * COLUMNS * copies}
+    def served(simulators: int) -> float:
+        sizes = {"batch_size": STEPS_PER_ENV * simulators, "steps": 8 * STEPS_PER_ENV * simulators}
         launch = [sys.executable, sleeper.__file__]
-        return speed_of(ss.serve, 4, launch=launch, copies=copies, **sizes)
+        return speed_of(ss.serve, 4, launch=launch, copies=simulators, **sizes)
 
     ways = {
         "Local workers": partial(rollout_speed, ray=None),
@@ -99,7 +99,7 @@ def learner(address: str, rounds: int) -> None:
         with sampler_for(task, 16, 2, ray=address) as sampler, one_thread():
             agent, seconds = agent_for(sampler), []
             for _ in range(12):
-                rollout, start = collect(sampler, agent, COLUMNS), time.perf_counter()
+                rollout, start = collect(sampler, agent, STEPS_PER_ENV), time.perf_counter()
                 agent.learn(rollout.batch, UpdateContext(submit=sampler.submit))
                 seconds.append(time.perf_counter() - start)
             out = len(pickled(RolloutRequest(agent.actor(), 0, len(rollout.batch))))

@@ -58,8 +58,8 @@ def start_bare(task: str, stack: ExitStack) -> Callable[[int], float]:
 
 
 def start_rollouts(task: str, stack: ExitStack) -> Callable[[int], float]:
-    world = EnvConfig(EnvFactory.of(EnvSettings(env=task)), ss.TRPO.default_envs, seed=0)
-    sampler = stack.enter_context(ProcessSampler(world, PROCESSES))
+    env_config = EnvConfig(EnvFactory.of(EnvSettings(env=task)), ss.TRPO.default_envs, seed=0)
+    sampler = stack.enter_context(ProcessSampler(env_config, PROCESSES))
     agent = ss.Agent(ss.TRPO(), sampler.spaces.observations.space, sampler.spaces.actions.space)
 
     def seconds_for(steps: int) -> float:

@@ -20,7 +20,7 @@ from surestep_maro import TRPOParams, TRPOTrainer
 from surestep_maro.surrogate import PolicySurrogate
 
 
-class Choices(DiscreteACBasedNet):
+class DiscreteNet(DiscreteACBasedNet):
     def __init__(self, **options):
         super().__init__(2, 3)
         self.layers = FullyConnected(2, 3, [4], nn.Tanh, head=True, softmax=True, **options)
@@ -76,7 +76,7 @@ class Squashed(Gaussian):
         return (normal.log_prob(inner) - torch.log1p(-(actions**2))).sum(1)
 
 
-class Attending(Choices):
+class Attending(DiscreteNet):
     def __init__(self):
         super().__init__()
         attention = nn.TransformerEncoderLayer(2, 1, 4, batch_first=True, norm_first=True)
@@ -94,8 +94,8 @@ class Critic(VNet):
 
 
 NETS = {
-    "discrete": Choices,
-    "dropout, batch norm and clipping": lambda: Choices(
+    "discrete": DiscreteNet,
+    "dropout, batch norm and clipping": lambda: DiscreteNet(
         dropout_p=0.5, batch_norm=True, gradient_threshold=1e-4
     ),
     "gaussian": Gaussian,
@@ -112,7 +112,7 @@ def seeded():
 
 
 def trainer_for(net, critic=Critic, params=TRPOParams, **settings):
-    if isinstance(net, Choices):
+    if isinstance(net, DiscreteNet):
         policy = DiscretePolicyGradient("a.policy", net)
     else:
         policy = ContinuousRLPolicy("a.policy", (-math.inf, math.inf), net)
@@ -136,12 +136,12 @@ def record(trainer, policy, reward=lambda action: float(action[0]), size=200, en
             {0: state},
             {0: action},
             {0: reward(action)},
-            {0: ends or row == size - 1},
+            {0: ends or step == size - 1},
             state,
             {},
             False,
         )
-        for row, (state, action) in enumerate(zip(states, actions))
+        for step, (state, action) in enumerate(zip(states, actions))
     ]
     trainer.record_multiple(0, steps)
     return torch.from_numpy(states), actions
@@ -192,7 +192,7 @@ def test_the_fisher_product_is_the_hessian_of_the_kl(name):
 
 @pytest.mark.parametrize("is_remote", [False, True])
 def test_the_actor_is_updated_before_the_critic_and_both_in_train_mode(is_remote):
-    net, seen = Choices(), []
+    net, seen = DiscreteNet(), []
 
     class Watching(Critic):
         def _get_v_values(self, states):
@@ -215,7 +215,7 @@ def test_the_actor_is_updated_before_the_critic_and_both_in_train_mode(is_remote
 
 
 def test_returns_and_advantages_are_computed_as_steps_are_recorded():
-    trainer, policy = trainer_for(Choices(), lam=1.0, standardize_returns=False)
+    trainer, policy = trainer_for(DiscreteNet(), lam=1.0, standardize_returns=False)
     nn.utils.vector_to_parameters(
         torch.tensor([0, 0, 0.25]), trainer.ops._v_critic_net.parameters()
     )
@@ -226,16 +226,16 @@ def test_returns_and_advantages_are_computed_as_steps_are_recorded():
 
 
 def test_the_critic_learns_returns_of_any_scale_and_keeps_it_through_save_and_load():
-    trainer, policy = trainer_for(Choices(), grad_iters=100)
+    trainer, policy = trainer_for(DiscreteNet(), grad_iters=100)
     record(trainer, policy, lambda action: 1e6 + 100 * float(action[0]))
     trainer.train_step()
     trainer.save(".")
-    loaded, policy = trainer_for(Choices())
+    loaded, policy = trainer_for(DiscreteNet())
     loaded.load(".")
     record(loaded, policy, lambda _: 1e6 + 100)
     assert abs(loaded.replay_memory.sample(-1).advantages.mean()) < 50
 
-    raw, policy = trainer_for(Choices(), standardize_returns=False)
+    raw, policy = trainer_for(DiscreteNet(), standardize_returns=False)
     raw.load(".")
     record(raw, policy)
     raw.train_step()
@@ -251,7 +251,7 @@ def test_samples_on_the_bounds_neither_stop_learning_nor_pass_in_silence():
 
 
 def test_an_agent_without_rewards_stays_as_it_is():
-    net = Choices()
+    net = DiscreteNet()
     (trainer, policy), before = trainer_for(net), flat(net)
     for _ in range(2):
         record(trainer, policy, lambda _: 0.0)
@@ -261,7 +261,7 @@ def test_an_agent_without_rewards_stays_as_it_is():
 
 @pytest.mark.parametrize("size", [0, 1])
 def test_without_a_signal_no_bit_changes(size):
-    net = Choices()
+    net = DiscreteNet()
     (trainer, policy), before = trainer_for(net), flat(net)
     if size:
         record(trainer, policy, size=size)
@@ -271,7 +271,7 @@ def test_without_a_signal_no_bit_changes(size):
 
 
 def test_a_saturated_softmax_and_frozen_layers_stay_finite_and_fixed():
-    net = Choices()
+    net = DiscreteNet()
     first, *_, bias = net.parameters()
     first.requires_grad_(False)
     with torch.no_grad():
@@ -284,7 +284,7 @@ def test_a_saturated_softmax_and_frozen_layers_stay_finite_and_fixed():
 
 
 def test_what_cannot_work_is_named():
-    net = Choices()
+    net = DiscreteNet()
 
     class Sharing(Critic):
         def __init__(self):

@@ -51,10 +51,10 @@ def _client(flags: argparse.Namespace) -> None:
 
 
 def _training_seeds(seed: int) -> Iterator[int]:
-    """serve's own seed differs between copies, restarts and resumptions."""
-    stream = random.Random(f"{seed} {os.environ.get('SURESTEP_SEED', '')}")
+    """Yield episode seeds. serve's seed differs between simulators, restarts and resumptions."""
+    rng = random.Random(f"{seed} {os.environ.get('SURESTEP_SEED', '')}")
     while True:
-        yield stream.randrange(FIRST_TRAINING_SEED, 2**31)
+        yield rng.randrange(FIRST_TRAINING_SEED, 2**31)
 
 
 def _evaluate(flags: argparse.Namespace) -> None:

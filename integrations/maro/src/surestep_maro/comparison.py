@@ -34,8 +34,8 @@ def scenario_of(run: str) -> tuple[str, int] | None:
 
 def baselines(env: Env, seeds: Sequence[int]) -> Shortages:
     def at_random(seed: int) -> int:
-        stream = random.Random(seed)
-        return scenario.play(env, seed, lambda _: stream.randrange(scenario.CHOICES))
+        rng = random.Random(seed)
+        return scenario.play(env, seed, lambda _: rng.randrange(scenario.ACTION_COUNT))
 
     return {
         "No action": [scenario.play(env, seed, lambda _: scenario.NO_ACTION) for seed in seeds],

@@ -75,7 +75,8 @@ class TRPOOps(ACBasedOps):
         self._region = params.region
         self.last_step: Step | None = None
         self._standardizes = params.standardize_returns
-        self._moments = (0.0, 0.0 if self._standardizes else 1.0)  # of the critic's last returns
+        # These are the statistics of the returns that the critic last learned.
+        self._mean_and_std = (0.0, 0.0 if self._standardizes else 1.0)
         critics = set(map(id, self._v_critic_net.parameters()))
         if any(
             id(each) in critics and each.requires_grad for each in policy.policy_net.parameters()
@@ -88,7 +89,7 @@ class TRPOOps(ACBasedOps):
     def preprocess_batch(self, batch: TransitionBatch) -> TransitionBatch:
         """Returns and advantages, as MARO computes them."""
         critic = self._v_critic_net
-        self._v_critic_net = _InUnitsOfReward(critic, *self._moments)
+        self._v_critic_net = _InUnitsOfReward(critic, *self._mean_and_std)
         try:
             return super().preprocess_batch(batch)
         finally:
@@ -100,17 +101,18 @@ class TRPOOps(ACBasedOps):
         Returns that are all equal make it exact, so an agent without rewards takes no steps.
         """
         if self._standardizes:
-            batch.returns, self._moments = _standardized(batch.returns)
+            batch.returns, self._mean_and_std = _standardized(batch.returns)
         else:
-            self._moments = 0.0, 1.0  # a checkpoint may have brought others
+            self._mean_and_std = 0.0, 1.0  # a checkpoint may have brought others
         return batch
 
     def get_non_policy_state(self) -> dict:
-        return {**super().get_non_policy_state(), "return_moments": self._moments}
+        return {**super().get_non_policy_state(), "return_moments": self._mean_and_std}
 
     def set_non_policy_state(self, state: dict) -> None:
         super().set_non_policy_state(state)
-        self._moments = state.get("return_moments", (0.0, 1.0))  # MARO's own trainers save none
+        # MARO's own trainers save no mean and std.
+        self._mean_and_std = state.get("return_moments", (0.0, 1.0))
 
     def update_actor(self, batch: TransitionBatch) -> tuple[float, bool]:
         """One step. Returns minus the surrogate's gain, and that there is to be no other."""
@@ -174,7 +176,7 @@ class TRPOTrainer(ACBasedTrainer):
         return batch
 
     def _update_actor(self) -> TransitionBatch | None:
-        """An empty memory of MARO's gives all its rows, used or not, so it must not be asked."""
+        """Update only after new steps: MARO's empty replay buffer would return its unused slots."""
         if not self._has_new_steps:
             return None
         self._has_new_steps, batch = False, self._get_batch()
