@@ -49,6 +49,7 @@ def with_array(content, name, array):
     return zipped({**files, "arrays.safetensors": safetensors.numpy.save(arrays)})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fast", [True, False])
 def test_a_new_process_gives_the_same_actions_and_values(fast):
     agent, observations = train("Pendulum-v1", steps=4096, fast=fast), 3 * random_rows(20, 3)

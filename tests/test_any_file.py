@@ -51,7 +51,7 @@ def plan_of(content, name):
 
 @many
 @given(st.dictionaries(st.sampled_from(NAMES), VALUES, max_size=3))
-def test_any_values_give_a_plan_that_can_be_recorded_or_our_error(table):
+def test_any_values_give_a_config_that_can_be_recorded_or_our_error(table):
     with suppress(ss.SurestepError):
         assert tomllib.loads(to_toml(plan_of(json.dumps(table).encode(), "a.json").values()))
 
@@ -66,7 +66,7 @@ CLEAN = {"gamma": 0.25, "steps": 12_000, "hidden": [8, 4], "fast": False, "env_a
     st.integers(0, 3),
     st.binary(max_size=4),
 )
-def test_any_damage_to_a_settings_file_gives_a_plan_or_our_error(name, place, lost, inserted):
+def test_any_damage_to_a_settings_file_gives_a_config_or_our_error(name, place, lost, inserted):
     content = (tomli_w.dumps if name == "a.toml" else json.dumps)(CLEAN).encode()
     with suppress(ss.SurestepError):
         assert plan_of(content[:place] + inserted + content[place + lost :], name).experiment.steps
@@ -154,7 +154,7 @@ def loads_and_acts_or_is_refused(files):
 
 @many
 @given(st.data(), VALUES | st.just(...))
-def test_any_fact_of_an_agent_file_may_be_changed_or_lost(agents, data, value):
+def test_any_metadata_of_an_agent_file_may_be_changed_or_lost(agents, data, value):
     files = data.draw(st.sampled_from(range(len(agents))).map(agents.__getitem__))
     metadata = json.loads(files["agent.json"])
     *path, key = data.draw(st.sampled_from(list(places_in(metadata))))

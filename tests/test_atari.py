@@ -50,6 +50,7 @@ class Scorekeeper(gym.Wrapper):
         return *outcome, {**info, "score": self.score}
 
 
+@pytest.mark.slow
 def test_reported_returns_are_whole_unclipped_games():
     settings = {**SHORT, "steps": 2400, "batch_size": 1200, "log_info": ["score", "lives"]}
     agent, rows = train_with_rows("ALE/SpaceInvaders-v5", wrappers=[Scorekeeper], **settings)
@@ -91,6 +92,7 @@ def test_workers_and_resuming_change_no_bit_and_the_video_plays(caplog):
     assert (frames[0] != frames[-1]).any()
 
 
+@pytest.mark.slow
 def test_the_settings_record_the_preprocessing():
     result = run("train", "ALE/Breakout-v5", "--dry-run")
     standard = {"frame_size": 84, "frame_stack": 4, "frame_skip": 4, "noop_max": 30}

@@ -48,6 +48,7 @@ def test_the_linear_baseline_reads_the_time_step_across_batch_edges(as_vector):
     assert agent.value(make().reset()[0]) == pytest.approx(100, abs=4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("critic", ["lbfgs", "linear"])
 def test_workers_and_resuming_change_no_bit(critic):
     settings = {"critic": critic, "steps": 768, **SMALL}

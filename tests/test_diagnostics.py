@@ -80,6 +80,7 @@ def test_every_rule_has_a_faulty_run():
     assert {name for name, *_ in FAULTS} == set(RULES)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "settings", "words"), FAULTS, ids=[each[0] for each in FAULTS])
 def test_a_fault_is_named_with_its_evidence_and_a_flag(name, settings, words, caplog):
     train(**settings, out="run")

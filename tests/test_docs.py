@@ -18,6 +18,7 @@ def test_the_settings_tables_are_current():
     assert settings_tables.PAGE.read_text() == settings_tables.current_page(), "run `make format`"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
 def test_the_python_samples_run(page):
     assert run_python("\n".join(blocks(page, "python")))

@@ -67,6 +67,7 @@ def test_the_old_step_is_recognised_behind_a_wrapper():
         train(gym.wrappers.TimeLimit(Faulty("old_step"), 100))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "workers", "words"),
     [("die", 2, "was killed by SIGKILL"), ("hang", 2, "hung past"), ("hang", 1, "hung past")],
@@ -79,6 +80,7 @@ def test_a_dead_or_hung_worker_stops_the_run_with_the_cause(fault, workers, word
     assert not psutil.Process().children()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "workers"), [("raise", 1), ("nan_observation", 2), ("die", 2), ("hang", 2)]
 )
@@ -101,6 +103,7 @@ def test_restarts_do_not_depend_on_the_workers():
     assert weights(one) == weights(two)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "at", "workers", "limit", "restarts"),
     [
@@ -127,7 +130,7 @@ def test_the_restart_limit_is_for_all_workers_together(workers):
 
 
 @pytest.mark.parametrize(("fault", "workers"), [("raise", 1), ("die", 2)])
-def test_restart_tries_again_if_a_copy_cannot_be_made_at_once(fault, workers, caplog):
+def test_restart_tries_again_if_an_environment_cannot_be_made_at_once(fault, workers, caplog):
     def make():
         if Path("failed").exists() and not Path("refused").exists():
             Path("refused").touch()
@@ -152,7 +155,7 @@ def test_the_old_reset_is_recognised():
         train(Old)
 
 
-def test_a_busy_worker_gets_time_to_close_its_copies(tmp_path):
+def test_a_busy_worker_gets_time_to_close_its_environments(tmp_path):
     class SlowToClose(Faulty):
         def close(self):
             time.sleep(0.7)
@@ -195,6 +198,7 @@ def is_gone(process):
         return True
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGTERM])
 def test_nothing_outlives_the_trainer_even_if_a_simulator_holds_the_gil(ending):
     arguments = ["--env-arg", "fault=hang_with_gil", "--env-arg", "once=hung", "--out", "run"]

@@ -17,7 +17,7 @@ def agent():
     return train(worlds.Steady, steps=64)
 
 
-def test_short_episodes_are_not_favoured_by_parallel_copies(agent):
+def test_short_episodes_are_not_favoured_by_parallel_environments(agent):
     alone, shared = (ss.evaluate(agent, worlds.Lottery, 400, workers=count) for count in (1, 3))
     assert shared == alone
     assert alone.lengths.count(50) == pytest.approx(200, abs=30)  # three standard deviations

@@ -109,6 +109,7 @@ LARGE_STEPS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("space", "best", "settings"), OPTIMA.values(), ids=OPTIMA)
 @pytest.mark.parametrize("algo", [LARGE_STEPS.get(x, x) for x in ON_POLICY], ids=ON_POLICY)
 def test_a_known_optimum_is_learned(algo, space, best, settings):
@@ -159,7 +160,7 @@ def test_images_stay_one_byte_a_pixel_and_arrive_whole():
     assert inputs.vectors.tolist() == [[0.5, -0.5]] * 12
 
 
-def test_channels_first_and_last_are_the_same_picture():
+def test_channels_first_and_last_are_the_same_image():
     pictures = np.random.default_rng(0).integers(0, 256, (4, 3, 64, 70), np.uint8)
     first, last = (
         ss.Agent(ss.TRPO(), Box(0, 255, each.shape[1:], np.uint8), Discrete(3)).distribution(each)
@@ -231,6 +232,7 @@ def test_critic_only_must_name_a_key_and_leave_one(keys, words):
         ss.Agent(ss.TRPO(critic_only=keys), Dict(seen=Discrete(2)), Discrete(2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("seen", "space", "settings"),
     [
@@ -238,7 +240,7 @@ def test_critic_only_must_name_a_key_and_leave_one(keys, words):
         (VECTORS["nested dict"], MIXED, {"distribution": "beta", "algo": "ppo"}),
     ],
 )
-def test_workers_change_no_bit_with_nested_spaces_and_pictures(seen, space, settings):
+def test_workers_change_no_bit_with_nested_spaces_and_images(seen, space, settings):
     def make():
         return Bandit(space, lambda _, action: action["steer"].sum(), copy.deepcopy(seen))
 

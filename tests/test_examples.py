@@ -34,6 +34,7 @@ def test_an_example_runs_and_learns(name):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["own_algorithm", "own_network", "own_world"])
 def test_the_command_in_an_example_trains_resumes_and_evaluates(name, cli):
     command = re.search("^surestep (.*)", (EXAMPLES / f"{name}.py").read_text(), re.MULTILINE)[1]

@@ -151,6 +151,7 @@ def assert_matches(agent, name, observations, actions, masks=None, without=()):
     assert len(np.unique(wanted, axis=0)) > 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ALL)
 @pytest.mark.parametrize("algo", [*ON_POLICY, *REPLAY])
 def test_every_algorithm_on_1000_real_observations(algo, name):

@@ -38,6 +38,7 @@ def link_base_dependencies(name, site, extras=()):
             link_base_dependencies(requirement.name, site, requirement.extras)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_a_base_install_trains_and_names_the_extra_for_mujoco(source, tmp_path):
     project, prefix = tmp_path / "project", tmp_path / "venv"

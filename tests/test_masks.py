@@ -166,6 +166,6 @@ def test_a_mask_is_found_wherever_it_is_offered(make):
     assert train(make, steps=64, envs=2).steps == 64
 
 
-def test_a_vector_of_which_some_copies_have_masks_is_refused():
+def test_a_vector_of_which_some_environments_have_masks_is_refused():
     with pytest.raises(ss.EnvError, match="some environments only"):
         train(gym.vector.SyncVectorEnv([Middle, ByAttribute]), steps=64)

@@ -50,6 +50,7 @@ def reference_states(agent, observations, first=None):
     return layer(torch.tensor(observations))[0].detach().numpy()
 
 
+@pytest.mark.slow
 @KINDS
 @pytest.mark.parametrize("workers", [1, 2])
 def test_states_run_through_each_episode_across_batch_edges(memory, workers):
@@ -124,6 +125,7 @@ def test_the_limit_holds_for_whole_episodes_replayed_by_the_new_policy(memory):
     assert weights(agent)["policy/memory.cell.weight_hh"] != bits["policy/memory.cell.weight_hh"]
 
 
+@pytest.mark.slow
 @KINDS
 def test_workers_and_resuming_change_no_bit(memory):
     run = partial(train, worlds.Drift, steps=1100, memory=memory, **{**SMALL, "envs": 11})
@@ -132,6 +134,7 @@ def test_workers_and_resuming_change_no_bit(memory):
     assert weights(ss.resume("run", worlds.Drift, workers=1, quiet=True)) == weights(whole)
 
 
+@pytest.mark.slow
 @KINDS
 def test_predict_carries_a_state_for_each_stream_until_it_is_reset(memory):
     agent, episode = train(worlds.Drift, steps=512, memory=memory, **SMALL), random_rows(6, 3)

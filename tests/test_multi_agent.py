@@ -52,7 +52,7 @@ def test_an_instance_a_time_limit_and_a_wrapper():
 
 
 @pytest.mark.parametrize(("fault", "workers"), [("nan", 1), ("dies", 2)])
-def test_a_failed_copy_is_replaced_and_no_broken_episode_is_reported(fault, workers, caplog):
+def test_a_failed_environment_is_replaced_and_no_broken_episode_is_reported(fault, workers, caplog):
     settings = {"envs": 2, "steps": 30, "workers": workers, "on_env_error": "restart"}
     _, rows = train_with_rows(partial(Relay, fault), **settings)
     assert rows[0]["episode_return"] == pytest.approx((2 + 8 + 6) / 3, abs=1)

@@ -56,6 +56,7 @@ def algorithm_with(**methods):
     return Mine()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [{}, {"memory": "lstm"}, {"network": networks.mlp}],

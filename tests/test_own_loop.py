@@ -34,6 +34,7 @@ def batches(monkeypatch):
     return learned
 
 
+@pytest.mark.slow
 def test_a_short_loop_solves_cartpole():
     env = gym.make("CartPole-v1")
     agent = ss.Agent(ss.TRPO(), env.observation_space, env.action_space)
@@ -113,6 +114,7 @@ def test_an_action_that_is_pending_over_an_update_keeps_its_behaviour(batches):
     assert probabilities[1, 1] > 0.7
 
 
+@pytest.mark.slow
 def test_several_streams_learn_with_masks_and_with_memory():
     for make, algo, steps, best in (
         (worlds.Doors, ss.TRPO(batch_size=250), 3000, 7),

@@ -39,6 +39,7 @@ def aim(best=(4, 7), space=BOX):
     return worlds.Bandit(space, lambda _, a: -abs(flatten(space, a) - target).sum(), SEEN)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("network", [networks.noisy, networks.Sequences])
 @pytest.mark.parametrize("memory", ["none", "gru"])
 def test_dropout_and_batch_norm_leave_the_ratio_at_one(network, memory, monkeypatch):
@@ -109,6 +110,7 @@ def test_a_ready_made_module_is_copied_and_left_as_it_was():
     assert 0 < (agent.network[0].weight - before).abs().max() < 0.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BOX_POLICIES)
 def test_a_whole_policy_learns_the_best_action_in_the_environments_units(name):
     agent = train(aim(), steps=2400, batch_size=120, max_kl=0.2, **whole(name))
@@ -118,6 +120,7 @@ def test_a_whole_policy_learns_the_best_action_in_the_environments_units(name):
     np.testing.assert_array_equal(loaded.predict([1, 0, 1]), agent.predict([1, 0, 1]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "algo", [ss.TRPO(max_kl=0.2), ss.PPO(learning_rate=0.1)], ids=["trpo", "ppo"]
 )
@@ -174,6 +177,7 @@ def test_a_torso_gets_tensors_in_the_shape_of_what_it_may_see():
     assert [each.tolist() for each in got[0]["rest"]] == [[[0, 0, 1]], [[[1, 2], [3, 4]]]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algo", ON_POLICY)
 def test_the_seed_alone_decides_a_run_with_workers_and_a_stop(algo):
     run = partial(train, worlds.Drift, algo, steps=1000, network=NAMED_MLP, **{**SMALL, "envs": 5})

@@ -83,6 +83,7 @@ def test_the_defaults_solve_cartpole(algo):
     assert np.median([ss.evaluate(agent).mean for agent in agents]) >= 475
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algo", ["npg", "ppo"])
 def test_workers_and_resuming_change_no_bit(algo):
     whole, rows = train_with_rows("Pendulum-v1", algo, steps=1024, **SMALL)

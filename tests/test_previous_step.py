@@ -26,6 +26,7 @@ class Echo(gym.Env):
         return self.seen, reward, self.time == 11, False, {}
 
 
+@pytest.mark.slow
 def test_it_solves_a_task_that_needs_both_and_falls_short_without():
     settings = {"steps": 30_000, "batch_size": 1024, "gamma": 0.5, "max_kl": 0.05}
     assert ss.evaluate(train(Echo, see_previous=True, **settings)).mean > 8
@@ -61,6 +62,7 @@ def test_a_network_gets_the_previous_step_of_its_own_stream_and_episode():
     assert predict(4)[1:] == (4, [0, 0, 0], 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("memory", ["none", "gru"])
 def test_the_update_sees_what_the_rollout_saw_and_resumes_exactly(memory):
     settings = {"see_previous": True, "memory": memory, "steps": 768, **SMALL}

@@ -35,7 +35,7 @@ def test_an_address_where_nothing_answers_is_refused_at_once():
             train("CartPole-v1", ray=address)
     with pytest.raises(ss.InputError, match="HOST:PORT, auto, local or off"):
         train("CartPole-v1", ray="yes")
-    with pytest.raises(ss.InputError, match="ray needs further copies"):
+    with pytest.raises(ss.InputError, match="ray needs further instances"):
         train(worlds.Drift(), ray=address)
     assert train("CartPole-v1", ray="off", steps=16).steps == 16
 

@@ -45,6 +45,7 @@ def assert_on_policy(rows):
         assert (row["kl"], row["far_fraction"]) == (pytest.approx(0, abs=1e-4), 0)
 
 
+@pytest.mark.slow
 @EACH
 @pytest.mark.parametrize("fast", [True, False])
 def test_without_learning_every_ratio_is_1_on_fresh_and_on_trained_weights(algo, fast):
@@ -87,6 +88,7 @@ SETUPS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("algo", "env", "settings"), SETUPS)
 def test_the_learner_sees_the_policy_that_acted(algo, env, settings):
     short = {**TINY, **settings, "warmup_steps": 24, "chunk_steps": 6, "steps": 36}
@@ -99,6 +101,7 @@ def test_the_learner_sees_the_policy_that_acted(algo, env, settings):
     assert loaded.value(seen) == agent.value(seen) != 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algo", "settings"),
     [
@@ -123,6 +126,7 @@ def test_an_episode_that_never_ends_is_learned_from():
     assert agent.value([1]) == pytest.approx(10, rel=0.02)
 
 
+@pytest.mark.slow
 @EACH
 def test_it_finds_each_states_best_action(algo):
     def env():
@@ -140,6 +144,7 @@ def test_the_racer_pair_learns_choices_with_masks_and_offsets(algo):
     assert agent.predict([0, 0]).tolist() == [-1, 6]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algo", ["vracer", "ddpg"])
 def test_rewards_that_dwarf_the_warmups_are_learned_from(algo):
     def pay(_, action):
@@ -162,7 +167,7 @@ def test_many_updates_a_step_pass_over_no_row():
     assert [row["gradient_steps"] for row in rows] == [1000, 2000, 3000, 4000]
 
 
-def test_an_episode_that_reset_ends_at_a_chunks_edge_enters_the_memory():
+def test_an_episode_that_reset_ends_at_a_chunks_edge_enters_the_buffer():
     agent = ss.Agent(ss.RACER(warmup_steps=9000), Box(0, 9, (1,)), Discrete(2))
     for step in range(700):
         agent.act([step % 200])
@@ -184,7 +189,7 @@ def test_a_whole_policys_pending_actions_do_not_outlive_its_first_statistics():
     assert_on_policy(rows)
 
 
-def test_the_memory_grows_by_its_share_of_the_run():
+def test_the_buffer_grows_by_its_share_of_the_run():
     settings = {**TINY, "updates_per_step": 0.01, "steps": 1200}
     for share, steps in ((0.25, 450), (1, 900)):  # 90 episodes of 10 steps and a tail fill it
         agent = train(worlds.Steady, "racer", replay_share=share, **settings)
@@ -198,6 +203,7 @@ def test_memory_carries_a_cue():
     assert ss.evaluate(agent, episodes=30).mean == 1
 
 
+@pytest.mark.slow
 def test_beta_holds_the_far_fraction_near_its_tolerance():
     settings = {**TINY, "replay_size": 4000, "batch_size": 64, "learning_rate": 1e-3}
     _, rows = train_with_rows(Wide, "vracer", steps=10_000, **settings)
@@ -265,12 +271,12 @@ def test_what_a_learner_cannot_do_is_refused_by_name(algorithm, space, words):
         ss.Agent(algorithm, Box(0, 1), space)
 
 
-def test_too_large_a_memory_is_refused_before_anything_is_written(cli, tmp_path):
+def test_too_large_a_buffer_is_refused_before_anything_is_written(cli, tmp_path):
     status, _, error = cli("train", "Pendulum-v1", "--algo", "naf", "--replay-size", "1e12")
     assert (status, "46,000.0 GB" in error, list(tmp_path.iterdir())) == (2, True, [])
 
 
-def test_a_checkpoint_does_not_copy_the_memory():
+def test_a_checkpoint_does_not_copy_the_buffer():
     def env():
         row = np.zeros(2000, np.float32)
         return worlds.Bandit(Discrete(2), lambda *_: 1, Box(0, 1, (2000,)), lambda: row)
@@ -301,7 +307,7 @@ def test_the_simulator_runs_on_another_core_while_the_learner_steps(monkeypatch)
 
 
 @EACH
-def test_act_and_observe_learn_and_go_on_from_a_saved_memory(algo):
+def test_act_and_observe_learn_and_go_on_from_a_saved_buffer(algo):
     def play(agent, steps):
         rows = []
         for _ in range(steps):

@@ -24,6 +24,7 @@ from tests.helpers import (
 from tests.test_resume import DRIFT, assert_same_run, resume
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algo", "env", "settings"),
     [
@@ -46,9 +47,12 @@ def test_a_stopped_extended_and_resumed_run_is_the_uninterrupted_one(algo, env, 
     assert not caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [1, 2])
 @pytest.mark.parametrize("at", [150, 1250])
-def test_a_run_that_failed_while_the_learner_worked_ahead_goes_on_bit_for_bit(workers, at):
+def test_a_run_that_failed_while_the_learner_learned_while_collecting_goes_on_bit_for_bit(
+    workers, at
+):
     settings = {**TINY, "steps": 1600, "env_args": {"fault": "raise", "at": at, "once": "failed"}}
     with pytest.raises(ss.EnvError, match="tangled"):
         train(f"{WORLDS}:Faulty", "racer", out="run", workers=workers, **settings)
@@ -57,6 +61,7 @@ def test_a_run_that_failed_while_the_learner_worked_ahead_goes_on_bit_for_bit(wo
     assert_same_run("run", "whole")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
 def test_a_signal_at_any_moment_loses_nothing_that_resume_cannot_redo(how):
     flags = [f"--{name}={value[0] if name == 'hidden' else value}" for name, value in TINY.items()]
@@ -72,7 +77,7 @@ def test_a_signal_at_any_moment_loses_nothing_that_resume_cannot_redo(how):
     assert_same_run("run", "whole")
 
 
-def test_a_full_disk_in_the_midst_of_the_memory_leaves_the_previous_checkpoint(monkeypatch):
+def test_a_full_disk_in_the_midst_of_the_buffer_leaves_the_previous_checkpoint(monkeypatch):
     def full(member, content):
         if isinstance(content, memoryview):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -103,11 +108,11 @@ def test_a_damaged_memory_is_refused():
             ss.Agent.load(name)
 
 
-def test_an_agent_file_opens_on_a_machine_too_small_for_its_memory(monkeypatch):
+def test_an_agent_file_opens_on_a_machine_too_small_for_its_buffer(monkeypatch):
     agent = train(DRIFT, "naf", steps=300, out="run", **TINY)
     monkeypatch.setattr("surestep.data.replay_buffer.usable_memory", lambda: 1000)
     assert (ss.Agent.load("run").predict([1, 2, 3]) == agent.predict([1, 2, 3])).all()
-    with pytest.raises(ss.InputError, match="A replay memory of 1,000 steps needs"):
+    with pytest.raises(ss.InputError, match="A replay buffer of 1,000 steps needs"):
         resume("run", steps=400)
 
 
@@ -119,7 +124,7 @@ def test_fine_tuning_inherits_the_learner_and_refuses_another():
         tune(algo="trpo")
 
 
-def test_a_stored_replay_run_of_format_1_resumes_with_its_memory():
+def test_a_stored_replay_run_of_format_1_resumes_with_its_buffer():
     shutil.copytree(ROOT / "tests/fixtures/format-1-replay", "run")
     assert ss.Agent.load("run").learner.strategy.gradient_steps == 150
     resume("run", steps=400, workers=1)

@@ -51,6 +51,7 @@ def page(tmp_path_factory):
     return ss.report(runs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("width", [1280, 360])
 def test_the_page_is_quiet_offline_and_readable(window, page, width):
     window.get_log("performance")

@@ -295,6 +295,7 @@ def test_a_full_disk_during_a_save_leaves_the_previous_checkpoint(failing_sync, 
     assert_same_run("run", "whole")
 
 
+@pytest.mark.slow
 def test_a_metrics_file_that_cannot_grow_is_left_whole(undisturbed):
     limit = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (25_000, 25_000))
     result = run(*LONG, "--out", "run", "--workers", 1, preexec_fn=limit)
@@ -305,6 +306,7 @@ def test_a_metrics_file_that_cannot_grow_is_left_whole(undisturbed):
     assert_same_run("run", undisturbed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [1, 2])
 def test_max_time_does_not_wait_for_a_slow_step(workers):
     hanging = [f"{WORLDS}:Faulty", "--env-arg", "fault=hang", "--env-arg", "at=100"]
@@ -329,6 +331,7 @@ def test_ctrl_c_in_python_finishes_the_update_and_hands_over_the_agent(steps):
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
+@pytest.mark.slow
 def test_progress_moves_with_the_steps_before_the_first_row():
     with open("errors", "w") as errors:
         slow = ["--env-arg", "pause=0.05", "--out", "run", "--workers", 2]

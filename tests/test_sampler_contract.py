@@ -29,7 +29,7 @@ def test_segments_say_why_they_end_and_keep_their_last_observation(placed, endin
     assert third.batch.starts_episode.tolist() == [True] * 8
 
 
-def test_copies_that_are_one_object_are_refused(placed):
+def test_environments_that_are_one_object_are_refused(placed):
     env = worlds.Drift()
     with pytest.raises(ss.InputError, match="same environment every time"):
         train(lambda: env, **placed)
@@ -63,7 +63,7 @@ def test_masks_and_memory_arrive_as_from_one_process(placed):
         assert np.array_equal(array, getattr(rollouts[1].batch, name)), name
 
 
-def test_a_failure_names_the_copy_and_keeps_the_users_traceback(placed):
+def test_a_failure_names_the_environment_and_keeps_the_users_traceback(placed):
     class Leaky(worlds.Drift):
         def step(self, action):
             raise OSError("the pump leaks")

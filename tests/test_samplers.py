@@ -26,6 +26,7 @@ from tests.helpers import (
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "settings"),
     [
@@ -42,7 +43,7 @@ def test_the_number_of_workers_changes_no_bit(env, settings):
         assert [{**row, "seconds": 0} for row in rows] == [{**r, "seconds": 0} for r in runs[0][1]]
 
 
-def test_no_two_copies_batches_or_seeds_share_a_random_stream():
+def test_no_two_environments_batches_or_seeds_share_a_random_stream():
     noises, starts = [], []
     for seed in range(3):
         with sampler_for(worlds.Drift, seed=seed) as sampler:
@@ -73,7 +74,7 @@ def test_a_worker_has_one_blas_thread_and_the_users_openmp_count(monkeypatch):
         assert sampler.submit(threads)() == ({1}, "3")
 
 
-def test_the_tuned_path_never_imports_torch():
+def test_the_fast_path_never_imports_torch():
     code = "import sys, surestep as ss; ss.train('CartPole-v1', steps=64); print(*sys.modules)"
     assert "torch" not in run_python(code).split()
 
@@ -132,6 +133,6 @@ def test_default_workers_are_the_fewest_that_are_fastest():
     assert [fitting_workers(envs, cores=6) for envs in (1, 4, 8, 12)] == [1, 4, 4, 6]
 
 
-def test_more_workers_than_copies_changes_nothing():
+def test_more_workers_than_environments_changes_nothing():
     few, many = (train(worlds.Drift, steps=64, envs=2, workers=count) for count in (1, 5))
     assert weights(few) == weights(many)

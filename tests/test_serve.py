@@ -189,6 +189,7 @@ def test_launched_copies_have_folders_logs_and_variables_and_the_token_is_not_ke
     assert ss.serve(config="../run/settings.toml", steps=10, quiet=True).steps == 10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ending", "settings", "starts", "cause"),
     [
@@ -224,6 +225,7 @@ def test_a_copy_that_never_steps_ends_the_run_with_its_output(cli, monkeypatch):
     assert cli(*line, "--launch", script(EPISODES))[0] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGTERM])
 def test_killing_a_client_or_the_server_loses_no_checkpoint_and_leaves_no_process(stop, cli):
     hang = "if os.environ['SURESTEP_COPY'] == '1': time.sleep(100)\n"

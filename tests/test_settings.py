@@ -174,13 +174,15 @@ def test_the_first_std_is_wider_for_fewer_dimensions(size, std):
         (6, 1, {"max_kl": 0.01, "damping": 0}, 0.01, 0),
     ],
 )
-def test_many_joints_get_a_wider_and_more_damped_step(size, bound, given, max_kl, damping):
+def test_many_action_dimensions_get_a_wider_and_more_damped_step(
+    size, bound, given, max_kl, damping
+):
     space = gym.spaces.Box(-bound, bound, (size,))
     used = ss.Agent(ss.TRPO(**given), space, space).algorithm
     assert (used.max_kl, used.damping) == (max_kl, damping)
 
 
-def test_discrete_parts_of_an_action_are_no_joints():
+def test_discrete_parts_of_an_action_are_no_action_dimensions():
     box = gym.spaces.Box(-1, 1, (2,))
     used = ss.Agent(ss.TRPO(), box, gym.spaces.Tuple([box, gym.spaces.MultiBinary(4)])).algorithm
     assert (used.initial_std, used.max_kl, used.damping) == (1, 0.03, 0.1)

@@ -61,6 +61,7 @@ def test_copying_the_observation_is_learned_where_spaces_have_starts(space):
         np.testing.assert_array_equal(agent.predict(observation), observation)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("space", "best", "tolerance"),
     [(Box(0, 1000, (1,)), 800, 20), (Box(5, np.inf, ()), 7, 0.1), (Box(-3, 3, (2,), int), 2, 0)],
@@ -102,7 +103,7 @@ def test_the_environment_gets_the_clipped_action_and_the_learner_the_sampled_one
     np.testing.assert_array_equal(env.actions, batch.actions.clip(-1, 1))
 
 
-def test_an_environment_that_reuses_its_buffer_trains_like_one_that_copies():
+def test_an_environment_that_reuses_its_buffer_trains_like_one_that_environments():
     copying, reusing = (train(partial(Drift, reuses_buffer=x), steps=4096) for x in (False, True))
     assert weights(copying) == weights(reusing)
 

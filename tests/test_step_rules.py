@@ -73,6 +73,7 @@ def test_a_rule_goes_on_exactly_after_a_stop(rule):
     assert all(row["kl"] <= row["max_kl"] for row in rows_in("run"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("signal", "grows"), [(0, True), (1, False)])
 def test_the_noise_rule_takes_more_steps_for_a_gradient_that_is_noise(signal, grows):
     noise = itertools.cycle(np.random.default_rng(0).normal(size=9973))

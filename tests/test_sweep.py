@@ -41,6 +41,7 @@ def stored_trials(folder="sweep"):
     }
 
 
+@pytest.mark.slow
 def test_a_grid_is_ranked_and_its_best_settings_repeat_the_run(cli):
     flags = "CartPole-v1", "--steps", 4096, "--seed", 5, "--vary", "maxKL=1e-9,0.05", *SMALL_FLAGS
     status, out, _ = cli("sweep", *flags, "--seeds", 2)
@@ -60,6 +61,7 @@ def test_a_grid_is_ranked_and_its_best_settings_repeat_the_run(cli):
     assert "holds a sweep with gamma" in errors
 
 
+@pytest.mark.slow
 def test_failures_are_recorded_and_tried_again_while_the_rest_go_on():
     Path("sim.py").write_text(SIMULATOR)
     settings = {"seeds": 1, "steps": 256, "out": "sweep", "quiet": True, **SMALL}

@@ -157,7 +157,7 @@ def test_importing_registers_the_ids_in_either_order(order):
 
 
 @pytest.mark.slow
-def test_the_defaults_solve_copy_and_evaluation_keeps_the_level(cli):
+def test_the_defaults_solve_environment_and_evaluation_keeps_the_level(cli):
     train("Copy-v0", steps=500_000, out="run", callback=stop_at(250_000))
     assert rows_in("run")[-1]["level"] == 30
     for run in (["run"], ["run/agent.zip", "--workers", 2]):

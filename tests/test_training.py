@@ -153,7 +153,7 @@ def test_a_ready_made_environment_is_used_alone_and_left_open():
     env.close = lambda: pytest.fail("it is the user's")
     assert train(env, steps=100, workers=None).steps == 100
     for name in ("envs", "workers", "eval_every", "step_timeout"):
-        with pytest.raises(ss.InputError, match=f"{name} needs further copies"):
+        with pytest.raises(ss.InputError, match=f"{name} needs further instances"):
             train(env, **{name: 2})
 
 

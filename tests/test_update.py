@@ -1,4 +1,4 @@
-"""The update against references built from torch alone, on the tuned and the plain path."""
+"""The update against references built from torch alone, on the fast and the plain path."""
 
 from functools import partial
 
@@ -107,7 +107,7 @@ def test_the_critic_fit_equals_torch_adam_on_the_mean_squared_error(fast):
 
 
 @EACH_ENV
-def test_the_tuned_path_trains_as_autograd_does(env):
+def test_the_fast_path_trains_as_autograd_does(env):
     # Few iterations: conjugate gradient magnifies float32 rounding with each one.
     settings = {"steps": 3072, "batch_size": 1024, "cg_iterations": 4}
     (tuned, tuned_rows), (plain, plain_rows) = (

@@ -65,7 +65,7 @@ def test_a_time_limit_bootstraps_in_every_mode(mode):
 
 
 @MODES
-def test_copies_that_reuse_their_buffer_train_like_ones_that_copy(mode):
+def test_environments_that_reuse_their_buffer_train_like_ones_that_copy(mode):
     def learned(reuses):
         with vector(partial(worlds.Drift, reuses), mode, copy=not reuses) as env:
             return train(env, steps=900, batch_size=300).value(np.ones(3))
@@ -109,7 +109,7 @@ def test_evaluation_does_not_favour_short_episodes(mode):
     assert result.mean == pytest.approx(25.5, abs=5)
 
 
-def test_evaluation_of_copies_that_never_end_meets_the_cap(monkeypatch):
+def test_evaluation_of_environments_that_never_end_meets_the_cap(monkeypatch):
     monkeypatch.setattr("surestep.rollout.evaluation.EPISODE_CAP", 30)
     with vector(partial(worlds.Steady, truncates=False)) as env:
         assert ss.evaluate(train(env, steps=3), env, episodes=2).capped == 2
@@ -124,6 +124,7 @@ def test_gymnasiums_own_vectorised_cartpole_is_learned_behind_a_wrapper():
     assert ss.evaluate(agent, env).mean >= 475
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [1, None])
 def test_a_function_may_make_one_and_its_run_evaluates_and_resumes(workers, caplog):
     def make():
@@ -166,13 +167,14 @@ def test_what_a_vector_environment_cannot_do_is_refused(settings, words):
         (partial(worlds.Forking, "die"), "process of environment [01] died"),
     ],
 )
-def test_a_failing_copy_stops_the_run_with_its_cause(make, words):
+def test_a_failing_environment_stops_the_run_with_its_cause(make, words):
     with pytest.raises(ss.EnvError, match=words) as caught:
         train(lambda: AsyncVectorEnv([make] * 2), steps=200, batch_size=20)
     assert caught.value.agent.steps == 40
     assert not psutil.Process().children()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:EnvPool seeds")
 def test_envpool_episodes_are_counted_without_their_filler_steps(envpool):
     pool = envpool.make_gymnasium("CartPole-v1", num_envs=8, num_threads=1, seed=0)

@@ -126,11 +126,16 @@ class HasStepSizes(Protocol):
 
 
 class ReplayLayout(NamedTuple):
-    """The arrays of a replay buffer. `estimates` is as in `ReplayBuffer`."""
+    """The arrays of a replay buffer.
+
+    `estimates` is as in `ReplayBuffer`. `other_bytes` is what a learner keeps for each row outside
+    the buffer.
+    """
 
     rows: int
     sizes: StepSizes
     estimates: int = 0
+    other_bytes: int = 0
 
     def arrays(self) -> dict[str, tuple[tuple[int, ...], str]]:
         """Return the shape and type of each array, by its name in a checkpoint."""
@@ -143,7 +148,8 @@ class ReplayLayout(NamedTuple):
     @property
     def nbytes(self) -> int:
         arrays = self.arrays().values()
-        return sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in arrays)
+        own = sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in arrays)
+        return own + self.rows * self.other_bytes
 
     def refuse_if_too_large(self, taken: int = 0) -> None:
         """Raise unless the buffer fits, beside the `taken` bytes of other policies' buffers."""

@@ -11,7 +11,7 @@ from torch import nn
 
 from cim_bundle.sampler import STATE_SIZE, ContainerSampler
 from surestep_maro import TRPOParams, TRPOTrainer
-from surestep_maro.scenario import ACTION_COUNT, make_env
+from surestep_maro.scenario import CHOICES, make_env
 
 HIDDEN, LEARNING_RATE = [256, 128, 64], 1e-3
 ALGORITHMS = {
@@ -23,10 +23,8 @@ ALGORITHMS = {
 
 class Actor(DiscreteACBasedNet):
     def __init__(self) -> None:
-        super().__init__(STATE_SIZE, ACTION_COUNT)
-        self.layers = FullyConnected(
-            STATE_SIZE, ACTION_COUNT, HIDDEN, nn.Tanh, head=True, softmax=True
-        )
+        super().__init__(STATE_SIZE, CHOICES)
+        self.layers = FullyConnected(STATE_SIZE, CHOICES, HIDDEN, nn.Tanh, head=True, softmax=True)
         self._optim = torch.optim.Adam(self.parameters(), LEARNING_RATE)
 
     def _get_action_probs_impl(self, states: torch.Tensor) -> torch.Tensor:

@@ -35,7 +35,7 @@ def scenario_of(run: str) -> tuple[str, int] | None:
 def baselines(env: Env, seeds: Sequence[int]) -> Shortages:
     def at_random(seed: int) -> int:
         rng = random.Random(seed)
-        return scenario.play(env, seed, lambda _: rng.randrange(scenario.ACTION_COUNT))
+        return scenario.play(env, seed, lambda _: rng.randrange(scenario.CHOICES))
 
     return {
         "No action": [scenario.play(env, seed, lambda _: scenario.NO_ACTION) for seed in seeds],

@@ -43,7 +43,7 @@ class Ports:
             "here": {"box": OWN_NUMBERS},
             "empty": {"box": count},
         }
-        self._policy = server.declare({"dict": parts}, {"discrete": scenario.ACTION_COUNT})
+        self._policy = server.declare({"dict": parts}, {"discrete": scenario.CHOICES})
 
     def play(self, seed: int) -> int:
         self._visits = {}

@@ -13,7 +13,7 @@ from maro.simulator.scenarios.cim.common import Action, ActionType, DecisionEven
 
 from surestep_maro.requirements import BadInput
 
-ACTION_COUNT, NO_ACTION = 21, 10
+CHOICES, NO_ACTION = 21, 10
 
 
 def topologies() -> list[str]:

@@ -302,8 +302,8 @@ class OffPolicyLearner(BaseLearner):
             )
 
     def check_replay_fits(self, taken: int = 0) -> int:
-        sizes, columns = self.policy.step_sizes, self.strategy.estimate_columns
-        layout = ReplayLayout(self.schedule.capacity, sizes, columns)
+        extras = self.strategy.estimate_columns, self.strategy.bytes_per_row
+        layout = ReplayLayout(self.schedule.capacity, self.policy.step_sizes, *extras)
         layout.refuse_if_too_large(taken)
         return layout.nbytes
 

@@ -52,7 +52,7 @@ class ReFERReplay(ReplayStrategy):
         stores_targets: Whether targets come from the buffer, and not from target networks.
     """
 
-    estimate_columns = 4
+    estimate_columns, bytes_per_row = 4, 1
     _ratio_min: float
     _ratio_max: float
 

@@ -84,10 +84,11 @@ class ReplayStrategy:
 
     Attributes:
         estimate_columns: How many numbers the buffer keeps for the strategy, beside each reward.
+        bytes_per_row: The size of a row of its own `filled_arrays`.
         stores_targets: Whether `stored_targets` replaces the one-step targets.
     """
 
-    estimate_columns = 0
+    estimate_columns = bytes_per_row = 0
     stores_targets = False
 
     def __init__(self) -> None:
