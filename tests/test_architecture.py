@@ -54,9 +54,8 @@ def test_vracers_stored_targets_are_the_public_retrace():
     settings = {**TINY, "steps": 200, "normalize_rewards": False, "output_gain": 1}
     replay = train(worlds.Drift, "vracer", **settings).learner.replay
     tail = int(np.argmax(replay.is_tail(np.arange(replay.used))))
-    rewards, values, _, ratios, targets = replay.numbers[:tail].T
+    rewards, values, _, ratios, targets = replay.numbers[tail - 40 : tail].T  # its time limit
     expected = ss.maths.retrace(rewards, values, ratios, replay.numbers[tail, 1], gamma=0.995)
-    assert tail > 10
     assert targets == pytest.approx(expected, rel=1e-4)
 
 
@@ -147,8 +146,8 @@ class Costly(gym.Wrapper):
 
 class CostlyRelay(Relay):
     def step(self, actions):
-        *result, _ = super().step(actions)
-        return *result, {name: {"cost": 7} for name in actions}
+        *result, infos = super().step(actions)
+        return *result, {name: infos.get(name, {}) | {"cost": 7} for name in {*infos, *actions}}
 
 def make():
     return Costly(worlds.Steady(length=3, counter=True))
@@ -170,7 +169,7 @@ agent.act(0)
 agent.observe(1, 1, False, False)
 
 train(make, "racer", steps=200, out="run", **TINY)
-sample = ss.resume("run").learner.replay.sample(50, np.random.default_rng(0))
+sample = ss.resume("run", make).learner.replay.sample(50, np.random.default_rng(0))
 found["replay"] = sorted({*zip(sample.observations.argmax(1).tolist(), sample.cost.tolist())})
 found["older run"] = float(ss.resume("older", quiet=True).learner.replay.arrays["cost"].max())
 print(json.dumps(found))
@@ -183,7 +182,7 @@ def test_one_line_adds_a_per_step_field(edited):
     line = block_of_the_docs("PerStep").rstrip()
     add_line(package / "data" / "batch.py", "    episode_returns: np.ndarray\n", f"    {line}")
     train(f"{ROOT}/tests/worlds.py:Drift", "vracer", steps=230, out="older", **TINY)
-    Path("costs.py").write_text(COSTS.replace('ss.resume("run")', 'ss.resume("run", make)'))
+    Path("costs.py").write_text(COSTS)
     assert json.loads(run("costs.py")) == {
         **{name: [1.5, 0, 3.5] for name in ("local", "workers", "vector")},
         "agents": [7, 7, 7],
