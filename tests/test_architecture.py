@@ -157,6 +157,7 @@ for name, env, workers in [
     ("local", make, 1),
     ("workers", make, 2),
     ("vector", gym.vector.SyncVectorEnv([make] * 2), 1),
+    ("same step", gym.vector.SyncVectorEnv([make] * 2, autoreset_mode="SameStep"), 1),
     ("agents", CostlyRelay, 1),
 ]:
     with sampler_for(env, envs=2, workers=workers) as sampler:
@@ -171,6 +172,7 @@ agent.observe(1, 1, False, False)
 train(make, "racer", steps=200, out="run", **TINY)
 sample = ss.resume("run", make).learner.replay.sample(50, np.random.default_rng(0))
 found["replay"] = sorted({*zip(sample.observations.argmax(1).tolist(), sample.cost.tolist())})
+found["in a loss"] = ss.resume("run", make).learner.replay.read(np.arange(3)).info["cost"].tolist()
 found["older run"] = float(ss.resume("older", quiet=True).learner.replay.arrays["cost"].max())
 print(json.dumps(found))
 """
@@ -184,10 +186,11 @@ def test_one_line_adds_a_per_step_field(edited):
     train(f"{ROOT}/tests/worlds.py:Drift", "vracer", steps=230, out="older", **TINY)
     Path("costs.py").write_text(COSTS)
     assert json.loads(run("costs.py")) == {
-        **{name: [1.5, 0, 3.5] for name in ("local", "workers", "vector")},
+        **{name: [1.5, 0, 3.5] for name in ("local", "workers", "vector", "same step")},
         "agents": [7, 7, 7],
         "own_loop": [0],
         "replay": [[0, 1.5], [1, 0], [2, 3.5]],
+        "in a loss": [1.5, 0, 3.5],
         "older run": 0,
     }
 

@@ -103,6 +103,7 @@ def test_a_target_network_moves_by_tau_and_takes_no_gradient():
         (lambda x: ss.ReplayBuffer(x.policy, 1e15), "Lower replay_size"),
         (lambda x: x.replay_buffer.sample(4, x.rng), "no finished episode yet"),
         (lambda x: x.replay_buffer.sample(4, 0), "rng must be a numpy.random.Generator"),
+        (lambda x: x.replay_buffer.add((1, 2)), "add takes the Batch"),
         (lambda x: ss.TargetNetwork(x.policy), "follows a torch.nn.Module"),
         (lambda x: x.target_network.update(100), "tau must be a number from 0 to 1"),
     ],
@@ -111,3 +112,48 @@ def test_bad_arguments_are_named(use, words):
     spaces = worlds.Drift.observation_space, worlds.Drift.action_space
     with pytest.raises(ss.InputError, match=words):
         use(ss.Agent(FittedValues(), *spaces).learner)
+
+
+def with_learner(**members):
+    learner = type("Changed", (FittedValuesLearner,), members)
+    return type("FittedValues", (FittedValues,), {"learner": learner, "__module__": __name__})
+
+
+def test_a_buffer_that_could_not_be_resumed_is_refused_at_once():
+    def update(self, batch):
+        self.late = ss.ReplayBuffer(self.policy, 100)
+
+    with pytest.raises(ss.InputError, match=r"replay buffer late in update\(\)"):
+        train(worlds.Drift, with_learner(update=update), envs=2, steps=20)
+
+
+def test_a_changed_size_is_named():
+    def set_up(self):
+        FittedValuesLearner.set_up(self)
+        self.replay_buffer = ss.ReplayBuffer(self.policy, size=300)
+
+    train(worlds.Drift, FittedValues, envs=2, steps=20).save("agent.zip", replay=True)
+    with pytest.raises(ss.InputError, match=r"size 200, but set_up\(\) makes one of 300"):
+        ss.Agent.load("agent.zip", algo=with_learner(set_up=set_up))
+
+
+def test_a_learner_may_also_be_a_torch_module_and_override_learn():
+    class Both(ss.Learner, nn.Module):
+        steps_before_learning = 5
+
+        def set_up(self):
+            nn.Module.__init__(self)
+            self.critic = nn.Linear(1, 1)
+
+        def update(self, batch):
+            return {"tensors": len(list(self.parameters()))}
+
+        def learn(self, batch):
+            return super().learn(batch) | {"rate": self.scheduled(2.0, 1.0)}
+
+    class Algo(ss.Algorithm):
+        learner = Both
+
+    rows = []
+    ss.train(worlds.Drift, Algo, envs=2, steps=20, callback=lambda row, _: rows.append(row))
+    assert (rows[0]["tensors"], rows[0]["rate"]) == (2, 2.0)

@@ -201,3 +201,13 @@ def test_envpool_takes_continuous_actions_and_keeps_last_observations(envpool):
 def test_an_asynchronous_envpool_is_refused(envpool):
     with pytest.raises(ss.InputError, match="asynchronous EnvPool"):
         train(envpool.make_gymnasium("CartPole-v1", num_envs=4, batch_size=2))
+
+
+@MODES
+def test_each_episode_has_a_stream_and_returns_are_in_the_order_of_their_ends(mode):
+    makers = [partial(worlds.Steady, length=length) for length in (3, 2)]
+    with closing(SyncVectorEnv(makers, autoreset_mode=mode)) as env, sampler_for(env) as sampler:
+        batch = collect(sampler, agent_for(sampler), 4).batch
+    assert batch.episode_returns.tolist()[:2] == [2, 3]
+    assert batch.streams.tolist() == list(range(len(batch.lengths)))
+    assert len(batch.lengths) > 2

@@ -1,8 +1,8 @@
 """The built-in algorithms. One line here registers an algorithm.
 
-A line gives the name that `--algo` takes, the settings class and the learner class. The settings
-class becomes a public name, such as `surestep.TRPO`. The classes are named and not imported, so
-that a run loads only its own algorithm.
+A line gives the name that `--algo` takes, the settings class and the learner class. The name must
+be the settings class's `name`. That class becomes a public name, such as `surestep.TRPO`. The
+classes are named and not imported, so that a run loads only its own algorithm.
 
 Both classes may stand in the algorithm's own file. `--help` then lists the algorithm's own flags
 when `--algo` names the algorithm. Settings that stand in `settings/` are always listed, because

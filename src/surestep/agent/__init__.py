@@ -217,8 +217,8 @@ class Agent:
             last_rows, last_states = self._widened(batch.last_observations, batch.last_states)
             batch = replace(batch, observations=rows, states=states)
             batch = replace(batch, last_observations=last_rows, last_states=last_states)
-        with self._learning():
-            metrics = self.learner.learn(batch, context or UpdateContext())
+        with self._learning(), self.learner.in_loop_context(context or UpdateContext()):
+            metrics = self.learner.learn(batch)
         self.steps += len(batch)
         return metrics
 
@@ -255,7 +255,7 @@ class Agent:
         }
         archive = Archive(metadata, {})
         saving.add_spaces(archive, self.observation_space, self.action_space)
-        for name, module in self.learner.named_modules().items():
+        for name, module in self.learner.stateful_modules().items():
             archive.add(name, module.state_dict())
         if replay:
             self.learner.save_replay_to(archive)
@@ -269,7 +269,7 @@ class Agent:
         saving.check_network(archive, network, algorithm, Spaces.of(*spaces))
         agent = cls.__new__(cls)
         agent._set_up(algorithm, spaces, metadata["seed"], network, metadata["fast"], device)
-        saving.load_modules(agent.learner.named_modules(), archive, is_users=network is not None)
+        saving.load_modules(agent.learner.stateful_modules(), archive, is_users=network is not None)
         agent.learner.load_replay_from(archive)
         agent.steps, agent.learner.updates = int(metadata["steps"]), int(metadata["updates"])
         agent.episodes = int(metadata.get("episodes", 0))

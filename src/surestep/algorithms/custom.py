@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from surestep.algorithms.learner import BaseLearner, Metrics, Stateful, UpdateContext
+from surestep.algorithms.learner import BaseLearner, Metrics, Stateful
 from surestep.algorithms.on_policy.trpo import PolicySurrogate
 from surestep.data.batch import Batch
 from surestep.data.replay_buffer import ReplayBuffer
@@ -81,16 +81,18 @@ class Learner(BaseLearner):
     def network_workload(cls) -> Workload:
         return Workload.AUTOGRAD
 
-    def learn(self, batch: Batch, context: UpdateContext) -> Metrics:
+    def learn(self, batch: Batch) -> Metrics:
         """Run the user's `update`, and check what it did and what it returned."""
         before = self.policy.network.get_weights()
-        with (
-            self.update_scope(batch, context),
-            self._seeded(Purpose.MINIBATCHES),
-            torch.enable_grad(),
-            self._names_kept(),
-        ):
+        buffers = self._attributes.replay_buffers()
+        with self._seeded(Purpose.MINIBATCHES), torch.enable_grad(), self._names_kept():
             metrics: Any = self.update(batch)
+        self.finish_update(batch)
+        if late := sorted(self._attributes.replay_buffers().keys() - buffers.keys()):
+            raise InputError(
+                f"{type(self).__name__} makes the replay buffer {late[0]} in update(). Make it in "
+                "set_up(), so that a checkpoint can be loaded into it."
+            )
         if not self.policy.network.get_weights().isfinite().all():
             self.policy.network.set_weights(before)
             raise SurestepError(
@@ -106,12 +108,13 @@ class Learner(BaseLearner):
             for name, value in (metrics or {}).items()
         }
 
-    def named_modules(self) -> dict[str, Stateful]:
-        return super().named_modules() | {"attributes": self._attributes}
+    def stateful_modules(self) -> dict[str, Stateful]:
+        return super().stateful_modules() | {"attributes": self._attributes}
 
     def save_replay_to(self, archive: Archive) -> None:
         for name, buffer in self._attributes.replay_buffers().items():
-            archive.add(f"replay/{name}", {"ring": np.array([buffer.head, buffer.used], np.int64)})
+            ring = np.array([buffer.size, buffer.head, buffer.used], np.int64)
+            archive.add(f"replay/{name}", {"ring": ring})
             archive.add(f"replay/{name}/open", buffer.open_episodes.state_dict())
             archive.bulk.update({f"{name}/{k}": v for k, v in buffer.filled_arrays().items()})
 
@@ -122,7 +125,12 @@ class Learner(BaseLearner):
                 raise InputError(
                     f"It holds the replay buffer {name}, which set_up() does not make."
                 )
-            head, used = archive.under(f"replay/{name}")["ring"].tolist()
+            size, head, used = archive.under(f"replay/{name}")["ring"].tolist()
+            if size != buffers[name].size:
+                raise InputError(
+                    f"Its replay buffer {name} has the size {size:,}, but set_up() makes one of "
+                    f"{buffers[name].size:,}. Give it the stored size."
+                )
             buffers[name].restore(head, used, partial(archive.fill, prefix=f"{name}/"))
             buffers[name].open_episodes.load_state_dict(archive.under(f"replay/{name}/open"))
 
@@ -162,7 +170,10 @@ class TargetNetwork:
 
     def __init__(self, source: torch.nn.Module) -> None:
         if not isinstance(source, torch.nn.Module):
-            raise InputError(f"A TargetNetwork follows a torch.nn.Module; got {brief(source)}.")
+            raise InputError(
+                "A TargetNetwork follows a torch.nn.Module that you made, such as a critic, and "
+                f"not self.policy; got a {type(source).__name__}."
+            )
         self._source, self.module = source, copy.deepcopy(source).requires_grad_(False).eval()
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
@@ -187,7 +198,7 @@ class TargetNetwork:
 
 
 class _Unsaveable(Exception):
-    """An attribute holds an object that cannot be stored. The text names its type."""
+    """An attribute holds an object that cannot be stored. The text names it, and says why."""
 
 
 class Attributes:
@@ -212,8 +223,7 @@ class Attributes:
             except _Unsaveable as error:
                 self._ignored.add(name)
                 log.warning(
-                    f"{type(self._owner).__name__}.{name} is not saved: it holds a {error}, which "
-                    "has no state_dict() and load_state_dict()."
+                    f"{type(self._owner).__name__}.{name} is not saved: it holds a {error}."
                 )
         return {**arrays, "outline": np.frombuffer(json.dumps(outline).encode(), np.uint8)}
 
@@ -237,7 +247,7 @@ def _outline(value: Any, arrays: StateDict) -> Any:
         return ["generator", _outline(value.bit_generator.state, arrays)]
     if isinstance(value, torch.Tensor | np.ndarray):
         if (array := to_numpy(value)).dtype.kind not in "biuf":
-            raise _Unsaveable(f"{array.dtype} array")
+            raise _Unsaveable(f"{array.dtype} array, which is not one of numbers")
         arrays[name := str(len(arrays))] = array.copy()
         return ["array" if array is value else "tensor", name]
     if hasattr(value, "state_dict"):
@@ -247,7 +257,9 @@ def _outline(value: Any, arrays: StateDict) -> Any:
         return [kind, [[_outline(each, arrays) for each in item] for item in value.items()]]
     if type(value) in (list, tuple, deque):
         return [type(value).__name__, [_outline(item, arrays) for item in value]]
-    raise _Unsaveable(type(value).__name__)
+    if isinstance(value, ReplayBuffer):
+        raise _Unsaveable("ReplayBuffer, which must be an attribute of its own")
+    raise _Unsaveable(f"{type(value).__name__}, which has no state_dict() and load_state_dict()")
 
 
 def _restored(outline: Any, arrays: StateDict, fresh: Any, device: torch.device) -> Any:

@@ -56,13 +56,13 @@ class BaseLearner(ABC):
         policy: What is improved.
         normalizers: The observation statistics that take in each batch after its update.
         updates: The number of updates that have given a metrics row.
-        progress: That of `update_context`.
-        update_context: That of the update under way.
+        progress: The share of the run that is done, or 0 if the run has no total.
+        loop_context: What the training loop says about the update under way.
     """
 
     updates = 0
     progress = 0.0
-    update_context = UpdateContext()
+    loop_context = UpdateContext()
 
     def __init__(
         self, settings: Any, spaces: Spaces, factory: NetworkFactory, policy: Policy | None = None
@@ -80,23 +80,33 @@ class BaseLearner(ABC):
     def update(self, batch: Batch) -> Metrics:
         """Learn from one batch, and return metrics to log."""
 
-    def learn(self, batch: Batch, context: UpdateContext) -> Metrics | None:
+    def learn(self, batch: Batch) -> Metrics | None:
         """Run `update`, and return its metrics. An off-policy learner may return None."""
-        with self.update_scope(batch, context):
-            return self.update(batch)
+        metrics = self.update(batch)
+        self.finish_update(batch)
+        return metrics
 
-    @contextmanager
-    def update_scope(self, batch: Batch, context: UpdateContext) -> Iterator[None]:
-        """Hold the context during an update. Then count the update, and move the statistics."""
-        self.update_context, self.progress = context, context.progress
-        try:
-            yield
-        finally:
-            self.update_context = UpdateContext()  # the agent must not keep the sampler alive
-        # The statistics move last, so that the whole update saw those that the rollout saw.
+    def finish_update(self, batch: Batch) -> None:
+        """Count the update, and add its batch to the observation statistics.
+
+        They move last, so that the whole update standardises observations as the rollout did.
+        """
         for normalizer in self.normalizers:
             normalizer.update(batch.observations)
         self.updates += 1
+
+    @contextmanager
+    def in_loop_context(self, context: UpdateContext) -> Iterator[None]:
+        """Hold what the training loop says about an update, while `learn` runs."""
+        self.loop_context, self.progress = context, context.progress
+        try:
+            yield
+        finally:
+            self.loop_context = UpdateContext()  # the agent must not keep the sampler alive
+
+    def scheduled(self, first: float, final_fraction: float) -> float:
+        """Return the present value of a `linear_schedule`."""
+        return linear_schedule(first, final_fraction, self.progress)
 
     def steps_wanted(self) -> int:
         """Return the size of the next batch."""
@@ -106,7 +116,7 @@ class BaseLearner(ABC):
         """Return V(s) [steps] in the environment's units, for flat observations and states."""
         raise InputError(f"{type(self).__name__} has no critic: it does not define `values`.")
 
-    def named_modules(self) -> dict[str, Stateful]:
+    def stateful_modules(self) -> dict[str, Stateful]:
         """Return everything that is saved with the agent, by its name in the file."""
         return {"policy": self.policy.network, "normalizer": self.policy.normalizer}
 
@@ -119,8 +129,8 @@ class BaseLearner(ABC):
         """Return the next batch's actor, which `learn_while_collecting` does not change."""
         return self.policy.actor(on_cpu)
 
-    def steps_before_learning(self) -> int:
-        """Return the length of the warm-up."""
+    def warmup_to_announce(self) -> int:
+        """Return the length of the warm-up, which the progress display shows."""
         return 0
 
     def warn_if_run_is_short(self, steps: int) -> None:  # noqa: B027

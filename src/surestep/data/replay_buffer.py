@@ -6,7 +6,7 @@ The next observation of a step is then always in the next row. Segments of batch
 """
 
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -167,7 +167,7 @@ class ReplaySample(NamedTuple):
     """What a gradient step reads of some rows. The arrays are as in `Batch`.
 
     `first_rows` says where each run of consecutive steps begins, and is None unless the policy is
-    recurrent.
+    recurrent. `info` holds any fields of the schema that come from the steps' `info`, by name.
     """
 
     observations: np.ndarray
@@ -175,6 +175,7 @@ class ReplaySample(NamedTuple):
     actions: np.ndarray
     behaviour: np.ndarray
     first_rows: np.ndarray | None = None
+    info: Mapping[str, np.ndarray] = {}
 
 
 class ReplayBuffer:
@@ -216,6 +217,8 @@ class ReplayBuffer:
 
     def add(self, batch: Batch) -> int:
         """Take in a batch, and return the number of rows that its finished episodes have filled."""
+        if not isinstance(batch, Batch):
+            raise InputError(f"add takes the Batch that `update` gets; got {brief(batch)}.")
         return sum(map(self.add_episode, self.open_episodes.take(batch)))
 
     def sample(self, batch_size: int, rng: np.random.Generator) -> Batch:
@@ -283,13 +286,15 @@ class ReplayBuffer:
         return _draw(rng, self.flags, self.head, self.used, count, run_length)
 
     def read(self, rows: np.ndarray) -> ReplaySample:
+        """Return copies of what a gradient step needs of these rows."""
         first_rows = None
         if self.states.shape[1]:
             jumps = np.diff(rows, prepend=rows[0]) != 1
             first_rows = np.flatnonzero(jumps | (self.flags[rows] & IS_FIRST > 0))
         arrays = self.observations, self.states, self.actions, self.behaviour
         observations, states, actions, behaviour = (array.take(rows, 0) for array in arrays)
-        return ReplaySample(observations, states, actions, behaviour, first_rows)
+        info = {each.name: self.arrays[each.name][rows] for each in REPLAYED_INFO_FIELDS}
+        return ReplaySample(observations, states, actions, behaviour, first_rows, info)
 
     def newest(self, count: int) -> np.ndarray:
         """Return the last `count` rows in use, oldest first."""

@@ -123,7 +123,8 @@ class RolloutBuffer:
 
         Args:
             before: [rows], the totals of each row's episode when the rollout began.
-            in_time_order: Whether segments are ordered by their first step, and not by their row.
+            in_time_order: Whether segments are ordered by their first step and whole episodes by
+                their last, and not both by their row.
 
         Returns:
             The batch, the lengths of the episodes that ended in it, and `before` for the next one.
@@ -135,17 +136,24 @@ class RolloutBuffer:
 
         first_times = np.zeros_like(lengths)
         first_times[first_steps == 0] = before.lengths
-        returns = np.add.reduceat(self["rewards"].ravel(), rows * self.steps + first_steps)
-        returns[first_steps == 0] += before.returns
+        earlier_returns = np.zeros(len(rows))
+        earlier_returns[first_steps == 0] = before.returns
+        rewards, starts = self["rewards"].ravel(), rows * self.steps + first_steps
+        returns = np.add.reduceat(rewards, starts) + earlier_returns
+        if in_time_order:  # a running sum, which rounds as that of the `TrajectoryBuilder` does
+            parts = zip(earlier_returns, np.split(rewards, starts[1:]), strict=True)
+            returns = np.array([np.append(first, rest).cumsum()[-1] for first, rest in parts])
         at_edge = last_steps == self.steps - 1
         goes_on = endings[at_edge] == Ending.CUT
         totals = first_times + lengths, returns
         after = EpisodeTotals(*(np.where(goes_on, each[at_edge], 0) for each in totals))
 
         kept = np.flatnonzero(endings > RUNNING)
+        whole = kept[endings[kept] != Ending.CUT]
         if in_time_order:
             kept = kept[np.argsort(first_steps[kept], kind="stable")]
-        whole, counts = kept[endings[kept] != Ending.CUT], lengths[kept]
+            whole = whole[np.argsort(last_steps[whole], kind="stable")]
+        counts = lengths[kept]
         offsets = np.repeat(first_steps[kept] - (np.cumsum(counts) - counts), counts)
         steps = np.repeat(rows[kept], counts), np.arange(counts.sum()) + offsets
         batch = Batch.from_segments(

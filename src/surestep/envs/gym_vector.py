@@ -98,9 +98,7 @@ class GymVecEnv(VecEnv):
         self._read_rewards(rewards, ~only_reset)
         if only_reset.any():
             step.mark(only_reset, ABSENT)
-        if names := [each.name for each in INFO_FIELDS if each.name in info]:
-            for index in self._checking(range(self.num_envs)):
-                step.read_fields(index, _info_of(info, index, names))
+        self._read_fields(info, ended)
         finished = np.flatnonzero(ended).tolist()
         if finished:
             self._end_episodes(finished, terminated, info, previous)
@@ -112,6 +110,14 @@ class GymVecEnv(VecEnv):
             observations, info = self._env.reset(options={"reset_mask": ended})
             self._observe(observations, info, finished)
         self._apply_masks()
+
+    def _read_fields(self, info: Any, ended: np.ndarray) -> None:
+        # In same-step mode, the `info` of an episode that has ended is already the reset's.
+        last_info = info.get("final_info", info) if self._mode is AutoresetMode.SAME_STEP else info
+        if names := [x.name for x in INFO_FIELDS if x.name in info or x.name in last_info]:
+            for index in self._checking(range(self.num_envs)):
+                own_info = _info_of(last_info if ended[index] else info, index, names)
+                self._step.read_fields(index, own_info)
 
     def _end_episodes(
         self, finished: list[int], terminated: np.ndarray, info: Any, previous: np.ndarray | None

@@ -209,7 +209,7 @@ class SyncVecEnv(SeparateEnvs):
                     reward = contract.as_reward(reward)
                 rewards[index] = reward
                 write(observation, slot.observation)
-                if info:
+                if info and self._autoreset:  # an evaluation records no fields
                     step.read_fields(index, info)
                 if terminated or truncated:
                     self._end_episode(index, terminated, info)

@@ -88,6 +88,8 @@ class Sampler(ABC):
         self._layout: BufferLayout | None = None
         self._buffer: RolloutBuffer | None = None
         self._checkpoints: list[EnvCheckpoint | None] = [None] * config.envs
+        self._new_streams = itertools.count()
+        self._stream_of_row: dict[int, int] = {}
 
     def collect(self, request: RolloutRequest, meanwhile: Meanwhile = None) -> Rollout:
         """Collect one batch. `meanwhile` is called if this process would otherwise wait."""
@@ -205,6 +207,8 @@ class Sampler(ABC):
 
     def _to_rollout(self, buffer: RolloutBuffer, results: list[RolloutResult]) -> Rollout:
         batch, episode_lengths, self._episodes = buffer.to_batch(self._episodes, self.is_vector)
+        if self.is_vector:
+            batch = self._with_a_stream_per_episode(batch)
         checkpoints = [checkpoint for result in results for checkpoint in result.checkpoints]
         self._checkpoints = [
             checkpoint and self._with_episode(checkpoint, index, buffer["actions"][index])
@@ -222,6 +226,15 @@ class Sampler(ABC):
             checkpoints=tuple(self._checkpoints),
             level=contract.highest_level(result.level for result in results),
         )
+
+    def _with_a_stream_per_episode(self, batch: Batch) -> Batch:
+        """Give each episode of a vector environment a number of its own in `Batch.streams`."""
+        streams = []
+        for row, is_new in zip(batch.streams.tolist(), batch.starts_episode, strict=True):
+            if is_new:
+                self._stream_of_row[row] = next(self._new_streams)
+            streams.append(self._stream_of_row[row])
+        return replace(batch, streams=np.array(streams))
 
     def _with_episode(
         self, checkpoint: EnvCheckpoint, index: int, actions: np.ndarray

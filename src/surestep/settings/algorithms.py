@@ -187,7 +187,12 @@ def built_in_algorithm(name: object) -> type[Algorithm]:
     if key not in BUILT_IN:
         hint = nearest(key, BUILT_IN) or f" Choose from: {', '.join(BUILT_IN)}."
         raise InputError(f"There is no algorithm {brief(name)}.{hint}")
-    return load(BUILT_IN[key][0])
+    found = load(BUILT_IN[key][0])
+    if found.name != key:  # its agent files would name an algorithm that cannot be found
+        raise InputError(
+            f"{found.__name__}.name is {found.name!r}, but it is registered as {key!r}."
+        )
+    return found
 
 
 def is_built_in(algorithm: type[Algorithm]) -> bool:

@@ -136,7 +136,7 @@ class Trainer(ABC):
         with self.stopper, ExitStack() as stack:
             self.open(stack)
             if not self.options.quiet:
-                warmups = [agent.learner.steps_before_learning() for agent in self.agents.values()]
+                warmups = [agent.learner.warmup_to_announce() for agent in self.agents.values()]
                 recent, warmup = self.logger.recent_return, min(sum(warmups), self.total)
                 progress = Progress(self.label, self.total, self.steps_so_far, recent, warmup)
                 stack.enter_context(progress.shown())

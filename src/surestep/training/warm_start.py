@@ -121,7 +121,7 @@ class WarmStart:
         self._refuse_changes(kept_settings, dict(agent.algorithm))
         with damaged_if_unusable(self.path):
             saving.refuse_unlike_network(self.archive, agent.network)
-            modules = agent.learner.named_modules()
+            modules = agent.learner.stateful_modules()
             kept = {
                 name: modules[name]
                 for name in _KEPT_MODULES

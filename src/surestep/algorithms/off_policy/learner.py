@@ -5,6 +5,8 @@ a chunk earns `updates_per_step` gradient steps on minibatches from that buffer.
 
 A chunk's gradient steps are taken while the next chunk is collected. So each chunk is collected by
 a policy that is one chunk old, whether or not another core is there to collect it.
+
+Every `REPORT_EVERY` (1,000) gradient steps, the statistics move and a row of metrics is logged.
 """
 
 import math
@@ -14,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from surestep.algorithms.learner import BaseLearner, Metrics, Stateful, UpdateContext
+from surestep.algorithms.learner import BaseLearner, Metrics, Stateful
 from surestep.algorithms.off_policy.networks import (
     Gradients,
     LearnerNetworks,
@@ -96,9 +98,8 @@ class OffPolicyLearner(BaseLearner):
 
     def gradients(self, sample: ReplaySample, targets: Array) -> tuple[Gradients, Any]:
         """Return the gradient of `loss` for each network, and the sample's `estimates`."""
-        return self.networks.gradients_of(lambda: self.loss(sample, targets)), self.estimates(
-            sample
-        )
+        gradients = self.networks.gradients_of(lambda: self.loss(sample, targets))
+        return gradients, self.estimates(sample)
 
     def estimates(self, sample: ReplaySample) -> Any:
         """Return what the strategy keeps for each step of a sample, by the present networks."""
@@ -134,13 +135,16 @@ class OffPolicyLearner(BaseLearner):
             self._take_steps(min(DRAWN_TOGETHER, end - done, REPORT_EVERY - done % REPORT_EVERY))
 
     def _take_steps(self, count: int) -> None:
-        """Draw `count` minibatches, and take a gradient step on each."""
+        """Draw `count` minibatches, and take a gradient step on each.
+
+        The strategy's hooks do nothing in plain replay. An algorithm's own file says which
+        strategy it has.
+        """
         replay, strategy = self.replay, self.strategy
         rng = rng_for(self.seed, Purpose.MINIBATCHES, strategy.gradient_steps)
         run_length = getattr(self.settings, "unroll", 1) if self.policy.spec.state_size else 1
-        minibatches = replay.draw(rng, count * self.settings.batch_size, run_length).reshape(
-            count, -1
-        )
+        drawn = replay.draw(rng, count * self.settings.batch_size, run_length)
+        minibatches = drawn.reshape(count, -1)
         strategy.before_steps(minibatches, self.schedule.steps_to_keep)
         for rows, targets in zip(minibatches, self._value_targets(minibatches), strict=True):
             self.gradient_step(rows, targets)
@@ -194,10 +198,10 @@ class OffPolicyLearner(BaseLearner):
     def steps_wanted(self) -> int:
         return self.schedule.chunk_steps
 
-    def learn(self, batch: Batch, context: UpdateContext) -> Metrics | None:
+    def learn(self, batch: Batch) -> Metrics | None:
         """Store a chunk. Returns metrics every `REPORT_EVERY` gradient steps, and at the end."""
         self.update(batch)
-        if context.is_last:
+        if self.loop_context.is_last:
             self.learn_while_collecting()
         elif not self.strategy.report_is_due:
             return None
@@ -256,6 +260,7 @@ class OffPolicyLearner(BaseLearner):
 
     @property
     def _statistics_share(self) -> float:
+        """The weight of a new sample in the observation and reward scales, from 0 to 1."""
         return min(1.0, self.settings.statistics_rate * self.optimizer_settings("policy")[0])
 
     def in_parts(self, rows: np.ndarray) -> list[np.ndarray]:
@@ -291,7 +296,7 @@ class OffPolicyLearner(BaseLearner):
         finally:
             self._load_policy_state(present)
 
-    def steps_before_learning(self) -> int:
+    def warmup_to_announce(self) -> int:
         return self.schedule.warmup
 
     def warn_if_run_is_short(self, steps: int) -> None:
@@ -307,8 +312,9 @@ class OffPolicyLearner(BaseLearner):
         layout.refuse_if_too_large(taken)
         return layout.nbytes
 
-    def named_modules(self) -> dict[str, Stateful]:
-        modules = {**super().named_modules(), **self.networks, "gauges": self.strategy}
+    def stateful_modules(self) -> dict[str, Stateful]:
+        # "gauges" is the strategy's name in the file format.
+        modules = {**super().stateful_modules(), **self.networks, "gauges": self.strategy}
         modules |= {f"{name}_optimizer": each for name, each in self.optimizers.items()}
         modules |= {f"{name}_target": each for name, each in self.targets.items()}
         if self.settings.critic_only:
@@ -337,8 +343,8 @@ class OffPolicyLearner(BaseLearner):
             }
 
     def _policy_state(self) -> dict[str, StateDict]:
-        return {name: each.state_dict() for name, each in super().named_modules().items()}
+        return {name: each.state_dict() for name, each in super().stateful_modules().items()}
 
     def _load_policy_state(self, state: dict[str, StateDict]) -> None:
-        for name, module in super().named_modules().items():
+        for name, module in super().stateful_modules().items():
             module.load_state_dict(state[name])

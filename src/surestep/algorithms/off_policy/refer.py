@@ -8,6 +8,9 @@ its Retrace target (`maths.retrace`):
 
 A row's target is renewed from the next row whenever the row is sampled. Every `REPORT_EVERY`
 gradient steps, all targets are renewed from the last row to the first.
+
+A "tail" is the row after a truncated episode's last step. It holds only the last observation and
+its value, from which the episode's targets bootstrap.
 """
 
 import math
@@ -36,7 +39,7 @@ from surestep.util.compiler import compiled
 
 
 class Estimates(NamedTuple):
-    """V(s) and A(s, a) of replayed steps, both [batch], and how far the policy is from them."""
+    """V(s) and A(s, a) of replayed steps, both [batch], and the steps' importance ratios."""
 
     values: Array
     advantages: Array
@@ -120,12 +123,13 @@ class ReFERReplay(ReplayStrategy):
         self.renew_targets(self.replay.used)
 
     def before_steps(self, minibatches: np.ndarray, steps_kept: int) -> None:
-        self.rules.replay_size = steps_kept
+        self.rules.replay_size = steps_kept  # beta's rate follows the buffer's present size
         if self.stores_targets:  # no gradient step renews the value of a tail, so this does
             following = self.replay.after(minibatches.ravel())
             self._value_tails(np.unique(following[self.replay.is_tail(following)]))
 
     def stored_targets(self, rows: np.ndarray) -> np.ndarray:
+        """Renew these rows' targets by the equation at the top of this file, and return them."""
         return retrace_rows(self.replay.numbers, self.replay.flags, rows, self._retrace_rule())
 
     def after_step(self, rows: np.ndarray, estimates: Estimates) -> None:

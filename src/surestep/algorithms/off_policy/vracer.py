@@ -7,9 +7,17 @@ of replayed steps, under the rules of ReF-ER. With rho = pi(a|s) / mu(a|s), one 
     value:      (V - V_target)^2 / 2,   where V_target = V + min(1, rho) (Q_ret - V - A)
     advantage:  min(c_max, rho) (Q_ret - V - A)^2 / 2
 
-Each line is differentiated only in log pi, V or A. For continuous actions V-RACER has A = 0, and
-RACER has the closed form of `racer.py`. For discrete actions both have one output y for each
-option, and A(s, a) = y[a] - sum(pi y).
+Each line is differentiated only in log pi, V or A. With L as their sum, ReF-ER makes the loss
+
+    mean(beta * [1 / c_max < rho < c_max] * L + (1 - beta) * KL)
+
+This follows smarties, the authors' program, where that differs from the paper.
+
+For continuous actions V-RACER has A = 0, and RACER has the closed form of `racer.py`. For discrete
+actions both have one output y for each option, and A(s, a) = y[a] - sum(pi y).
+
+The network's outputs are the "heads", [batch, 1 + outputs of A] with the value's first, and then
+the parameters of pi, [batch, parameter_size].
 """
 
 from typing import Any
@@ -59,19 +67,24 @@ class VRACERLearner(OffPolicyLearner):
         return self.refer.rules.loss(policy_loss + value_loss + advantage_loss, kl, ratios)
 
     def gradients(self, sample: ReplaySample, targets: Array) -> tuple[Gradients, Estimates]:
-        """Return the gradient of `loss`, written out by hand, and the sample's estimates."""
+        """Return the gradient of `loss`, written out by hand, and the sample's estimates.
+
+        The loss is differentiated in the network's outputs, and `backward` carries that to the
+        weights. `score` is the gradient of log pi(a|s) in the parameters of pi.
+        """
         heads, parameters, backward = self.networks.linearize(sample)
-        estimates, value_slopes, advantage_slopes = self._evaluate(heads, parameters, sample)
+        estimates, dv_dhead, da_dheads = self._evaluate(heads, parameters, sample)
         values, advantages, (ratios, near, _, score, kl_gradient) = estimates
         rules = self.refer.rules
 
         weights, sampled_advantages = ratios.clip(0, rules.c_max), targets - values
+        # The errors are beta * near * (V + A - Q_ret) / batch.
         errors = rules.beta * rules.drop_far(advantages - sampled_advantages, near)
-        in_value = (ratios.clip(0, 1) * errors * value_slopes)[:, None]
-        in_advantages = [(weights * errors)[:, None] * slopes for slopes in advantage_slopes]
-        in_policy = rules.drop_far(-weights * sampled_advantages, near)[:, None] * score
-        gradients = backward([in_value, *in_advantages], rules.add_penalty(in_policy, kl_gradient))
-        return gradients, estimates
+        value_gradient = (ratios.clip(0, 1) * errors * dv_dhead)[:, None]
+        advantage_gradients = [(weights * errors)[:, None] * block for block in da_dheads]
+        policy_gradient = rules.drop_far(-weights * sampled_advantages, near)[:, None] * score
+        policy_gradient = rules.add_penalty(policy_gradient, kl_gradient)
+        return backward([value_gradient, *advantage_gradients], policy_gradient), estimates
 
     def estimates(self, sample: ReplaySample) -> Estimates:
         heads, parameters, _ = self.networks.linearize(sample)

@@ -59,7 +59,11 @@ class Critic(ABC):
 
     @property
     def gamma(self) -> float:
-        """The discount factor: the setting's, unless `fit_horizon` has shortened it."""
+        """The discount factor, which is the setting's to a power of at least 1.
+
+        With `fit_horizon`, that power is larger for a task whose observations change fast or whose
+        actions have many dimensions, since distant rewards then say little about an action.
+        """
         return self.horizon.gamma
 
     @property
@@ -106,7 +110,7 @@ class Critic(ABC):
         explained = explained_variance(prediction.values, targets)
         return {**horizon, "explained_variance": explained, "batch_size": len(targets)}
 
-    def named_modules(self) -> dict[str, Stateful]:
+    def stateful_modules(self) -> dict[str, Stateful]:
         modules: dict[str, Stateful] = {"reward_scale": self.reward_scale}
         if self.settings.critic_only:
             modules["critic_normalizer"] = self.normalizer
@@ -179,8 +183,8 @@ class NetworkCritic(Critic):
 
         return finish
 
-    def named_modules(self) -> dict[str, Stateful]:
-        return super().named_modules() | {
+    def stateful_modules(self) -> dict[str, Stateful]:
+        return super().stateful_modules() | {
             "critic": self.network,
             "critic_optimizer": self.optimizer,
         }
@@ -275,8 +279,8 @@ class LinearCritic(Critic):
 
         return fit
 
-    def named_modules(self) -> dict[str, Stateful]:
-        return super().named_modules() | {"linear_critic": self}
+    def stateful_modules(self) -> dict[str, Stateful]:
+        return super().stateful_modules() | {"linear_critic": self}
 
     def state_dict(self) -> StateDict:
         return {"weights": self.weights.copy()}

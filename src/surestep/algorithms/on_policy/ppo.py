@@ -11,7 +11,7 @@ import math
 
 import numpy as np
 
-from surestep.algorithms.learner import BaseLearner, Metrics, Stateful, linear_schedule
+from surestep.algorithms.learner import BaseLearner, Metrics, Stateful
 from surestep.algorithms.on_policy.critic import make_critic
 from surestep.data.batch import Batch
 from surestep.maths.arrays import Array, namespace, on_host
@@ -44,7 +44,7 @@ class PPOLearner(BaseLearner):
             prediction.values, prediction.last_values, critic.gamma, critic.gae_lambda
         )
         targets = critic.value_targets(batch, prediction, advantages)
-        finish_fit = critic.start_fit(prediction.inputs, targets, self.updates, self.update_context)
+        finish_fit = critic.start_fit(prediction.inputs, targets, self.updates, self.loop_context)
         metrics = self.improve_policy(batch, standardized(advantages))
         finish_fit()
         return metrics | critic.metrics(prediction, targets)
@@ -62,7 +62,7 @@ class PPOLearner(BaseLearner):
         columns = [network.array(each) for each in (actions, old_log_prob, advantages)]
         rng = rng_for(self.seed, Purpose.POLICY_MINIBATCHES, self.updates)
         final_fraction = settings.final_learning_rate_fraction
-        learning_rate = linear_schedule(settings.learning_rate, final_fraction, self.progress)
+        learning_rate = self.scheduled(settings.learning_rate, final_fraction)
         for minibatch in minibatches(inputs, columns, settings.epochs, settings.minibatch, rng):
             if settings.target_kl and self._estimated_kl(*minibatch[:3]) > 1.5 * settings.target_kl:
                 break
@@ -98,8 +98,8 @@ class PPOLearner(BaseLearner):
     def values(self, observations: np.ndarray, states: np.ndarray) -> np.ndarray:
         return self.critic.unscaled_values(observations, states)
 
-    def named_modules(self) -> dict[str, Stateful]:
-        modules = super().named_modules() | self.critic.named_modules()
+    def stateful_modules(self) -> dict[str, Stateful]:
+        modules = super().stateful_modules() | self.critic.stateful_modules()
         return modules | {"policy_optimizer": self.optimizer}
 
     def _estimated_kl(self, inputs: Inputs, actions: Array, old_log_prob: Array) -> float:

@@ -13,7 +13,7 @@ that limit and L has improved.
 
 import numpy as np
 
-from surestep.algorithms.learner import BaseLearner, Metrics, Stateful, linear_schedule
+from surestep.algorithms.learner import BaseLearner, Metrics, Stateful
 from surestep.algorithms.on_policy.critic import make_critic
 from surestep.algorithms.on_policy.step_rules import STEP_RULES
 from surestep.data.batch import Batch
@@ -51,6 +51,7 @@ class TRPOLearner(BaseLearner):
         policy, critic = self.policy, self.critic
 
         # 1. Estimate advantages with the critic as it was when the batch was collected.
+        #    `batch.advantages` only marks where segments end, and calls `gae` in maths/returns.py.
         batch = critic.scale_rewards(batch, is_first=not self.updates)
         prediction = critic.predict(batch)
         advantages = batch.advantages(
@@ -59,7 +60,7 @@ class TRPOLearner(BaseLearner):
 
         # 2. Fit the critic to the returns, on another core if one is idle.
         targets = critic.value_targets(batch, prediction, advantages)
-        finish_fit = critic.start_fit(prediction.inputs, targets, self.updates, self.update_context)
+        finish_fit = critic.start_fit(prediction.inputs, targets, self.updates, self.loop_context)
 
         # 3. Maximise the surrogate objective within the trust region.
         inputs, region = policy.inputs(batch), self.trust_region(len(batch))
@@ -73,7 +74,9 @@ class TRPOLearner(BaseLearner):
         )
         weights = policy.network.get_weights()
         step = trust_region_step(surrogate, weights, region, search=self.uses_line_search)
-        rule_metrics = self.step_rule.observe(batch, surrogate.half_gradients)  # at the old weights
+        # This is not part of TRPO. An optional step rule sets the next KL limit or batch size by
+        # how far the gradients of the batch's halves agree, which it measures at the old weights.
+        rule_metrics = self.step_rule.observe(batch, surrogate.half_gradients)
         policy.network.set_weights(step.parameters)
 
         finish_fit()
@@ -93,16 +96,21 @@ class TRPOLearner(BaseLearner):
         """Return this update's KL limit, and the settings of the step that keeps it."""
         settings, rule = self.settings, self.step_rule
         final_fraction = settings.final_kl_fraction if rule.follows_schedule else 1.0
-        max_kl = linear_schedule(rule.max_kl, final_fraction, self.progress)
+        max_kl = self.scheduled(rule.max_kl, final_fraction)
         if self.updates and batch_size < rule.batch_size * SHORT_BATCH:
             # This is a run's remainder, or what failures left. A full step would follow its noise.
             max_kl *= batch_size / rule.batch_size
         assert settings.damping is not None  # the agent has resolved it
-        region = max_kl, settings.damping, settings.cg_iterations
         if not self.uses_line_search:
-            return TrustRegion(*region)
-        search = settings.backtrack_ratio, settings.max_backtracks, settings.accept_ratio
-        return TrustRegion(*region, *search)
+            return TrustRegion(max_kl, settings.damping, settings.cg_iterations)
+        return TrustRegion(
+            max_kl,
+            settings.damping,
+            settings.cg_iterations,
+            settings.backtrack_ratio,
+            settings.max_backtracks,
+            settings.accept_ratio,
+        )
 
     def steps_wanted(self) -> int:
         return self.step_rule.batch_size
@@ -110,8 +118,8 @@ class TRPOLearner(BaseLearner):
     def values(self, observations: np.ndarray, states: np.ndarray) -> np.ndarray:
         return self.critic.unscaled_values(observations, states)
 
-    def named_modules(self) -> dict[str, Stateful]:
-        modules = super().named_modules() | self.critic.named_modules()
+    def stateful_modules(self) -> dict[str, Stateful]:
+        modules = super().stateful_modules() | self.critic.stateful_modules()
         if self.settings.step_rule != "none":
             modules["step_rule"] = self.step_rule
         return modules
