@@ -7,7 +7,7 @@ MARO_FILES := $(MARO)/pyproject.toml $(wildcard $(MARO)/src/*/*.py)
 DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
 .PHONY: demo test test-slow lint format benchmark benchmark-replay benchmark-scaling
-.PHONY: scoreboard soak maro-demo maro-test
+.PHONY: benchmark-soft scoreboard scoreboard-few-steps soak maro-demo maro-test
 
 demo: .venv/installed-demo
 	$(BIN)/surestep train HalfCheetah-v5 --steps 1M --out $(DEMO)
@@ -40,6 +40,12 @@ benchmark-replay: .venv/installed $(PEERS)/installed
 benchmark-scaling: .venv/installed
 	$(BIN)/python -m benchmarks.scaling $(ARGS)
 
+benchmark-soft: .venv/installed $(PEERS)/installed
+	$(BIN)/python -m benchmarks.soft_speed --peers $(PEERS) $(ARGS)
+
+scoreboard-few-steps: .venv/installed .venv/robotics
+	$(BIN)/python -m benchmarks.few_steps $(ARGS)
+
 scoreboard: .venv/installed $(PEERS)/installed
 	$(BIN)/python -m benchmarks.scoreboard --peers $(PEERS) $(ARGS)
 
@@ -63,6 +69,10 @@ maro-test: .venv-maro-test/installed .venv/installed
 .venv/installed: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) -e ".[dev]"
 	touch $@ .venv/installed-demo
+
+# FetchReach fails on MuJoCo 4, so it gets an older one that no other task sees.
+.venv/robotics: | $(BIN)/pip
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ gymnasium-robotics==1.4.2 mujoco==3.3.7
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -63,6 +63,17 @@ class Entry(NamedTuple):
         steps *= LONGER_BY if self.program == LONGER else 1
         return {**self._asdict(), "steps": steps, "settings": settings}
 
+    def run(self, steps: int, peers: Path) -> Result:
+        command: list[object] = [sys.executable, "-m", "benchmarks.scoreboard_run", self.task]
+        if self.program == PEER:
+            command = [peers.absolute() / "bin/python", "-m", "benchmarks.peers.sb3", self.task]
+            command += ["--layout", json.dumps(ZOO_LAYOUT)]
+        elif self.preset:
+            command += ["--preset", self.preset]
+        elif self.task in SIDE_BY_SIDE:
+            command += ["--curve"]
+        return result_of(*command, "--steps", steps, "--seed", self.seed, "--episodes", EPISODES)
+
 
 def preset_of(task: str) -> str | None:
     name = task.partition("-")[0].lower()
@@ -88,17 +99,9 @@ def entries() -> Iterator[Entry]:
                 yield Entry(task, LONGER, seed)
 
 
-def run(entry: Entry, steps: int, peers: Path) -> Result:
-    command: list[object] = [sys.executable, "-m", "benchmarks.scoreboard_run", entry.task]
-    if entry.program == PEER:
-        command = [peers.absolute() / "bin/python", "-m", "benchmarks.peers.sb3", entry.task]
-        command += ["--layout", json.dumps(ZOO_LAYOUT)]
-    elif entry.preset:
-        command += ["--preset", entry.preset]
-    elif entry.task in SIDE_BY_SIDE:
-        command += ["--curve"]
-    flags = "--steps", steps, "--seed", entry.seed, "--episodes", EPISODES
-    measured = measure(*command, *flags, until="trained")
+def result_of(*command: object) -> Result:
+    """Run a command that prints "trained", and then its evaluation as JSON."""
+    measured = measure(*command, until="trained")
     told, seconds = json.loads(measured.lines[-1]), measured.seconds
     curve = [(round(seconds - x, 1), round(y)) for x, y in told.get("seconds_left_and_return", ())]
     result = {"return": round(told["mean"], 2), "seconds": round(seconds, 1)}
@@ -228,13 +231,14 @@ def with_result(stored: list[Result], result: Result) -> list[Result]:
     return [*(each for each in stored if each not in replaced), result]
 
 
-def run_missing(wanted: list[Entry], args: argparse.Namespace, **required: str) -> None:
+def run_missing(wanted: list[Any], args: argparse.Namespace, **required: str) -> None:
+    """Run and store each entry that has no result yet. An entry has `key` and `run`."""
     stored = read_results(args.results)
     keys = {entry: entry.key(args.steps) for entry in wanted}
     missing = [entry for entry in wanted if not matching(stored, keys[entry] | required)]
     pool = ThreadPoolExecutor(args.jobs)
     try:
-        runs = {pool.submit(run, x, keys[x]["steps"], args.peers): x for x in missing}
+        runs = {pool.submit(x.run, keys[x]["steps"], args.peers): x for x in missing}
         for finished in as_completed(runs):
             key = keys[runs[finished]]
             result = key | finished.result()

@@ -63,7 +63,8 @@ def rows_in(folder, without=()):
 
 
 def contents(folder):
-    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+    files = (path for path in Path(folder).rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
 
 
 def start(*arguments, **options):
@@ -102,4 +103,6 @@ def random_rows(*shape, seed=0):
 
 ON_POLICY = {"trpo": ss.TRPO, "npg": ss.NPG, "ppo": ss.PPO}
 REPLAY = ["vracer", "racer", "ddpg", "naf"]
+SOFT = ["soft-trpo", "sac"]
+OFF_POLICY = [*REPLAY, *SOFT]
 TINY = {"batch_size": 32, "hidden": (16,), "warmup_steps": 200, "replay_size": 1000}

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import surestep as ss
+from tests import worlds
 from tests.multi_agent import Relay
 
 
@@ -108,7 +109,7 @@ def test_a_simulator_that_waits_gets_more_workers_than_cores(monkeypatch):
     assert waiting.envs == waiting.workers > 12
     assert (waiting.steps < 25, waiting.findings[0].name) == (True, "slow")
     busy = ss.check("CartPole-v1", steps=500)
-    assert (busy.envs, busy.workers) == (18, 3)
+    assert (busy.envs, busy.workers, busy.algo) == (18, 3, "trpo")
 
 
 def test_a_step_that_does_not_return_is_named(monkeypatch, caplog):
@@ -122,3 +123,11 @@ def test_the_command_gives_its_verdict_as_its_status(cli):
     assert (status, "--workers" in text, text.endswith("Passed.\n")) == (0, True, True)
     status, text, error = cli("check", f"{__file__}:Broken", "--env-arg", "fault=raises", "--json")
     assert (status, json.loads(text)["passed"], "in step" in error) == (1, False, True)
+
+
+@pytest.mark.parametrize(
+    ("pause", "algo", "preset"), [(0.004, "soft-trpo", None), (0.12, "soft-trpo", "large")]
+)
+def test_a_slower_step_gets_a_learner_that_does_more_with_it(pause, algo, preset):
+    checkup = ss.check(partial(worlds.Drift, pause=pause), steps=3)
+    assert (checkup.algo, checkup.preset) == (algo, preset)

@@ -55,6 +55,7 @@ def target(**arguments):
 
 
 PENDULUM = {"env": "Pendulum-v1", "algo": "vracer", "steps": 7000, **TINY}
+SOFT_PENDULUM = PENDULUM | {"algo": "soft-trpo", "critic_hidden": 16}
 FAULTS = [
     ("constant_rewards", {"env": "MountainCar-v0", "steps": 4096, **SMALL}, "--wrapper"),
     ("constant_rewards", target(weight=0), "--initial-std"),
@@ -66,6 +67,12 @@ FAULTS = [
     ("kl_near_zero", target() | {"damping": 1e6}, "--damping"),
     ("kl_near_zero", PENDULUM | {"learning_rate": 0}, "--learning-rate"),
     ("collapsed_exploration", target(noise=1) | {"initial_std": 1e-4}, "--initial-std"),
+    (
+        "kl_near_zero",
+        SOFT_PENDULUM | {"algo": "sac", "policy_learning_rate": 0, "ratio_clip": 4},
+        "--policy-learning-rate",
+    ),
+    ("kl_near_zero", SOFT_PENDULUM | {"damping": 1e6, "final_kl_fraction": 1}, "--damping"),
     ("clipped_actions", target() | {"initial_std": 50}, "--initial-std"),
     ("blind_critic", target(weight=0, noise=1, length=1), "--critic-epochs"),
     ("stuck_return", target(weight=0, noise=1), "try --gamma 0.6"),

@@ -12,8 +12,8 @@ import surestep as ss
 from surestep.nets.numpy.mlp import NumpyMLP
 from surestep.spaces.tree import leaves_of
 from tests.helpers import (
+    OFF_POLICY,
     ON_POLICY,
-    REPLAY,
     agent_for,
     collect,
     sampler_for,
@@ -57,7 +57,7 @@ CASES = [
     *itertools.product(["trpo"], OBSERVATIONS, VECTORS),
     *(
         (algo, *pair)
-        for algo in [*ON_POLICY, *REPLAY][1:]
+        for algo in [*ON_POLICY, *OFF_POLICY][1:]
         for pair in zip(
             OBSERVATIONS,
             itertools.cycle(
@@ -73,6 +73,10 @@ def test_train_save_load_predict(algo, observations, actions):
     seen, space = OBSERVATIONS[observations], VECTORS[actions]
     env = Bandit(space, lambda _, action: flatten(space, action)[0], seen)  # it checks each action
     own = {"critic_epochs": 1} if algo in ON_POLICY else {"warmup_steps": 40, "hidden": 8}
+    own |= {
+        "soft-trpo": {"policy_delay": 8, "policy_batch_size": 24},
+        "sac": {"ratio_clip": 4, "warmup_steps": 32},
+    }.get(algo, {})
     agent, rows = train_with_rows(env, algo, **{"steps": 48, "batch_size": 24, "hidden": 4, **own})
     assert all(0 < row["kl"] < 1 for row in rows)
     assert isinstance(agent.learner.policy.network, NumpyMLP) == (observations in VECTORS)

@@ -18,7 +18,7 @@ from torch import nn
 
 import surestep as ss
 from surestep.spaces.tree import leaves_of, name_of, part_of
-from tests.helpers import ON_POLICY, REPLAY, SMALL, TINY, train
+from tests.helpers import OFF_POLICY, ON_POLICY, SMALL, TINY, train
 
 KEY = 'x*/ ??/ "\n'
 SEEN = spaces.Dict(
@@ -62,7 +62,7 @@ def noise_agent(seen=SEEN, acts=ACTS, **settings):
 
 @cache
 def hopper_agent(algo):
-    return train("Hopper-v5", algo, steps=512, **(TINY if algo in REPLAY else SMALL))
+    return train("Hopper-v5", algo, steps=512, **(TINY if algo in OFF_POLICY else SMALL))
 
 
 def played(agent, env, count):
@@ -153,7 +153,7 @@ def assert_matches(agent, name, observations, actions, masks=None, without=()):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ALL)
-@pytest.mark.parametrize("algo", [*ON_POLICY, *REPLAY])
+@pytest.mark.parametrize("algo", [*ON_POLICY, *OFF_POLICY])
 def test_every_algorithm_on_1000_real_observations(algo, name):
     agent = hopper_agent(algo)
     assert_matches(agent, name, *played(agent, gym.make("Hopper-v5"), 1000))

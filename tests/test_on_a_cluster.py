@@ -38,6 +38,7 @@ def workers_alive():
     [
         ("Hopper-v5", {"steps": 6144}),
         ("Pendulum-v1", {"algo": "vracer", "steps": 500, **TINY}),
+        ("Pendulum-v1", {"algo": "soft-trpo", "steps": 300, **TINY}),
         (Relay, {"algo": "ppo", "steps": 700, "envs": 3, "batch_size": 256}),
         (worlds.Cue, {"memory": "gru", "steps": 512, **SMALL}),
     ],

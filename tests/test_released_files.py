@@ -121,6 +121,9 @@ def keys_in(file):
         with zipfile.ZipFile(file) as archive:
             names = [*archive.namelist(), *arrays_in(file)]
             content = json.loads(archive.read("agent.json"))
+        # Format 2 keeps these arrays as columns of the files in replay/.
+        for prefix, files in content.get("replay_files", {}).items():
+            names += [f"bulk/{prefix}{column}" for column in files["columns"]]
     else:
         parse = tomllib.loads if file.suffix == ".toml" else json.loads
         names, content = [], parse(file.read_text())

@@ -15,7 +15,16 @@ import pytest
 import surestep as ss
 from surestep.serving.clients.surestep_client import ServerError
 from surestep.settings.serving import Serving
-from tests.helpers import ON_POLICY, REPLAY, ROOT, TINY, rows_in, start, wait_for_rows, wait_until
+from tests.helpers import (
+    OFF_POLICY,
+    ON_POLICY,
+    ROOT,
+    TINY,
+    rows_in,
+    start,
+    wait_for_rows,
+    wait_until,
+)
 from tests.serving import QUICK, clients, private_address, script, serve_to, steady
 
 BOX = {"box": 1, "low": -1, "high": 1}
@@ -35,9 +44,9 @@ def chooser(best, name=None, agents=1):
     return behave
 
 
-@pytest.mark.parametrize("algo", [*ON_POLICY, *REPLAY])
+@pytest.mark.parametrize("algo", [*ON_POLICY, *OFF_POLICY])
 def test_every_algorithm_trains_to_its_total_and_resumes(algo):
-    settings, total = (TINY, 301) if algo in REPLAY else (QUICK, 201)
+    settings, total = (TINY, 301) if algo in OFF_POLICY else (QUICK, 201)
     two = [steady(action=BOX)] * 2
     agent, _ = serve_to(*two, algo=algo, steps=total, out="run", **settings)
     assert agent.steps == total
@@ -47,7 +56,7 @@ def test_every_algorithm_trains_to_its_total_and_resumes(algo):
     assert {row["episode_return"] for row in rows} - {None} == {5}
     assert "policy" not in rows[0]
     assert not Path("run/address.txt").exists()
-    if algo in REPLAY:
+    if algo in OFF_POLICY:
         assert [row["gradient_steps"] for row in rows] == [101, 201]
 
 

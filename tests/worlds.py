@@ -281,3 +281,37 @@ class Forking(Faulty):
             time.sleep(3)
             os._exit(0)
         return due
+
+
+class Goal(gym.Env):
+    """A point to steer to within 0.1 of a goal in a cube, which random play hardly ever does."""
+
+    action_space = Box(-1, 1, (3,))
+    observation_space = gym.spaces.Dict(
+        dict.fromkeys(("observation", "achieved_goal", "desired_goal"), Box(-9, 9, (3,)))
+    )
+
+    def look(self):
+        point, goal = np.float32(self.point), np.float32(self.goal)
+        return {"observation": point, "achieved_goal": point.copy(), "desired_goal": goal}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.point, self.goal, self.time = np.zeros(3), self.np_random.uniform(-1, 1, 3), 0
+        return self.look(), {}
+
+    def compute_reward(self, achieved, desired, info):
+        return -1.0 * (np.linalg.norm(achieved - desired, axis=-1) > 0.1)
+
+    def step(self, action):
+        self.point, self.time = self.point + 0.2 * action, self.time + 1
+        reward = self.compute_reward(self.point, self.goal, {})
+        return self.look(), reward, False, self.time == 15, {"is_success": reward == 0}
+
+
+class FaultyRamp(Faulty):
+    """`Faulty`, with rewards that differ from step to step."""
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        return observation, reward * self.time, *rest

@@ -37,6 +37,8 @@ if TYPE_CHECKING:
     from surestep.settings.on_policy import NPG as NPG
     from surestep.settings.on_policy import PPO as PPO
     from surestep.settings.on_policy import TRPO as TRPO
+    from surestep.settings.soft import SAC as SAC
+    from surestep.settings.soft import SoftTRPO as SoftTRPO
     from surestep.training.train import train as train
     from surestep.tuning.sweep import sweep as sweep
 

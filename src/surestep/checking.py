@@ -32,6 +32,9 @@ WIDE_BOUNDS = 1e4
 REPEATED_STEPS = 1000
 PATIENCE_SECONDS = 5.0
 SLOW_SECONDS = 0.005
+# Soft TRPO needs about a tenth of TRPO's steps, and learns from one in a few milliseconds. Its
+# large preset takes about ten times as long, which is lost in a step of LARGE_SECONDS.
+SOFT_SECONDS, LARGE_SECONDS = 0.001, 0.1
 MOST_WAITING_WORKERS = 64
 
 
@@ -56,6 +59,8 @@ class Checkup:
         envs: The recommended setting for TRPO on this machine.
         workers: Likewise.
         user_traceback: That of an exception in the environment's code.
+        algo: The recommended algorithm, for steps that take this long.
+        preset: The recommended preset for its size, or None for its defaults.
     """
 
     findings: list[Finding] = field(default_factory=list)
@@ -65,6 +70,8 @@ class Checkup:
     envs: int | None = None
     workers: int | None = None
     user_traceback: str | None = None
+    algo: str | None = None
+    preset: str | None = None
 
     @property
     def passed(self) -> bool:
@@ -291,7 +298,7 @@ def _check_limits_and_scales(play: _RandomPlay, has_limit: bool, checkup: Checku
 
 
 def _recommend(play: _RandomPlay, cores: int, checkup: Checkup) -> None:
-    """Recommend `envs` and `workers`, from how long a step takes and how much of that is CPU."""
+    """Recommend an algorithm and sizes, from how long a step takes and how much of that is CPU."""
     checkup.step_seconds = seconds = play.wall / play.steps
     busy = max(play.cpu / play.wall, 1e-3)
     if seconds > 1e-3 and busy < 0.2:  # it mostly waits, so more environments than cores can run
@@ -299,11 +306,13 @@ def _recommend(play: _RandomPlay, cores: int, checkup: Checkup) -> None:
     else:
         checkup.envs = cores * math.ceil(16 / cores)
         checkup.workers = fitting_workers(checkup.envs, cores)
+    checkup.algo = "soft-trpo" if seconds > SOFT_SECONDS else "trpo"
+    checkup.preset = "large" if seconds > LARGE_SECONDS else None
     if seconds > SLOW_SECONDS:
         checkup.note(
             "slow",
             f"A million steps would take {1e6 * seconds / checkup.workers / 3600:.2g} hours here. "
-            "--algo vracer needs fewer, and --ray spreads them over machines.",
+            "--algo soft-trpo needs fewer, and --ray spreads them over machines.",
         )
 
 

@@ -122,7 +122,7 @@ def gather(given: dict[str, Any]) -> dict[str, Any]:
     explicit = set(given)  # not the file's names: a run's settings.toml spells out every setting
     given = merge(config, given)
     if "preset" in given:
-        given = merge(_preset_for(given.pop("preset"), given.get("algo", "trpo")), given)
+        given = merge(_preset_for(given.pop("preset"), given.get("algo")), given)
     _warn_of_ineffective_settings(explicit, given)
     if is_served:
         return drop_unused_by_serve(explicit, given)
@@ -201,8 +201,9 @@ def read_config(path: str | os.PathLike[str], algo: Any = None) -> dict[str, Any
 
 def _preset_for(name: Any, algo: Any) -> dict[str, Any]:
     """Return a preset's settings, without those that only other algorithms have."""
-    preset, algorithm = preset_named(name), algorithm_class(algo)
-    known = [*setting_names(*RUN_GROUPS), *algorithm.model_fields]
+    preset = preset_named(name)
+    algorithm = algorithm_class(algo or preset.get("algo", "trpo"))
+    known = ["algo", *setting_names(*RUN_GROUPS), *algorithm.model_fields]
     if foreign := [key for key in preset if key not in known]:
         log.warning(f"{algorithm.name} has no use for the preset's {', '.join(foreign)}.")
     return {key: value for key, value in preset.items() if key in known}

@@ -16,6 +16,8 @@ BUILT_IN = {
     "trpo": ("settings.on_policy.TRPO", "algorithms.on_policy.trpo.TRPOLearner"),
     "npg": ("settings.on_policy.NPG", "algorithms.on_policy.npg.NPGLearner"),
     "ppo": ("settings.on_policy.PPO", "algorithms.on_policy.ppo.PPOLearner"),
+    "soft-trpo": ("settings.soft.SoftTRPO", "algorithms.off_policy.soft.learner.SoftLearner"),
+    "sac": ("settings.soft.SAC", "algorithms.off_policy.soft.learner.SoftLearner"),
     "vracer": ("settings.off_policy.VRACER", "algorithms.off_policy.vracer.VRACERLearner"),
     "racer": ("settings.off_policy.RACER", "algorithms.off_policy.vracer.VRACERLearner"),
     "ddpg": ("settings.off_policy.DDPG", "algorithms.off_policy.ddpg.DDPGLearner"),

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, SupportsFloat
+from typing import TYPE_CHECKING, Any, SupportsFloat, cast
 
 import gymnasium as gym
 import numpy as np
@@ -16,7 +16,7 @@ from surestep.agent.streams import Streams
 from surestep.algorithms.learner import Metrics, UpdateContext, learner_class
 from surestep.data.batch import Batch
 from surestep.envs.contract import as_reward
-from surestep.errors import InputError, as_path, brief
+from surestep.errors import InputError, as_path, brief, log
 from surestep.maths.arrays import to_numpy
 from surestep.nets.actor import Actor
 from surestep.nets.factory import Backend, NetworkFactory, present_device
@@ -25,11 +25,14 @@ from surestep.rollout.statistics import EpisodeStatistics
 from surestep.settings.algorithms import Algorithm
 from surestep.settings.files import written, written_settings
 from surestep.settings.run import EnvSettings, Experiment, Operation
+from surestep.settings.soft import SoftSettings
 from surestep.spaces import Spaces
 from surestep.spaces.actions import invalid_actions
+from surestep.spaces.goals import GoalReward
 from surestep.spaces.observations import View
 from surestep.spaces.previous import PreviousStep, in_both_observations
 from surestep.storage.archive import Archive, damaged_if_unusable
+from surestep.storage.replay_files import MissingReplayFile
 from surestep.storage.run_folder import SHARED_POLICY, MetricsRow
 from surestep.util.machine import one_thread
 from surestep.util.seeds import Purpose, rng_for
@@ -52,6 +55,8 @@ class Agent:
         network: A function from the observation space to your own torch module, or its name.
         fast: Whether to use the fast path where it applies. Without it, plain PyTorch runs.
         device: Where the learner runs: "cpu", "cuda", "cuda:N", "mps" or "auto".
+        compute_reward: A goal environment's function of that name, which lets Soft TRPO and SAC
+            replay with hindsight.
 
     Attributes:
         algorithm: The settings, with the defaults that depend on the spaces filled in.
@@ -74,8 +79,11 @@ class Agent:
         *,
         fast: bool = True,
         device: str = "cpu",
+        compute_reward: GoalReward | None = None,
     ) -> None:
-        self._set_up(algorithm, (observation_space, action_space), seed, network, fast, device)
+        spaces = observation_space, action_space
+        self._set_up(algorithm, spaces, seed, network, fast, device, compute_reward is not None)
+        self.relabel_goals_by(compute_reward)
         self.learner.check_replay_fits()  # not on loading: a smaller machine can use the policy
 
     def __repr__(self) -> str:
@@ -198,17 +206,39 @@ class Agent:
         *,
         algo: Any = None,
         device: str = "cpu",
+        compute_reward: GoalReward | None = None,
     ) -> "Agent":
         """Read an agent file, or a run folder's latest agent.
 
-        No code that the file names is run. So pass again any `network` or `algo` of your own.
+        No code that the file names is run. So pass again any `network` or `algo` of your own, and
+        `compute_reward` if the agent is to go on learning with hindsight.
         """
         path = saving.agent_file(path)
         archive = Archive.read(path)
         with damaged_if_unusable(path):
-            return cls.from_archive(archive, network, algo, device)
+            try:
+                agent = cls.from_archive(archive, network, algo, device)
+            except MissingReplayFile as error:  # a checkpoint that was copied alone
+                log.warning(f"{path} is loaded without its replay buffer. {error}")
+                agent = cls.from_archive(archive, network, algo, device, replay=False)
+        agent.relabel_goals_by(compute_reward)
+        return agent
 
     # The rest is for surestep's own training loops.
+
+    def relabel_goals_by(self, compute_reward: GoalReward | None) -> None:
+        """Give a learner with hindsight the function that it needs, if one is given."""
+        if compute_reward is None:
+            return
+        if not callable(compute_reward):
+            raise InputError(f"compute_reward must be a function; got {brief(compute_reward)}.")
+        if isinstance(self.algorithm, SoftSettings) and self.algorithm.hindsight:
+            cast(Any, self.learner).hindsight.compute_reward = compute_reward
+        else:
+            log.warning(
+                "compute_reward has no effect: it needs soft-trpo or sac with hindsight, and an "
+                "observation with achieved_goal and desired_goal."
+            )
 
     def learn(self, batch: Batch, context: UpdateContext | None = None) -> Metrics | None:
         """Run one update, and return its metrics if a row is due."""
@@ -262,15 +292,18 @@ class Agent:
         return archive
 
     @classmethod
-    def from_archive(cls, archive: Archive, network: Any, algo: Any, device: str) -> "Agent":
+    def from_archive(
+        cls, archive: Archive, network: Any, algo: Any, device: str, replay: bool = True
+    ) -> "Agent":
         """Rebuild an agent from what `to_archive` returned. See `load`."""
         metadata = archive.metadata
         algorithm, spaces = saving.stored_algorithm(archive, algo), saving.stored_spaces(archive)
         saving.check_network(archive, network, algorithm, Spaces.of(*spaces))
         agent = cls.__new__(cls)
-        agent._set_up(algorithm, spaces, metadata["seed"], network, metadata["fast"], device)
+        agent._set_up(algorithm, spaces, metadata["seed"], network, metadata["fast"], device, True)
         saving.load_modules(agent.learner.stateful_modules(), archive, is_users=network is not None)
-        agent.learner.load_replay_from(archive)
+        if replay:
+            agent.learner.load_replay_from(archive)
         agent.steps, agent.learner.updates = int(metadata["steps"]), int(metadata["updates"])
         agent.episodes = int(metadata.get("episodes", 0))
         level = metadata.get("curriculum_level")
@@ -286,6 +319,7 @@ class Agent:
         network: Any,
         fast: bool,
         device: str,
+        has_goal_reward: bool,
     ) -> None:
         if not isinstance(algorithm, Algorithm):
             raise InputError(f"algorithm must be settings such as TRPO(); got {brief(algorithm)}.")
@@ -294,7 +328,7 @@ class Agent:
         self.device = present_device(Operation(device=device).device)
         self.observation_space, self.action_space = given_spaces
         self.spaces = Spaces.of(*given_spaces)
-        self.algorithm = algorithm.resolved(task_of(self.spaces))
+        self.algorithm = algorithm.resolved(task_of(self.spaces, has_goal_reward))
         self.network_name = None if network is None else written(checked.network)
         refuse_if_too_large(self.algorithm, self.spaces, batch_size=0)
         self._view = View(self.spaces.observations, self.algorithm.critic_only)

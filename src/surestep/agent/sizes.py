@@ -1,19 +1,26 @@
 """The sizes of a task and of its networks, worked out before anything is built."""
 
+import numpy as np
+
 from surestep.algorithms.on_policy.critic import critic_spec
 from surestep.errors import InputError
+from surestep.maths.categorical_values import ATOMS
 from surestep.nets.policy import policy_spec
+from surestep.nets.spec import NetworkSpec
 from surestep.settings.algorithms import Algorithm, Task
 from surestep.settings.off_policy import OffPolicyAlgorithm
 from surestep.settings.on_policy import OnPolicyAlgorithm
+from surestep.settings.soft import SoftSettings
 from surestep.spaces import Spaces
+from surestep.spaces.goals import goal_leaves
 from surestep.util.machine import usable_memory
+from surestep.util.seeds import Purpose
 
 # Weights, Adam's moments, conjugate gradient's vectors and their copies, all in float32.
 _BYTES_PER_PARAMETER = 80
 
 
-def task_of(spaces: Spaces) -> Task:
+def task_of(spaces: Spaces, has_goal_reward: bool = False) -> Task:
     """Return what the algorithms' defaults depend on."""
     boxes = spaces.actions.continuous_leaves.values()
     has_bounds = bool(boxes) and all(box.has_bounds for box in boxes)
@@ -23,6 +30,7 @@ def task_of(spaces: Spaces) -> Task:
         spaces.actions.distribution.action_size,
         has_bounds,
         action_dimensions,
+        has_goal_reward and goal_leaves(spaces.observations) is not None,
     )
 
 
@@ -31,13 +39,19 @@ def least_parameters(algorithm: Algorithm, spaces: Spaces) -> dict[str, int]:
     sizes = {"policy": policy_spec(algorithm, spaces)[0].shape().size}
     if isinstance(algorithm, OnPolicyAlgorithm) and _critic_widths(algorithm):
         sizes["critic"] = critic_spec(algorithm, spaces).shape().size
+    if isinstance(algorithm, SoftSettings):
+        hidden, outputs = algorithm.critic_hidden, np.zeros(ATOMS)
+        spec = NetworkSpec(
+            spaces.observations, hidden, outputs, Purpose.CRITIC_WEIGHTS, cnn=algorithm.cnn
+        )
+        sizes["critic"] = sizes["second_critic"] = spec.shape().size
     return sizes
 
 
 def _critic_widths(algorithm: Algorithm) -> tuple[int, ...]:
     if isinstance(algorithm, OnPolicyAlgorithm) and algorithm.critic != "linear":
         return algorithm.critic_hidden or ()
-    return ()
+    return 2 * algorithm.critic_hidden if isinstance(algorithm, SoftSettings) else ()
 
 
 def refuse_if_too_large(algorithm: Algorithm, spaces: Spaces, batch_size: int) -> None:
@@ -52,6 +66,10 @@ def refuse_if_too_large(algorithm: Algorithm, spaces: Spaces, batch_size: int) -
     parameters = sum(least_parameters(algorithm, spaces).values())
     if batch_size and isinstance(algorithm, OffPolicyAlgorithm):  # a minibatch may exceed a chunk
         batch_size = max(batch_size, algorithm.batch_size)
+    if batch_size and isinstance(algorithm, SoftSettings):  # a round's minibatches pass together
+        batch_size = max(
+            batch_size, 8 * algorithm.batch_size, getattr(algorithm, "policy_batch_size", 0)
+        )
     needed = parameters * _BYTES_PER_PARAMETER + batch_size * row_bytes
     if needed > usable_memory():
         raise InputError(

@@ -58,7 +58,8 @@ class Streams:
             self._warn_of_a_jump(key)
         states = actor.initial_states(1) if stream.state is None else stream.state[None]
         # It acts as the first environment in `train` does, so that the two agree in every bit.
-        output = actor.act(observation[None], states, invalid, actor.noise(rng), first_row=0)
+        noise = actor.exploration_noise(rng)
+        output = actor.act(observation[None], states, invalid, noise, first_row=0)
         stream.pending = Decision.of_row(0, observation[None], states, output)
         stream.is_reset = False
         self._exploring[key] = stream

@@ -9,7 +9,6 @@ import json
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -116,7 +115,7 @@ class Learner(BaseLearner):
             ring = np.array([buffer.size, buffer.head, buffer.used], np.int64)
             archive.add(f"replay/{name}", {"ring": ring})
             archive.add(f"replay/{name}/open", buffer.open_episodes.state_dict())
-            archive.bulk.update({f"{name}/{k}": v for k, v in buffer.filled_arrays().items()})
+            buffer.save_to(archive, f"{name}/")
 
     def load_replay_from(self, archive: Archive) -> None:
         buffers = self._attributes.replay_buffers()
@@ -131,7 +130,7 @@ class Learner(BaseLearner):
                     f"Its replay buffer {name} has the size {size:,}, but set_up() makes one of "
                     f"{buffers[name].size:,}. Give it the stored size."
                 )
-            buffers[name].restore(head, used, partial(archive.fill, prefix=f"{name}/"))
+            buffers[name].restore(head, used, archive, f"{name}/")
             buffers[name].open_episodes.load_state_dict(archive.under(f"replay/{name}/open"))
 
     @contextmanager

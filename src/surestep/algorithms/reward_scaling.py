@@ -2,14 +2,17 @@
 
 Learners divide rewards by `scale`. No mean is subtracted, since that would change when it is best
 to end an episode. An on-policy learner sees whole runs of steps, and scales by their returns. An
-off-policy learner sees single steps, and scales by their rewards.
+off-policy learner sees single steps, and scales by their rewards. A categorical critic can hold
+only values within its atoms, and scales by the largest return.
 """
 
 import math
+from typing import Any
 
 import numpy as np
 
 from surestep.data.batch import Batch, Ending
+from surestep.maths.categorical_values import LAST_ATOM
 from surestep.maths.returns import discounted_sums
 from surestep.maths.statistics import RunningMeanStd
 from surestep.nets.network import StateDict
@@ -37,28 +40,14 @@ class ReturnScale:
         """Take in a batch's returns, which carry on from the last batch's."""
         if not self._enabled:
             return
-        terms, discounts = batch.rewards.copy(), np.full(len(batch), gamma)
-        first_rows, last_rows = batch.first_rows, batch.last_rows
-        discounts[first_rows] = 0
-        for segment in np.flatnonzero(~batch.starts_episode):
-            carried = self._unfinished.pop(int(batch.streams[segment]), 0.0)
-            terms[first_rows[segment]] += gamma * carried
-        returns = discounted_sums(terms[::-1], discounts[::-1])[::-1]
-        for segment in np.flatnonzero(batch.endings == Ending.CUT):
-            self._unfinished[int(batch.streams[segment])] = float(returns[last_rows[segment]])
-        self._returns = self._returns.including(returns)
+        self._returns = self._returns.including(_returns_so_far(batch, gamma, self._unfinished))
 
     def state_dict(self) -> StateDict:
-        return {
-            **self._returns.state_dict(),
-            "streams": np.array(list(self._unfinished), np.int64),
-            "unfinished": np.array(list(self._unfinished.values()), np.float64),
-        }
+        return self._returns.state_dict() | _unfinished_state(self._unfinished)
 
     def load_state_dict(self, state: StateDict) -> None:
         self._returns = RunningMeanStd.from_state_dict(state)
-        streams, returns = state["streams"].tolist(), state["unfinished"].tolist()
-        self._unfinished = dict(zip(streams, returns, strict=True))
+        self._unfinished = _unfinished_of(state)
 
 
 class RewardScale:
@@ -88,6 +77,75 @@ class RewardScale:
 
     def load_state_dict(self, state: StateDict) -> None:
         self._mean_square = float(state["mean_square"])
+
+
+class ReturnBound:
+    """The scale at which the largest discounted return so far is `BOUND`, for a categorical critic.
+
+    It follows G[t] = r[t] + gamma G[t-1] along each episode. A truncated episode of n steps would
+    have gone on, and counts as G / (1 - gamma^n): the return at the same rate for ever.
+    """
+
+    BOUND = 0.8 * LAST_ATOM  # which leaves room for a policy that is better than any so far
+    LONGEST_HORIZON = 1000  # for gamma = 1
+
+    def __init__(self, gamma: float) -> None:
+        self._gamma, self._largest = gamma, 0.0
+        self._unfinished: dict[int, float] = {}  # each stream's G at the last batch's edge
+
+    @property
+    def scale(self) -> float:
+        return self._largest / self.BOUND or 1.0
+
+    def update(self, batch: Batch) -> None:
+        """Take in a batch's returns, which carry on from the last batch's."""
+        returns = _returns_so_far(batch, self._gamma, self._unfinished)
+        truncated = batch.last_rows[batch.endings == Ending.TRUNCATED]
+        endless = returns[truncated] / self._share_of_horizon(batch.times[truncated] + 1)
+        self._largest = float(abs(np.r_[returns, endless, self._largest]).max())
+
+    def include_endless(self, reward: float) -> None:
+        """Make room for the return of getting this reward at every step."""
+        self._largest = max(self._largest, abs(reward) / float(self._share_of_horizon(1)))
+
+    def state_dict(self) -> StateDict:
+        return {"largest": np.array(self._largest), **_unfinished_state(self._unfinished)}
+
+    def load_state_dict(self, state: StateDict) -> None:
+        self._largest, self._unfinished = float(state["largest"]), _unfinished_of(state)
+
+    def _share_of_horizon(self, steps: Any) -> np.ndarray:
+        """Return the share of an endless return at a constant rate that so many steps earn."""
+        if self._gamma == 1:
+            return np.minimum(steps / self.LONGEST_HORIZON, 1)
+        return 1 - self._gamma**steps
+
+
+def _returns_so_far(batch: Batch, gamma: float, unfinished: dict[int, float]) -> np.ndarray:
+    """Return G[t] = r[t] + gamma G[t-1] within episodes, [steps].
+
+    `unfinished` holds each stream's G at the last batch's edge, and is brought up to date.
+    """
+    terms, discounts = batch.rewards.copy(), np.full(len(batch), gamma)
+    first_rows, last_rows = batch.first_rows, batch.last_rows
+    discounts[first_rows] = 0
+    for segment in np.flatnonzero(~batch.starts_episode):
+        terms[first_rows[segment]] += gamma * unfinished.pop(int(batch.streams[segment]), 0.0)
+    returns = discounted_sums(terms[::-1], discounts[::-1])[::-1]
+    for segment in np.flatnonzero(batch.endings == Ending.CUT):
+        unfinished[int(batch.streams[segment])] = float(returns[last_rows[segment]])
+    return returns
+
+
+def _unfinished_state(unfinished: dict[int, float]) -> StateDict:
+    return {
+        "streams": np.array(list(unfinished), np.int64),
+        "unfinished": np.array(list(unfinished.values()), np.float64),
+    }
+
+
+def _unfinished_of(state: StateDict) -> dict[int, float]:
+    return dict(zip(state["streams"].tolist(), state["unfinished"].tolist(), strict=True))
 
 
 def _mean_square(rewards: np.ndarray) -> float:

@@ -106,6 +106,8 @@ def check(flags: dict[str, Any]) -> int:
             f"{checkup.step_seconds * 1e3:.3g} ms a step. For TRPO on this machine: "
             f"--envs {checkup.envs} --workers {checkup.workers}"
         )
+        preset = f" --preset {checkup.preset}" if checkup.preset else ""
+        lines.append(f"Recommended for steps that take this long: --algo {checkup.algo}{preset}")
     lines.append("Passed." if checkup.passed else "Failed.")
     table = {"passed": checkup.passed, **asdict(checkup)}
     print(json.dumps(table) if as_json else "\n".join(lines))

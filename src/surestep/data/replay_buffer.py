@@ -6,7 +6,7 @@ The next observation of a step is then always in the next row. Segments of batch
 """
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -14,6 +14,8 @@ import numpy as np
 from surestep.data.batch import INFO_FIELDS, Batch, Ending, StepSizes
 from surestep.errors import InputError, brief
 from surestep.maths.returns import ENDS_RETURN, IS_STEP, REWARD
+from surestep.storage.archive import Archive
+from surestep.storage.replay_files import Ring
 from surestep.util.compiler import compiled
 from surestep.util.machine import keep_freed_memory, usable_memory
 
@@ -53,14 +55,14 @@ class OpenEpisodes:
     """Holds the episodes under way, by stream. One that waits too long goes on as a new episode."""
 
     def __init__(self, replay_size: int, state_size: int) -> None:
-        self._longest = min(LONGEST_EPISODE, replay_size // 4)
+        self._longest = replay_size // 4
         self._most_waiting = min(MOST_WAITING, replay_size // 4)
         self._state_size = state_size
         self._open: dict[int, Episode] = {}  # oldest first
 
-    def take(self, batch: Batch) -> list[Episode]:
+    def take(self, batch: Batch, longest: int = LONGEST_EPISODE) -> list[Episode]:
         """Add a batch's segments, and return the episodes that are now ready to be stored."""
-        ready = []
+        ready, longest = [], min(longest, self._longest)
         segments = (
             self._segments(batch),
             batch.streams.tolist(),
@@ -73,11 +75,11 @@ class OpenEpisodes:
                     ready.append(self._open.pop(stream))
                 else:
                     episode = self._open[stream].followed_by(episode)
-            while episode.length > self._longest:
-                ready.append(episode.part(0, self._longest))
-                episode = episode.part(self._longest, episode.length)
+            while episode.length > longest:
+                ready.append(episode.part(0, longest))
+                episode = episode.part(longest, episode.length)
             self._open[stream] = episode
-            if ending != Ending.CUT or episode.length == self._longest:
+            if ending != Ending.CUT or episode.length == longest:
                 ready.append(self._open.pop(stream))
         return ready + self.cut(self._most_waiting)
 
@@ -178,6 +180,14 @@ class ReplaySample(NamedTuple):
     info: Mapping[str, np.ndarray] = {}
 
 
+class LookAhead(NamedTuple):
+    """The parts of n-step targets, each [batch]: a target is rewards + discounts * V(next_rows)."""
+
+    rewards: np.ndarray
+    discounts: np.ndarray
+    next_rows: np.ndarray
+
+
 class ReplayBuffer:
     """Stores the steps of batches, and draws them uniformly. The oldest whole episodes leave first.
 
@@ -210,16 +220,20 @@ class ReplayBuffer:
         self.numbers, self.flags = self.arrays["numbers"], self.arrays["marks"]
         self.open_episodes = OpenEpisodes(self.size, layout.sizes.state)
         self.head = self.used = self.steps = 0  # the oldest row, the rows in use, and their steps
+        self._rows_taken = 0  # ever, which tells a checkpoint which rows are new
 
     def __len__(self) -> int:
         """Return the number of steps that can be drawn."""
         return self.steps
 
-    def add(self, batch: Batch) -> int:
-        """Take in a batch, and return the number of rows that its finished episodes have filled."""
+    def add(self, batch: Batch, *, longest: int = LONGEST_EPISODE) -> int:
+        """Take in a batch, and return the number of rows that its finished episodes have filled.
+
+        An episode that goes on is stored in parts of `longest` steps.
+        """
         if not isinstance(batch, Batch):
             raise InputError(f"add takes the Batch that `update` gets; got {brief(batch)}.")
-        return sum(map(self.add_episode, self.open_episodes.take(batch)))
+        return sum(map(self.add_episode, self.open_episodes.take(batch, longest)))
 
     def sample(self, batch_size: int, rng: np.random.Generator) -> Batch:
         """Draw steps uniformly and with replacement, as a `Batch` whose segments have one step.
@@ -246,7 +260,7 @@ class ReplayBuffer:
             last_observations=self.observations[following],
             last_states=self.states[following],
             streams=np.arange(len(rows)),
-            starts_episode=self.flags[rows] & IS_FIRST > 0,
+            starts_episode=self.is_first(rows),
             episode_returns=np.zeros(0),
         )
 
@@ -256,6 +270,7 @@ class ReplayBuffer:
         if self.used + count > self.size:
             self._evict(self.used + count - self.size)
         self.used, self.steps = self.used + count, self.steps + episode.length
+        self._rows_taken += count
         rows = self.newest(count)
         steps = rows[: episode.length]
         for name in episode.keys() & self.arrays.keys():
@@ -285,12 +300,26 @@ class ReplayBuffer:
         """Return the rows of `count` steps, drawn uniformly in runs of consecutive rows."""
         return _draw(rng, self.flags, self.head, self.used, count, run_length)
 
+    def draw_recent(self, rng: np.random.Generator, count: int, least: int) -> np.ndarray:
+        """Return the rows of `count` steps, with a preference for the newer ones.
+
+        Each is drawn uniformly from the newest n rows, for an n of its own. That n is uniform over
+        the rows in use, and is then raised to `least`.
+        """
+        rows = np.zeros(0, np.int64)
+        while missing := count - len(rows):
+            windows = np.maximum(self.used * rng.random(missing), min(least, self.used))
+            ages = (windows * rng.random(missing)).astype(np.int64)
+            drawn = (self.head + self.used - 1 - ages) % self.size
+            rows = np.concatenate([rows, drawn[~self.is_tail(drawn)]])
+        return rows
+
     def read(self, rows: np.ndarray) -> ReplaySample:
         """Return copies of what a gradient step needs of these rows."""
         first_rows = None
         if self.states.shape[1]:
             jumps = np.diff(rows, prepend=rows[0]) != 1
-            first_rows = np.flatnonzero(jumps | (self.flags[rows] & IS_FIRST > 0))
+            first_rows = np.flatnonzero(jumps | self.is_first(rows))
         arrays = self.observations, self.states, self.actions, self.behaviour
         observations, states, actions, behaviour = (array.take(rows, 0) for array in arrays)
         info = {each.name: self.arrays[each.name][rows] for each in REPLAYED_INFO_FIELDS}
@@ -308,6 +337,9 @@ class ReplayBuffer:
     def is_tail(self, rows: np.ndarray) -> np.ndarray:
         return self.flags[rows] & IS_STEP == 0
 
+    def is_first(self, rows: np.ndarray) -> np.ndarray:
+        return self.flags[rows] & IS_FIRST > 0
+
     def rewards(self, rows: np.ndarray) -> np.ndarray:
         return self.numbers[rows, REWARD]
 
@@ -319,24 +351,52 @@ class ReplayBuffer:
         """Return the rows of the next observations. A step that ends its return gets its own."""
         return (rows + self.goes_on(rows)) % self.size
 
-    def filled_arrays(self) -> dict[str, np.ndarray]:
-        """Return views of the arrays for a checkpoint, without the rows that were never used."""
-        return {name: array[: self.head + self.used] for name, array in self.arrays.items()}
+    def look_ahead(
+        self, rows: np.ndarray, steps: np.ndarray, gamma: float, avoids_tails: bool = False
+    ) -> LookAhead:
+        """Sum the discounted rewards of up to `steps` [batch] steps from each row on.
 
-    def restore(
-        self, head: int, used: int, fill: Callable[[dict[str, np.ndarray], Collection[str]], None]
-    ) -> None:
-        """Load a checkpoint's ring. `fill` reads its arrays, of which some may be missing."""
+        A sum stops at its episode's end. With `avoids_tails`, it stops one step before a tail if
+        it can, since a tail has no action mask.
+        """
+        return LookAhead(*_look_ahead(self.numbers, self.flags, rows, steps, gamma, avoids_tails))
+
+    def rows_after(self, rows: np.ndarray) -> np.ndarray:
+        """Return how many further rows each row's episode has, a tail included."""
+        return _rows_after(self.flags, rows)
+
+    def clear(self) -> None:
+        """Drop every step, those of the episodes under way included."""
+        self.flags[:] = 0
+        self.open_episodes = OpenEpisodes(self.size, self.states.shape[1])
+        self.head = self.used = self.steps = 0
+        self._rows_taken += -self._rows_taken % self.size
+
+    def save_to(self, archive: Archive, prefix: str = "") -> None:
+        """Add the arrays to a checkpoint, without the rows that were never used."""
+        ring, changing = self._arrays_to_save()
+        archive.rings[prefix] = ring
+        archive.bulk.update({prefix + name: array for name, array in changing.items()})
+
+    def restore(self, head: int, used: int, archive: Archive, prefix: str = "") -> None:
+        """Load what `save_to` added to a checkpoint."""
         if not (0 <= head < self.size and 0 <= used <= self.size):  # the kernels check nothing
             raise ValueError("its replay buffer does not fit its settings")
-        self.head, self.used = head, used
-        arrays = self.filled_arrays()
+        self.head, self.used, self._rows_taken = head, used, head + used
+        ring, changing = self._arrays_to_save()
         for each in REPLAYED_INFO_FIELDS:  # a file may be older than the field
-            arrays[each.name][:] = each.default
-        fill(arrays, [each.name for each in REPLAYED_INFO_FIELDS])
+            ring.arrays[each.name][:] = each.default
+        self._rows_taken = archive.fill_ring(ring, [x.name for x in REPLAYED_INFO_FIELDS], prefix)
+        archive.fill(changing, prefix=prefix)
         self.steps = len(self.newest_steps(used))
         if used and not self.steps:
             raise ValueError("its replay buffer holds no step")
+
+    def _arrays_to_save(self) -> tuple[Ring, dict[str, np.ndarray]]:
+        """Return views of the arrays whose rows are written once, and of any that change later."""
+        arrays = {name: array[: self.head + self.used] for name, array in self.arrays.items()}
+        changing = {"numbers": arrays.pop("numbers")} if self.numbers.shape[1] > 1 else {}
+        return Ring(arrays, self.size, self._rows_taken, self.used), changing
 
     def _evict(self, wanted: int) -> None:
         count = _oldest_episodes(self.flags, self.head, self.used, wanted)
@@ -368,6 +428,40 @@ def _draw(
                 rows[filled] = row
                 filled += 1
     return rows
+
+
+@compiled
+def _look_ahead(
+    numbers: np.ndarray,
+    flags: np.ndarray,
+    rows: np.ndarray,
+    steps: np.ndarray,
+    gamma: float,
+    avoids_tails: bool,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    rewards, discounts, next_rows = np.zeros(len(rows)), np.ones(len(rows)), rows.copy()
+    for index, row in enumerate(rows):
+        for step in range(steps[index]):
+            ends, following = flags[row] & ENDS_RETURN, (row + 1) % len(flags)
+            meets_tail = not ends and not flags[following] & IS_STEP
+            if meets_tail and avoids_tails and step:
+                break
+            rewards[index] += discounts[index] * numbers[row, REWARD]
+            discounts[index] *= 0.0 if ends else gamma
+            next_rows[index] = row = row if ends else following
+            if ends or meets_tail:
+                break
+    return rewards, discounts, next_rows
+
+
+@compiled
+def _rows_after(flags: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    counts = np.zeros(len(rows), np.int64)
+    for index, row in enumerate(rows):
+        while not flags[row] & IS_LAST and counts[index] < LONGEST_EPISODE:
+            row = row + 1 if row + 1 < len(flags) else 0
+            counts[index] += 1
+    return counts
 
 
 @compiled

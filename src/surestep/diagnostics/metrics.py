@@ -66,6 +66,13 @@ METRICS = {
     "accepted": Metric(),
     "backtracks": Metric("backtracks"),
     "entropy": Metric("entropy"),
+    "temperature": Metric(
+        "temperature",
+        title="Temperature",
+        chart="The entropy's weight. Settles once the entropy is at its target.",
+        limits=(0, None),
+    ),
+    "gradient_steps": Metric(),
     "improvement": Metric("surrogate"),
     "at_bounds": Metric(),
     "action_std": Metric(

@@ -68,8 +68,10 @@ class _RunSummary:
     def __init__(self, history: History) -> None:
         self.history, self.steps, self.setting = history, history.steps, history.setting
         self.recent_rows = min(max(LEAST_ROWS // 2, len(history) // 5), MOST_RECENT_ROWS)
-        self.is_off_policy = history.has("beta")
-        self.step_flag = "--max-kl" if history.has("max_kl") else "--learning-rate"
+        self.is_off_policy = history.has("gradient_steps")
+        self.is_soft = history.has("temperature")
+        rate_flag = "--policy-learning-rate" if self.is_soft else "--learning-rate"
+        self.step_flag = "--max-kl" if history.has("max_kl") else rate_flag
         # The fraction of the run that is done. If the total is unknown, the run may be complete.
         self.progress = self.steps / total if (total := history.setting("steps")) > 0 else 1.0
 
@@ -164,6 +166,11 @@ def _rejected_steps(run: _RunSummary) -> Verdict:
         return None
     known = reason if isinstance(reason, str) and reason in _ADVICE_BY_REJECTION else None
     why = f", the latest for {known}" if known else ""
+    if run.is_soft:  # a row stands for many steps
+        return (
+            f"In {rejected} of the last {len(accepted)} rows, every policy step was rejected.",
+            "Lower --max-kl, or raise --policy-batch-size.",
+        )
     return (
         f"{rejected} of the last {len(accepted)} steps were rejected{why}.",
         _ADVICE_BY_REJECTION[known or "no_improvement"],
@@ -178,9 +185,10 @@ def _kl_near_zero(run: _RunSummary) -> Verdict:
     limit = run.recent("max_kl")
     if kl < 0.02 * limit and (run.progress < 0.5 or run.shows_no_gain):
         shrunk = run.recent("backtracks") > 1
+        sample = "--policy-batch-size" if run.is_soft else "--fisher-fraction or --batch-size"
         return (
             f"Recent steps had a KL of {kl:.2g}, against a limit of {limit:.2g}.",
-            "The search shrinks them: raise --fisher-fraction or --batch-size."
+            f"The search shrinks them: raise {sample}."
             if shrunk
             else "Lower --damping, which outweighs the Fisher matrix.",
         )
@@ -198,12 +206,14 @@ def _collapsed_exploration(run: _RunSummary) -> Verdict:
     if std < 0.03:
         return (
             f"The std of actions is {std:.2g} of their half-range, and the return shows no gain.",
-            f"Raise --initial-std, or lower {run.step_flag}{bonus}.",
+            "Raise --target-entropy."
+            if run.is_soft
+            else f"Raise --initial-std, or lower {run.step_flag}{bonus}.",
         )
     if certainty > 0.99 and (run.trend or run.history["certainty"][0] > 0.99):
         return (
             f"The likeliest option has probability {certainty:.4f}, and the return shows no gain.",
-            f"Lower {run.step_flag}{bonus}.",
+            "Raise --entropy-share." if run.is_soft else f"Lower {run.step_flag}{bonus}.",
         )
     return None
 
@@ -242,7 +252,7 @@ def _low_beta(run: _RunSummary) -> Verdict:
     return (
         f"It is {beta:.2g}, so nearly all of each step only pulls the policy back to the "
         "replay buffer's behaviour.",
-        "Lower --learning-rate or --updates-per-step, or raise --ratio-clip.",
+        f"Lower {run.step_flag} or --updates-per-step, or raise --ratio-clip.",
     )
 
 
@@ -253,9 +263,9 @@ def _far_fraction(run: _RunSummary) -> Verdict:
         return None
     evidence = f"{far:.1%} of the replay buffer is far, against a target of {target:.0%}."
     if far > max(1.5 * target, target + 0.05):
-        return evidence, "Lower --learning-rate, or raise --ratio-clip."
+        return evidence, f"Lower {run.step_flag}, or raise --ratio-clip."
     if far < 0.05 * target and run.shows_no_gain and run.has_had_time:
-        return f"{evidence} The return has not risen.", "Raise --learning-rate."
+        return f"{evidence} The return has not risen.", f"Raise {run.step_flag}."
     return None
 
 
@@ -306,7 +316,7 @@ def _slow_simulator(run: _RunSummary) -> Verdict:
         return None
     more = "Raise --workers and --envs, or use --ray"
     more = "Raise --copies" if history.settings.get("serve") else more
-    fewer = "raise --updates-per-step" if run.is_off_policy else "try --algo vracer"
+    fewer = "raise --updates-per-step" if run.is_off_policy else "try --algo soft-trpo"
     return (
         f"Collecting takes {spent / total:.0%} of the time, and a step {1000 * per_step:.3g} ms.",
         f"{more}. To need fewer steps, {fewer}.",

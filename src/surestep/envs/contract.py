@@ -81,6 +81,23 @@ def mask_method(env: gym.Env) -> Callable[[], Any] | None:
     return lambda: called(env.get_wrapper_attr("action_masks"))
 
 
+def goal_reward_of(env: Any) -> Callable[..., Any] | None:
+    """Return the `compute_reward` of an environment or its wrappers, or a vector's first one's."""
+    name = "compute_reward"
+    if not is_vector(env):
+        return (
+            env.get_wrapper_attr(name)
+            if isinstance(env, gym.Env) and env.has_wrapper_attr(name)
+            else None
+        )
+    core = env.unwrapped
+    if isinstance(core, gym.vector.SyncVectorEnv):
+        return goal_reward_of(core.envs[0])
+    if isinstance(core, gym.vector.AsyncVectorEnv) and core.call("has_wrapper_attr", name)[0]:
+        return lambda *arguments: core.call(name, *arguments)[0]
+    return getattr(core, name, None)
+
+
 def called(method: Any) -> Any:
     """Return the result of a method, or the value itself if the attribute is a property."""
     return method() if callable(method) else method

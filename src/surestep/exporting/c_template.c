@@ -34,6 +34,22 @@ static float policy_activate(float x) {
 #endif
 }
 
+#ifdef POLICY_LAYER_NORM_EPSILON
+/* Brings a layer's sums to mean 0 and variance 1. The square root is by Heron's method. */
+static void policy_normalize(float *sums, int width) {
+    double mean = 0, variance = POLICY_LAYER_NORM_EPSILON, root, last;
+    int i;
+    for (i = 0; i < width; i++) mean += (double)sums[i] / width;
+    for (i = 0; i < width; i++) variance += (sums[i] - mean) * (sums[i] - mean) / width;
+    root = variance + 1;
+    do {
+        last = root;
+        root = (last + variance / last) / 2;
+    } while (root < last * (1 - 1e-12));
+    for (i = 0; i < width; i++) sums[i] = (float)((sums[i] - mean) / root);
+}
+#endif
+
 /* Fills `inputs` with the one-hot encoded and normalised observation. Returns 1 if it is invalid. */
 static int policy_read(const double *observation, float *inputs) {
     int i, width = 0;
@@ -61,11 +77,17 @@ int SURESTEP_POLICY(const double *observation, const unsigned char *mask, double
     int layer, i, j, option = 0;
     if (policy_read(observation, values[0])) return 1;
     for (layer = 0; layer < POLICY_LAYERS; layer++) {
+        float *sums = values[1 - layer % 2];
         for (i = 0; i < policy_widths[layer + 1]; i++) {
             double sum = *weight++; /* a unit's bias comes before its weights */
             for (j = 0; j < policy_widths[layer]; j++) sum += (double)*weight++ * values[layer % 2][j];
-            values[1 - layer % 2][i] = layer + 1 < POLICY_LAYERS ? policy_activate((float)sum) : (float)sum;
+            sums[i] = (float)sum;
         }
+        if (layer + 1 == POLICY_LAYERS) break;
+#ifdef POLICY_LAYER_NORM_EPSILON
+        policy_normalize(sums, policy_widths[layer + 1]);
+#endif
+        for (i = 0; i < policy_widths[layer + 1]; i++) sums[i] = policy_activate(sums[i]);
     }
     for (i = 0; i < POLICY_DISCRETE_SIZE; i++) {
         int best = -1;

@@ -61,7 +61,10 @@ class _Policy:
         """Return the network's outputs: the logits, and then the continuous values."""
         activation: Any = _ACTIVATIONS[self.numbers["activation"]]
         for weight, bias in self.layers[:-1]:
-            values = activation(weight @ values + bias)
+            sums = weight @ values + bias
+            if epsilon := self.numbers["layer_norm_epsilon"]:
+                sums = (sums - sums.mean()) / np.sqrt(sums.var() + epsilon)
+            values = activation(sums)
         return self.layers[-1][0] @ values + self.layers[-1][1]
 
     def action(self, outputs: np.ndarray, mask: Any) -> Any:

@@ -19,6 +19,7 @@ import numpy as np
 
 from surestep.agent import Agent
 from surestep.errors import InputError
+from surestep.nets.spec import LAYER_NORM_EPSILON
 from surestep.spaces.actions import ActionCodec
 from surestep.spaces.observations import Leaf, OneHot
 from surestep.spaces.tree import DiscreteDimensions, Path, assemble, leaves_of, name_of
@@ -77,6 +78,7 @@ class MLPPolicy:
     statistics: list[np.ndarray]  # the normaliser's mean, inverse std, and clipping bounds
     layers: list[tuple[np.ndarray, np.ndarray]]  # the weight and the bias of each layer
     activation: str
+    layer_norm: bool
     head: ActionHead
     title: str  # the file's first line
 
@@ -106,7 +108,8 @@ class MLPPolicy:
         )
         title = f"{BANNER} by {agent.algorithm.name}, for {agent.steps:,} steps."
         leaves, statistics = policy.view.codec.leaves, policy.normalizer.read.constants
-        return cls(leaves, statistics, [*hidden, (weight, bias)], shape.activation, head, title)
+        layers = [*hidden, (weight, bias)]
+        return cls(leaves, statistics, layers, shape.activation, shape.layer_norm, head, title)
 
 
 def numpy_source(policy: MLPPolicy) -> str:
@@ -124,6 +127,7 @@ def numpy_source(policy: MLPPolicy) -> str:
         "statistics": list(map(_as_base64, policy.statistics)),
         "layers": [(_as_base64(weight), _as_base64(bias)) for weight, bias in policy.layers],
         "activation": policy.activation,
+        "layer_norm_epsilon": LAYER_NORM_EPSILON if policy.layer_norm else None,
         "discrete": [pair for leaf in discrete for pair in _option_ranges(leaf.space)],
         "squashes": policy.head.squashes,
         "continuous": [array.tolist() for array in policy.head.continuous_constants()],
@@ -175,6 +179,7 @@ def c_source(policy: MLPPolicy) -> str:
         "POLICY_WIDEST": max(widths),
         "POLICY_SQUASHES": int(policy.head.squashes),
         f"POLICY_{policy.activation.upper()}": 1,
+        **({"POLICY_LAYER_NORM_EPSILON": LAYER_NORM_EPSILON} if policy.layer_norm else {}),
     }
     arrays = [
         _c_array("long long", "observed", pairs),

@@ -177,41 +177,42 @@ class Categorical:
         return parameters.argmax(axis=1, keepdims=True)
 
     def log_prob(self, parameters: Array, actions: Array) -> Array:
-        return _log_softmax(parameters)[_action_indices(actions)]
+        return log_softmax(parameters)[_action_indices(actions)]
 
     def score(self, parameters: Array, actions: Array) -> Array:
         """Return one_hot(action) - p."""
-        score = -namespace(parameters).exp(_log_softmax(parameters))
+        score = -namespace(parameters).exp(log_softmax(parameters))
         score[_action_indices(actions)] += 1
         return score
 
     def entropy(self, parameters: Array) -> Array:
         """Return H = -sum(p * log p)."""
-        log_p = _log_softmax(parameters)
+        log_p = log_softmax(parameters)
         return -(namespace(log_p).exp(log_p) * log_p).sum(1)
 
     def entropy_gradient(self, parameters: Array) -> Array:
         """Return -p * (log p + H), where H is the entropy."""
-        log_p = _log_softmax(parameters)
+        log_p = log_softmax(parameters)
         return -namespace(log_p).exp(log_p) * (log_p + self.entropy(parameters)[:, None])
 
     def kl(self, old: Array, new: Array) -> Array:
         """Return sum(p * (log p - log q)), for the old probabilities p and the new ones q."""
-        log_p = _log_softmax(old)
-        return (namespace(log_p).exp(log_p) * (log_p - _log_softmax(new))).sum(1)
+        log_p = log_softmax(old)
+        return (namespace(log_p).exp(log_p) * (log_p - log_softmax(new))).sum(1)
 
     def kl_gradient(self, old: Array, new: Array, of_new: bool) -> Array:
         """Return q - p for the new logits, or F_old (log p - log q) for the old logits."""
-        xp, log_p, log_q = namespace(old), _log_softmax(old), _log_softmax(new)
+        xp, log_p, log_q = namespace(old), log_softmax(old), log_softmax(new)
         return xp.exp(log_q) - xp.exp(log_p) if of_new else self.fisher(old)(log_p - log_q)
 
     def fisher(self, parameters: Array) -> Callable[[Array], Array]:
         """Return v -> F v, where F = diag(p) - p p'."""
-        p = namespace(parameters).exp(_log_softmax(parameters))
+        p = namespace(parameters).exp(log_softmax(parameters))
         return lambda tangent: p * (tangent - (p * tangent).sum(1)[:, None])
 
 
-def _log_softmax(logits: Array) -> Array:
+def log_softmax(logits: Array) -> Array:
+    """Return the log-probabilities [batch, options] of logits."""
     xp = namespace(logits)
     shifted = logits - xp.amax(logits, 1)[:, None]
     return shifted - xp.log(xp.exp(shifted).sum(1))[:, None]

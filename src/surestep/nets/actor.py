@@ -8,6 +8,7 @@ import numpy as np
 
 from surestep.data.batch import StepSizes
 from surestep.maths.distributions import MASKED
+from surestep.nets.exploration import NoiseProcess
 from surestep.spaces.actions import ActionCodec, Actions
 from surestep.spaces.previous import PreviousStep
 
@@ -37,8 +38,7 @@ class Actor:
         state_size: The width of the state that the actor carries from one step to the next.
         is_central: Whether the network must run in the learner's process, where the device is.
         previous: With `see_previous`, widens each observation by the previous step.
-        noise_decay: Makes the exploration noise an Ornstein-Uhlenbeck process, which is then the
-            network's whole state.
+        noise_process: Correlates the exploration noise in time. The network then has no state.
     """
 
     policy_function: PolicyFunction
@@ -46,7 +46,7 @@ class Actor:
     state_size: int = 0
     is_central: bool = False
     previous: PreviousStep | None = None
-    noise_decay: float = 0.0
+    noise_process: NoiseProcess | None = None
 
     def act(
         self,
@@ -62,17 +62,16 @@ class Actor:
             observations: [rows, observation_size], flattened and not standardised.
             states: [rows, state_size], zeros at the start of an episode.
             invalid: [rows, options], True where an action mask rules an option out, or None.
-            noise: What `noise` returned. Without it, each action is the most likely one.
+            noise: From `noise` or `exploration_noise`. Without it, each action is the likeliest.
             first_row: See `PolicyFunction`.
         """
         inputs, distribution = observations, self.codec.distribution
         if self.previous:
             inputs, states = self.previous.widened(observations, states)
-        if self.noise_decay:
+        if self.noise_process:
             parameters, _ = self.policy_function(inputs, states[:, :0], first_row)
             if noise is not None:
-                noise = noise + self.noise_decay * states
-                states = noise.copy()
+                noise, states = self.noise_process.step(noise, states)
         else:
             parameters, states = self.policy_function(inputs, states, first_row)
         if parameters.shape[1] > distribution.parameter_size:  # a learner's own outputs come first
@@ -93,6 +92,11 @@ class Actor:
     def noise(self, rng: np.random.Generator | None, rows: int = 1) -> np.ndarray | None:
         """Draw all the randomness of that many actions, or return None without a generator."""
         return None if rng is None else self.codec.distribution.noise(rng, rows)
+
+    def exploration_noise(self, rng: np.random.Generator, rows: int = 1) -> np.ndarray:
+        """Draw all the randomness of that many actions that are to be learned from."""
+        white = self.codec.distribution.noise(rng, rows)
+        return self.noise_process.draw(rng, white) if self.noise_process else white
 
     def step_sizes(self, observation_size: int) -> StepSizes:
         """Return the widths of the arrays that record this actor's steps."""

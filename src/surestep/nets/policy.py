@@ -8,8 +8,9 @@ import numpy as np
 from surestep.data.batch import Batch, StepSizes
 from surestep.errors import InputError, summary
 from surestep.maths.arrays import Array
-from surestep.maths.distributions import MASKED
+from surestep.maths.distributions import MASKED, ActionDistribution
 from surestep.nets.actor import Actor
+from surestep.nets.exploration import NoiseProcess
 from surestep.nets.factory import NetworkFactory
 from surestep.nets.network import Inputs
 from surestep.nets.normalizer import Normalizer
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 
 # Changes the spec of a policy's network, for example to add a value head.
 AdaptSpec = Callable[[NetworkSpec, ActionCodec], NetworkSpec]
+Exploration = Callable[[ActionDistribution], NoiseProcess | None]
 
 
 def policy_spec(settings: Algorithm, spaces: Spaces) -> tuple[NetworkSpec, View, ActionCodec]:
@@ -42,7 +44,7 @@ class Policy:
         spaces: The observation and action spaces.
         factory: Builds the network.
         adapt: May put further outputs before the distribution's parameters.
-        noise_decay: Above 0, exploration noise is an Ornstein-Uhlenbeck process with this decay.
+        exploration: Returns how the next actor's noise is correlated in time, if it is.
     """
 
     def __init__(
@@ -51,7 +53,7 @@ class Policy:
         spaces: Spaces,
         factory: NetworkFactory,
         adapt: AdaptSpec | None = None,
-        noise_decay: float = 0.0,
+        exploration: Exploration | None = None,
     ) -> None:
         spec, self.view, actions = policy_spec(settings, spaces)
         self.spec = adapt(spec, actions) if adapt else spec
@@ -60,14 +62,15 @@ class Policy:
         self.network, self.actions, self.is_user_policy = built
         self.distribution = self.actions.distribution
         self.standardize = standardized if factory.backend.mlp == "numba" else None
-        self._noise_decay, self._has_user_module = noise_decay, factory.has_user_network
+        self._exploration, self._has_user_module = exploration, factory.has_user_network
         heads = len(self.spec.initial_outputs) - len(spec.initial_outputs)
         self._heads = 0 if self.is_user_policy else heads
 
     @property
     def state_size(self) -> int:
-        """The width of an actor's state: the recurrent state, or the last exploration noise."""
-        return self.spec.state_size + (self.distribution.action_size if self._noise_decay else 0)
+        """The width of an actor's state: the recurrent state, or that of the exploration noise."""
+        process = self._noise_process()
+        return self.spec.state_size + (process.state_size if process else 0)
 
     @property
     def step_sizes(self) -> StepSizes:
@@ -84,7 +87,11 @@ class Policy:
         """Return a frozen copy that acts. With `on_cpu`, it can be sent to another machine."""
         function = self.network.snapshot(self.normalizer.read, on_cpu)
         is_central = self.network.acts_on_device and not on_cpu
-        return Actor(function, self.actions, self.state_size, is_central, None, self._noise_decay)
+        process = self._noise_process()
+        return Actor(function, self.actions, self.state_size, is_central, None, process)
+
+    def _noise_process(self) -> NoiseProcess | None:
+        return self._exploration(self.distribution) if self._exploration else None
 
     def inputs(self, batch: Any) -> Inputs:
         """Return the network's inputs for a `Batch` or a `ReplaySample`."""

@@ -19,6 +19,7 @@ LAST_LAYER_GAIN = 0.01
 LARGE_CONVOLUTIONS = (32, 8, 4), (64, 4, 2), (64, 3, 1)
 SMALL_CONVOLUTIONS = (16, 4, 2), (16, 4, 2)
 LARGE_SIDE = 64
+LAYER_NORM_EPSILON = 1e-5
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class NetworkSpec:
         activation: That of the hidden layers.
         shown_layer: The outputs start with this hidden layer's activations, counted from 1.
         keeps_hidden: Whether the hidden layers stay after a user's torso, which else replaces them.
+        layer_norm: Whether each hidden layer is normalised before its activation. See `MLPShape`.
     """
 
     observations: ObservationCodec
@@ -56,6 +58,7 @@ class NetworkSpec:
     activation: str = "tanh"
     shown_layer: int = 0
     keeps_hidden: bool = False
+    layer_norm: bool = False
 
     @classmethod
     def of_policy(
@@ -104,7 +107,7 @@ class NetworkSpec:
         hidden = () if user_features and not self.keeps_hidden else self.hidden
         widths = (features + self.extra_inputs, *hidden, len(self.initial_outputs) - self.free)
         options = self.free_is_fixed, self.memory_size, self.activation, self.shown_layer
-        return MLPShape(widths, self.free, *options)
+        return MLPShape(widths, self.free, *options, self.layer_norm)
 
 
 @dataclass(frozen=True)
@@ -113,6 +116,10 @@ class MLPShape:
 
     `widths` runs from the input to the head. `memory` counts the head's further inputs, from a
     recurrent layer. The other attributes are as in `NetworkSpec`.
+
+    With `layer_norm`, a hidden layer's sums are brought to mean 0 and variance 1 in each sample,
+    with no learned gain or offset. The length of its weights then only sets how fast Adam turns
+    them, so Adam brings each unit's incoming weights back to length 1 after each step.
     """
 
     widths: tuple[int, ...]
@@ -121,6 +128,7 @@ class MLPShape:
     memory: int = 0
     activation: str = "tanh"
     shown_layer: int = 0
+    layer_norm: bool = False
 
     @property
     def shown_width(self) -> int:
@@ -151,6 +159,11 @@ class MLPShape:
         for weight in weights:
             gain = last_gain if weight is weights[-1] else math.sqrt(2)
             weight[:] = gain * orthogonal(rng, weight.shape)
+        if self.layer_norm and len(weights) > 1:
+            for weight in weights[:-1]:
+                weight /= np.linalg.norm(weight, axis=1, keepdims=True)
+            # Without a bias, the normalisation would hide the input's length.
+            state["layers.0.bias"][:] = rng.standard_normal(self.widths[1])
         last_bias = state[f"layers.{len(weights) - 1}.bias"]
         last_bias[:], state["free"][:] = np.split(outputs, [len(last_bias)])
         return state

@@ -12,6 +12,7 @@ from surestep.diagnostics.metrics import METRICS
 from surestep.envs.factory import label_of
 from surestep.reporting import Observer
 from surestep.settings.off_policy import ReFERSettings
+from surestep.settings.soft import SAC
 from surestep.storage.atomic import write_atomically
 from surestep.storage.run_folder import SHARED_POLICY, RunFolder, read_rows
 
@@ -29,7 +30,8 @@ class Curve(Observer):
         name = config.serving.label if config.serving else label_of(config.env.env)
         self._title = f"{name}, {algorithm.name.upper()}, seed {config.experiment.seed}"
         self._far_tolerance = None  # None unless the algorithm uses ReF-ER
-        if isinstance(algorithm, ReFERSettings) and algorithm.learner is None:
+        is_plain_sac = isinstance(algorithm, SAC) and not algorithm.ratio_clip
+        if isinstance(algorithm, ReFERSettings) and algorithm.learner is None and not is_plain_sac:
             self._far_tolerance = algorithm.far_tolerance
 
     def on_save(self) -> None:

@@ -98,6 +98,7 @@ class Collector:
         # A user's vector environment seeds and places its own environments, and cannot be mended.
         self.is_vector = not isinstance(self.env, SeparateEnvs)
         self._evaluation_env = None if indices else envs[0]
+        self.first_env = envs[0]
         self._states = np.zeros((len(self.env.observations), 0), np.float32)
         self._unstarted = set(range(self.env.num_envs))
         self._failures_in_a_row = [0] * self.env.num_envs
@@ -179,7 +180,7 @@ class Collector:
         Each row has a generator of its own, so the noise does not depend on the worker that
         draws it. A vector environment is never divided among workers, and has one generator.
         """
-        seed, draw = self.config.seed, request.actor.codec.distribution.noise
+        seed, draw = self.config.seed, request.actor.exploration_noise
         rows = len(self.env.observations)
         if self.is_vector:
             rng = rng_for(seed, Purpose.ACTIONS, request.steps_before)

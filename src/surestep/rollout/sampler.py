@@ -9,7 +9,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
@@ -82,6 +82,7 @@ class Sampler(ABC):
     spaces: Spaces
     agents: int | None
     is_vector = False  # whether the user gave a vector environment
+    local_env: Any = None  # one of the environments, if they are in this process
 
     def __init__(self, config: EnvConfig) -> None:
         self.config = config
@@ -257,6 +258,7 @@ class LocalSampler(Sampler):
         env, self.is_vector = self._collector.env, self._collector.is_vector
         super().__init__(replace(config, envs=env.num_envs) if self.is_vector else config)
         self._describe([EnvDescription(env.spaces, env.agents)])
+        self.local_env = self._collector.first_env
 
     def play(self, request: EvaluationRequest) -> list[Episode]:
         return self._collector.play(request)

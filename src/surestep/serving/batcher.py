@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from surestep.agent import Agent
+from surestep.nets.actor import Actor
 from surestep.rollout.trajectories import Decision
 from surestep.serving.protocol import Kind, Refused, SpaceCodec, frame
 
@@ -57,6 +58,10 @@ class InferenceBatcher:
     ) -> None:
         """Note the outcome of the episode's last action, `slot.decision`."""
 
+    def noise(self, actor: Actor, rows: int) -> np.ndarray | None:
+        """Draw the randomness of that many actions."""
+        return actor.noise(self._rng, rows)
+
     def abandon(self, slot: EpisodeSlot) -> None:
         """Drop an episode that will never end, because its agent or its client has left."""
         if slot.reply is not None:
@@ -84,7 +89,7 @@ class InferenceBatcher:
                 states[row] = slot.decision.next_state
             if invalid is not None and slot.invalid is not None:
                 invalid[row] = slot.invalid
-        output = actor.act(observations, states, invalid, actor.noise(self._rng, len(slots)))
+        output = actor.act(observations, states, invalid, self.noise(actor, len(slots)))
         for row, slot in enumerate(slots):
             slot.decision = Decision.of_row(row, observations, states, output)
             assert slot.reply is not None

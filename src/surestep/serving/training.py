@@ -7,6 +7,7 @@ import numpy as np
 
 from surestep.agent import Agent
 from surestep.config import RunConfig
+from surestep.nets.actor import Actor
 from surestep.rollout.sampler import Rollout
 from surestep.rollout.trajectories import TrajectoryBuilder
 from surestep.serving.batcher import EpisodeSlot, InferenceBatcher
@@ -57,6 +58,10 @@ class LearningBatcher(InferenceBatcher):
         if terminated or truncated:
             for name, value in slot.reports.items():
                 self._reported.setdefault(name, []).append(value)
+
+    def noise(self, actor: Actor, rows: int) -> np.ndarray:
+        assert self._rng is not None
+        return actor.exploration_noise(self._rng, rows)
 
     def abandon(self, slot: EpisodeSlot) -> None:
         super().abandon(slot)

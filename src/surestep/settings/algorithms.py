@@ -54,6 +54,7 @@ class Task(NamedTuple):
     action_size: int = 1
     has_bounds: bool = False  # whether there are Box actions, and all have two finite bounds
     action_dimensions: int = 1  # the number of continuous action dimensions
+    has_goals: bool = False  # whether there are goals, and a function that gives their rewards
 
 
 class Algorithm(Settings):

@@ -25,6 +25,11 @@ DEFAULT_REPLAY_STEPS, DEFAULT_REPLAY_BYTES, DEFAULT_WARMUP = 2**17, 2**31, 2000
 LEAST_REPLAY_SIZE = 16
 
 
+def fitting_replay_size(steps: int, task: Task) -> int:
+    """Return that many steps, or fewer if their observations would take more than 2 GiB."""
+    return max(min(steps, DEFAULT_REPLAY_BYTES // (4 * task.observation_size)), LEAST_REPLAY_SIZE)
+
+
 class OffPolicyAlgorithm(Algorithm):
     """The settings of an algorithm that learns from a replay buffer."""
 
@@ -83,10 +88,9 @@ class OffPolicyAlgorithm(Algorithm):
     )
 
     def resolved(self, task: Task) -> Self:
-        size = min(DEFAULT_REPLAY_STEPS, DEFAULT_REPLAY_BYTES // (4 * task.observation_size))
         squashes = task.has_bounds and self.network_output == "features"
         return self.replace(
-            replay_size=self.replay_size or max(size, LEAST_REPLAY_SIZE),
+            replay_size=self.replay_size or fitting_replay_size(DEFAULT_REPLAY_STEPS, task),
             warmup_steps=self.warmup_steps or DEFAULT_WARMUP,
             distribution=self.distribution or ("squashed" if squashes else "gaussian"),
             initial_std=self.initial_std or type(self).model_fields["initial_std"].default,

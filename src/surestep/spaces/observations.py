@@ -178,6 +178,10 @@ class Leaf:
         """Check the leaf's value, and write it into the leaf's columns of a flat observation."""
         row[self.columns] = self._flattened(value)
 
+    def decode(self, columns: np.ndarray) -> np.ndarray:
+        """Return the values [batch, *shape] that `write` turned into columns [batch, width]."""
+        return columns.astype(self.space.dtype).reshape(-1, *self.shape)
+
     def fits(self, other: "Leaf") -> bool:
         """Return whether two leaves' columns mean the same. Bounds and dtypes may differ."""
         return type(other) is type(self) and other.shape == self.shape
@@ -230,6 +234,10 @@ class OneHot(Leaf):
         one_hot[...] = 0
         one_hot[self._offsets + indices.astype(np.int64)] = 1
 
+    def decode(self, columns: np.ndarray) -> np.ndarray:
+        indices = np.nonzero(columns)[1].reshape(len(columns), -1) - self._offsets
+        return super().decode(indices + self._dimensions.starts)
+
     def fits(self, other: Leaf) -> bool:
         return bool(other.space == self.space)
 
@@ -253,6 +261,9 @@ class Pixels(Leaf):
             if (given != pixels).any():
                 raise self.error(f"of {given.dtype} values that do not fit its space's uint8")
         row[self.columns].view(np.uint8)[: self.count] = pixels
+
+    def decode(self, columns: np.ndarray) -> np.ndarray:
+        return super().decode(np.ascontiguousarray(columns).view(np.uint8)[:, : self.count])
 
 
 def _make_leaf(path: Path, space: gym.Space) -> Leaf:

@@ -1,10 +1,11 @@
 """The container of agent files and checkpoints: a zip of JSON metadata and safetensors arrays."""
 
+import itertools
 import json
 import zipfile
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -14,11 +15,13 @@ import safetensors.numpy
 from surestep import __version__
 from surestep.errors import InputError, brief, summary
 from surestep.storage.atomic import replacing
+from surestep.storage.replay_files import FOLDER, Listing, Ring, append_new_rows, read_rows
 
 FORMAT = "surestep"
-FORMAT_VERSION = 1
+# Version 2 keeps replay buffers in files beside it. A file without any is still version 1.
+FORMAT_VERSION = 2
 METADATA, ARRAYS = "agent.json", "arrays.safetensors"
-NESTED = "policies"
+NESTED, LISTINGS = "policies", "replay_files"
 MAX_METADATA_BYTES = 16 * 2**20
 # surestep does not compress, but a user may have zipped a file anew.
 MAX_GROWTH, ALWAYS_ALLOWED_BYTES = 20, 32 * 2**20
@@ -35,6 +38,10 @@ class Archive:
     bulk: dict[str, np.ndarray] = field(default_factory=dict)
     path: Path | None = None  # where it was read from
     prefix: str = ""  # of its bulk members there
+    # Replay buffers' arrays, by their members' prefix. `write` treats them as `bulk`, unless
+    # `move_rings_out` has given them `listings` in their place.
+    rings: dict[str, Ring] = field(default_factory=dict)
+    listings: dict[str, Listing] = field(default_factory=dict)
 
     def add(self, prefix: str, arrays: dict[str, np.ndarray]) -> None:
         """Store each array as "prefix/name"."""
@@ -53,19 +60,36 @@ class Archive:
         self.metadata.setdefault(NESTED, {})[name] = other.metadata
         self.add(f"{NESTED}/{name}", other.arrays)
         self.bulk.update({f"{NESTED}/{name}/{key}": array for key, array in other.bulk.items()})
+        self.rings.update({f"{NESTED}/{name}/{key}": ring for key, ring in other.rings.items()})
 
     def nested(self) -> dict[str, "Archive"]:
         """Return the archives that `nest` stored, by name."""
         return {
-            name: Archive(
-                metadata, self.under(f"{NESTED}/{name}"), {}, self.path, f"{NESTED}/{name}/"
+            name: replace(
+                self,
+                metadata=metadata,
+                arrays=self.under(f"{NESTED}/{name}"),
+                prefix=f"{NESTED}/{name}/",
             )
             for name, metadata in self.metadata.get(NESTED, {}).items()
         }
 
+    def move_rings_out(self, folder: Path, before: dict[str, Listing]) -> None:
+        """Bring the replay files in a folder up to date, from what they held `before`."""
+        numbers = itertools.count(1 + max((each["number"] for each in before.values()), default=-1))
+        while self.rings:
+            prefix, ring = self.rings.popitem()
+            number = before[prefix]["number"] if prefix in before else next(numbers)
+            listing = append_new_rows(folder, ring, before.get(prefix), number)
+            self.listings[prefix] = listing | {"number": number}
+
     def write(self, path: Path) -> None:
         """Write the file, replacing any other at that path in one step."""
-        header = {"format": FORMAT, "format_version": FORMAT_VERSION, "written_by": __version__}
+        header: dict[str, Any] = {"format": FORMAT, "format_version": 1, "written_by": __version__}
+        if self.listings:
+            header |= {"format_version": FORMAT_VERSION, LISTINGS: self.listings}
+        rings = self.rings.items()
+        bulk = {key + name: x for key, ring in rings for name, x in ring.arrays.items()} | self.bulk
         metadata = json.dumps(
             {**header, **self.metadata}, indent=1, default=lambda array: array.tolist()
         )
@@ -74,10 +98,25 @@ class Archive:
             # A ZipInfo carries no date, so equal agents make equal files.
             file.writestr(zipfile.ZipInfo(METADATA), metadata)
             file.writestr(zipfile.ZipInfo(ARRAYS), safetensors.numpy.save(arrays))
-            for name, array in self.bulk.items():
+            for name, array in bulk.items():
                 with file.open(zipfile.ZipInfo(f"bulk/{name}"), "w", force_zip64=True) as member:
                     for piece in _pieces(array):
                         member.write(piece)
+
+    def fill_ring(self, ring: Ring, optional: Collection[str], prefix: str = "") -> int:
+        """Read a ring's arrays, from wherever they are kept. Returns the rows that it ever took."""
+        assert self.path is not None
+        if (listing := self.listings.get(self.prefix + prefix)) is None:
+            self.fill(ring.arrays, optional, prefix)
+            return ring.end
+        end = int(listing["end"])
+        if end % ring.size != ring.end % ring.size or ring.arrays.keys() - {
+            *listing["columns"],
+            *optional,
+        }:
+            raise ValueError("its replay files do not fit its buffer")
+        read_rows(self.path.parent / FOLDER, listing, ring._replace(end=end))
+        return end
 
     def fill(
         self, arrays: dict[str, np.ndarray], optional: Collection[str] = (), prefix: str = ""
@@ -112,7 +151,8 @@ class Archive:
                 _check_contents(file, path)
                 metadata = json.loads(_member(file, METADATA))
                 _check_format(metadata, path)
-                return cls(metadata, safetensors.numpy.load(_member(file, ARRAYS)), path=path)
+                arrays = safetensors.numpy.load(_member(file, ARRAYS))
+                return cls(metadata, arrays, path=path, listings=metadata.pop(LISTINGS, {}))
 
 
 @contextmanager

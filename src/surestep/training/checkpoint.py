@@ -1,9 +1,10 @@
 """checkpoint.zip: the agents, and everything else that a run needs to go on bit for bit.
 
-The keys in this file are part of the file format.
+The keys in this file are part of the file format. Replay buffers are kept in files beside it: see
+`storage/replay_files.py`.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,6 +14,7 @@ from surestep.agent import Agent, Agents
 from surestep.envs.checkpoint import EnvCheckpoint, EnvState
 from surestep.rollout.statistics import EpisodeStatistics
 from surestep.storage.archive import Archive, damaged_if_unusable
+from surestep.storage.replay_files import FOLDER, Listing, delete_unlisted
 from surestep.storage.run_folder import SHARED_POLICY, MetricsRow, SecondsByActivity
 
 
@@ -27,6 +29,7 @@ class RunState:
         unfinished_row: The last update's row, if a stop came before its evaluation was done.
         episode_statistics: Those since each policy's last row.
         spent: The seconds of each activity.
+        replay_files: What the last checkpoint has of each replay buffer.
     """
 
     env_checkpoints: tuple[EnvCheckpoint | None, ...] = ()
@@ -39,6 +42,7 @@ class RunState:
     unfinished_row: MetricsRow | None = None
     episode_statistics: dict[str, EpisodeStatistics] = field(default_factory=dict)
     spent: SecondsByActivity = field(default_factory=dict)
+    replay_files: dict[str, Listing] = field(default_factory=dict)
 
     def state_dict(self) -> dict[str, Any]:
         """Return everything but the environments' checkpoints, which hold arrays, as JSON data."""
@@ -83,7 +87,10 @@ def write_checkpoint(path: Path, agents: Agents, state: RunState) -> None:
         for index, checkpoint in enumerate(state.env_checkpoints)
     ]
     archive.metadata["run"] = {"positions": envs, **state.state_dict()}
+    archive.move_rings_out(path.parent / FOLDER, state.replay_files)
     archive.write(path)
+    state.replay_files = archive.listings
+    delete_unlisted(path.parent / FOLDER, archive.listings.values())
 
 
 def read_checkpoint(path: Path, network: Any, algo: Any, device: str) -> tuple[Agents, RunState]:
@@ -101,7 +108,7 @@ def read_checkpoint(path: Path, network: Any, algo: Any, device: str) -> tuple[A
         agents = {name: Agent.from_archive(stored[name], network, algo, device) for name in stored}
         if len(agents) == 1:  # format 1 lets a run's only agent leave out its episodes
             next(iter(agents.values())).episodes = run["episodes"]
-        return agents, RunState.from_state_dict(run, envs)
+        return agents, replace(RunState.from_state_dict(run, envs), replay_files=archive.listings)
 
 
 def _store_env(checkpoint: EnvCheckpoint, archive: Archive, prefix: str) -> dict[str, Any]:

@@ -7,8 +7,9 @@ from dataclasses import replace
 from typing import Any
 
 from surestep.agent import Agent
+from surestep.agent.sizes import task_of
 from surestep.config import RunConfig, gather, pick
-from surestep.envs.contract import spaces_of, vector_size
+from surestep.envs.contract import goal_reward_of, spaces_of, vector_size
 from surestep.envs.factory import EnvConfig, EnvFactory
 from surestep.errors import EnvError, InputError, Interrupted, log
 from surestep.evaluation import CAP_NOTICE, Evaluation
@@ -18,7 +19,9 @@ from surestep.rollout.evaluation import EvaluationRequest
 from surestep.settings.algorithms import Algorithm
 from surestep.settings.off_policy import OffPolicyAlgorithm
 from surestep.settings.run import EnvSettings
+from surestep.settings.soft import SoftSettings
 from surestep.spaces import Spaces
+from surestep.spaces.goals import GoalReward
 from surestep.storage.run_folder import SHARED_POLICY, MetricsRow, RunFolder
 from surestep.training.continuation import continue_run
 from surestep.training.trainer import Callback, RunOptions, RunResult, Trainer
@@ -134,9 +137,10 @@ class EnvTrainer(Trainer):
         try:
             spaces = spaces_of(env, self.label)
             self._settle_envs(vector_size(env))
+            goal_reward = goal_reward_of(env) if self._wants_goal_reward(spaces) else None
         finally:
             self.env_factory.release(env)
-        return self._prepare_agent(spaces), self.settings_toml()
+        return self._prepare_agent(spaces, goal_reward), self.settings_toml()
 
     def open(self, stack: ExitStack) -> None:
         """Make the environments, then the agent, and then the run folder."""
@@ -212,7 +216,7 @@ class EnvTrainer(Trainer):
         overlaps = isinstance(self.config.algorithm, OffPolicyAlgorithm)
         self.sampler = stack.enter_context(open_sampler(env_config, operation, overlaps=overlaps))
         self._settle_envs(self.sampler.config.envs if self.sampler.is_vector else None)
-        self.agent = self._prepare_agent(self.sampler.spaces)
+        self.agent = self._prepare_agent(self.sampler.spaces, self._goal_reward(stack))
         self._acts_on_cpu = bool(operation.cluster)  # a Ray node need not have the device
         self.total -= self.total % self.envs
         stack.enter_context(one_thread())  # only now, since the agent may just have imported torch
@@ -222,11 +226,27 @@ class EnvTrainer(Trainer):
         else:
             self.state.env_checkpoints = (None,) * self.envs
 
-    def _prepare_agent(self, spaces: Spaces) -> Agent:
+    def _wants_goal_reward(self, spaces: Spaces) -> bool:
+        """Return whether the run would replay with hindsight, if it had `compute_reward`."""
+        algorithm, task = self.config.algorithm, task_of(spaces, has_goal_reward=True)
+        return isinstance(algorithm, SoftSettings) and bool(algorithm.resolved(task).hindsight)
+
+    def _goal_reward(self, stack: ExitStack) -> GoalReward | None:
+        """Return any `compute_reward`. If workers have the environments, this makes one more."""
+        if not self._wants_goal_reward(self.sampler.spaces):
+            return None
+        env = self.sampler.local_env
+        if env is None:
+            env = self.env_factory.make()
+            stack.callback(self.env_factory.release, env)
+        return goal_reward_of(env)
+
+    def _prepare_agent(self, spaces: Spaces, goal_reward: GoalReward | None) -> Agent:
         """Return the checkpoint's agent or a new one, and take over its resolved settings."""
-        agent = self.agents[SHARED_POLICY] = self.agents.get(SHARED_POLICY) or self.new_agent(
-            spaces
-        )
+        if agent := self.agents.get(SHARED_POLICY):
+            agent.relabel_goals_by(goal_reward)
+        else:
+            agent = self.agents[SHARED_POLICY] = self.new_agent(spaces, compute_reward=goal_reward)
         if mismatch := agent.spaces.mismatch(spaces):
             raise InputError(f"The run does not fit {self.label}, whose {mismatch}.")
         self.check_sizes(agent)

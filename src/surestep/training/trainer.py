@@ -24,6 +24,7 @@ from surestep.rollout.sampler import Rollout
 from surestep.rollout.statistics import EpisodeStatistics
 from surestep.settings.files import to_toml
 from surestep.spaces import Spaces
+from surestep.spaces.goals import GoalReward
 from surestep.storage.run_folder import SHARED_POLICY, MetricsRow, RunFolder
 from surestep.training.checkpoint import RunState
 from surestep.training.logger import RunLogger, Stopwatch
@@ -220,7 +221,9 @@ class Trainer(ABC):
         if folder:
             self.logger.write_to(folder, self.settings_toml(), stack)
 
-    def new_agent(self, spaces: Spaces, policy: str = SHARED_POLICY) -> Agent:
+    def new_agent(
+        self, spaces: Spaces, policy: str = SHARED_POLICY, compute_reward: GoalReward | None = None
+    ) -> Agent:
         """Make an agent for these spaces, with the weights of `init` if that is given."""
         experiment, algorithm = self.config.experiment, self.config.algorithm
         warm_start = None if experiment.init is None else WarmStart.of(experiment.init, policy)
@@ -235,6 +238,7 @@ class Trainer(ABC):
             experiment.network,
             fast=experiment.fast,
             device=self.config.operation.device,
+            compute_reward=compute_reward,
         )
         if warm_start:
             warm_start.copy_weights_to(agent)

@@ -21,6 +21,7 @@ from surestep.settings.files import lost_object, read_settings_file, refuse_if_l
 from surestep.settings.off_policy import OffPolicyAlgorithm
 from surestep.settings.on_policy import CRITIC_SETTINGS, OnPolicyAlgorithm
 from surestep.settings.run import ATARI_STANDARD, EnvSettings
+from surestep.settings.soft import SoftSettings
 from surestep.spaces import Spaces
 from surestep.storage.archive import Archive, damaged_if_unusable
 from surestep.storage.run_folder import SHARED_POLICY, RunFolder
@@ -30,6 +31,8 @@ _KEPT_MODULES = (
     "policy",
     "normalizer",
     "critic",
+    "second_critic",
+    "temperature",
     "linear_critic",
     "critic_normalizer",
     "reward_scale",
@@ -74,6 +77,7 @@ class WarmStart:
             if self.off_policy_algorithm
             else OnPolicyAlgorithm
         )
+        names += ["critic_hidden"] if issubclass(kind, SoftSettings) else []
         with damaged_if_unusable(self.path):
             stored = saving.stored_settings(self.archive)
             # In a user's own algorithm, which has no value_target, these names may mean anything.
@@ -92,9 +96,14 @@ class WarmStart:
     def check_algorithm(self, algo: Any) -> None:
         """Refuse an algorithm whose networks have other outputs than the stored ones."""
         kind = algorithm_class(algo)
-        if self.off_policy_algorithm != (
-            kind.name if issubclass(kind, OffPolicyAlgorithm) else None
+        stored = self.off_policy_algorithm
+        if (
+            stored
+            and issubclass(kind, SoftSettings)
+            and issubclass(built_in_algorithm(stored), SoftSettings)
         ):
+            return  # Soft TRPO and SAC have the same networks
+        if stored != (kind.name if issubclass(kind, OffPolicyAlgorithm) else None):
             raise InputError(
                 f"{self.path} was trained by {brief(self.archive.metadata.get('algo'))}, so it "
                 f"cannot start a run of {kind.name}, whose networks have other outputs."

@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 from surestep import __version__
 from surestep.errors import SurestepError, summary
 from surestep.storage.atomic import write_atomically
+from surestep.storage.replay_files import FOLDER, files_in
 from surestep.storage.run_folder import RunFolder
 from surestep.util.machine import cause_of_exit, one_thread_environment
 from surestep.util.user_code import CodeBundle
@@ -200,7 +201,8 @@ def _read_run_files(folder: Path) -> Files:
     resumes.
     """
     run = RunFolder(folder)
-    paths = [run.settings, run.metrics, run.checkpoint, run.agent, run.best, run.curve, run.timing]
+    paths = [run.settings, run.metrics, *files_in(folder / FOLDER), run.checkpoint, run.agent]
+    paths += [run.best, run.curve, run.timing]
     existing = [path for path in (*paths, log_of(folder)) if path.is_file()]
     return {str(path.relative_to(folder.parent)): path.read_bytes() for path in existing}
 
@@ -208,3 +210,7 @@ def _read_run_files(folder: Path) -> Files:
 def _write_run_files(folder: Path, files: Files) -> None:
     for name, content in files.items():
         write_atomically(folder.parent / name, content)
+    if str(Path(folder.name, RunFolder(folder).checkpoint.name)) in files:
+        for path in files_in(folder / FOLDER):  # those that the new checkpoint has done with
+            if str(path.relative_to(folder.parent)) not in files:
+                path.unlink()

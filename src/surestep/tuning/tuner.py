@@ -33,6 +33,11 @@ _SPACES: dict[str, SearchSpace] = {
     "clip_range": {"clip_range": Range(0.1, 0.4)},
     "ratio_clip": {"learning_rate": Range(3e-5, 3e-3), "ratio_clip": [1, 2, 4, 8]},
 }
+_SOFT_SPACE: SearchSpace = {
+    "gamma": _GAMMAS,
+    "learning_rate": Range(2e-4, 3e-3),
+    "n_step": [1, 3],
+}
 
 
 class Tuner:
@@ -123,6 +128,8 @@ def default_space(settings: set[str], has_std: bool) -> SearchSpace:
 
     `has_std` says whether the policy has continuous actions, and so a standard deviation.
     """
+    if "target_entropy" in settings:  # the temperature sets a soft learner's std
+        return _SOFT_SPACE | ({"target_entropy": [-2.0, -1.0, -0.5, 0.0]} if has_std else {})
     space = {k: v for key, part in _SPACES.items() if key in settings for k, v in part.items()}
     return space | ({"initial_std": Range(0.15, 1.5)} if has_std else {})
 

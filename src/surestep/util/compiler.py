@@ -14,14 +14,36 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     Numba takes half a second to load, so it is loaded only when such a function is first called.
     Compiled code is cached for each file, so a kernel should call only kernels of its own file.
     """
-    return update_wrapper(_Kernel(function), function)
+    return update_wrapper(_Kernel(function, _OPTIONS), function)
+
+
+def vectorized(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Mark a function as `compiled` does, and let its sums be taken in SIMD lanes.
+
+    The order of a sum then depends on the CPU, but is the same in every run on it.
+    """
+    options = _OPTIONS | {"fastmath": {"contract", "reassoc"}}
+    return update_wrapper(_Kernel(function, options), function)
+
+
+def intrinsic(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Mark a function that emits LLVM instructions for its file's kernels, as Numba's does."""
+    return update_wrapper(_Intrinsic(function, {}), function)
+
+
+def simd_floats() -> int:
+    """Return how many float32 numbers to treat as one register, on the CPU that is compiled for."""
+    from numba.core.registry import cpu_target
+
+    features = cpu_target.target_context.codegen().magic_tuple()[2]
+    return 16 if "+avx512f" in features else 8
 
 
 class _Kernel:
     """Stands in for a function until its module's kernels are compiled."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
+    def __init__(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
+        self._function, self._options = function, options
 
     def __call__(self, *arguments: Any) -> Any:
         return self._ready(*arguments)
@@ -40,6 +62,16 @@ class _Kernel:
         import numba
 
         try:
-            return numba.njit(self._function, cache=True, **_OPTIONS)
+            return numba.njit(self._function, cache=True, **self._options)
         except RuntimeError:  # no folder for the cache can be written
-            return numba.njit(self._function, **_OPTIONS)
+            return numba.njit(self._function, **self._options)
+
+
+class _Intrinsic(_Kernel):
+    """Stands in for a function that emits LLVM instructions, until Numba is loaded."""
+
+    @cached_property
+    def _dispatcher(self) -> Callable[..., Any]:
+        from numba import extending
+
+        return extending.intrinsic(self._function)

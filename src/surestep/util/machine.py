@@ -1,11 +1,13 @@
 """The cores and RAM that this process may use, and control over its threads."""
 
+import contextvars
 import math
 import os
 import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -83,6 +85,28 @@ def on_all_cores(job: Callable[[Any], Result], items: Sequence[Any]) -> list[Res
     """Return `job(item)` for each item, computed on one thread per core, up to MAX_THREADS."""
     with _new_thread_pool(min(usable_cores(), MAX_THREADS)) as pool:
         return list(pool.map(job, items))
+
+
+def on_two_cores(job: Callable[[Any], Result], items: Sequence[Any]) -> list[Result]:
+    """Return `job(item)` for each item, with the later half computed by a second thread.
+
+    That thread is kept between calls, so this pays for jobs of well under a millisecond.
+    """
+    helper, half = _helper_thread(os.getpid()), (len(items) + 1) // 2
+    if helper is None or half == len(items):
+        return list(map(job, items))
+    # The context holds NumPy's error state.
+    later = helper.submit(contextvars.copy_context().run, lambda: list(map(job, items[half:])))
+    try:
+        return [*map(job, items[:half]), *later.result()]
+    finally:
+        later.exception()  # waits, so that no job outlives a failed call
+
+
+@cache
+def _helper_thread(_process: int) -> "ThreadPoolExecutor | None":
+    """Return this process's second thread, if it has a second core. A fork needs its own."""
+    return _new_thread_pool(1) if usable_cores() > 1 else None
 
 
 def cause_of_exit(status: int) -> str:

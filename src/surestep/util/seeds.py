@@ -22,6 +22,7 @@ class Purpose(IntEnum):
     PREDICTION = 7
     OWN_LOOP = 8
     POLICY_MINIBATCHES = 9
+    SECOND_CRITIC_WEIGHTS = 10
 
 
 def rng_for(seed: int, purpose: Purpose, *place: int) -> np.random.Generator:

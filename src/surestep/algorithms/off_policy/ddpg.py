@@ -15,7 +15,12 @@ import gymnasium as gym
 import numpy as np
 
 from surestep.algorithms.off_policy.learner import OffPolicyLearner
-from surestep.algorithms.off_policy.networks import Gradients, LearnerNetworks, Networks
+from surestep.algorithms.off_policy.networks import (
+    Gradients,
+    LearnerNetworks,
+    Networks,
+    ornstein_uhlenbeck,
+)
 from surestep.algorithms.off_policy.refer import Estimates, ReFERReplay
 from surestep.data.replay_buffer import ReplaySample
 from surestep.errors import InputError
@@ -44,7 +49,8 @@ class DDPGLearner(OffPolicyLearner):
         def actor_spec(spec: NetworkSpec, _: ActionCodec) -> NetworkSpec:
             return replace(spec.with_heads(np.zeros(0), 0.0), shown_layer=len(settings.encoder))
 
-        networks = LearnerNetworks(settings, spaces, factory, actor_spec, settings.noise_decay)
+        exploration = ornstein_uhlenbeck(settings.noise_decay)
+        networks = LearnerNetworks(settings, spaces, factory, actor_spec, exploration)
         sees, self._size = spaces.observations, spaces.actions.continuous_size
         if settings.encoder:
             sees = ObservationCodec(gym.spaces.Box(-np.inf, np.inf, settings.encoder[-1:]))

@@ -10,8 +10,7 @@ Every `REPORT_EVERY` (1,000) gradient steps, the statistics move and a row of me
 """
 
 import math
-from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -45,7 +44,8 @@ STATISTICS_STEPS = 1024  # the sample from which the observation and reward scal
 class OffPolicyLearner(BaseLearner):
     """Learns from a replay buffer. A subclass defines `loss` and `state_values`.
 
-    A subclass may also define `gradients`, as a faster way to the gradient of `loss`.
+    A subclass may also define `gradients`, as a faster way to the gradient of `loss`. One whose
+    targets are not single numbers replaces `take_steps`, `store` and `values` instead.
 
     Args:
         settings: The algorithm's settings.
@@ -54,6 +54,7 @@ class OffPolicyLearner(BaseLearner):
         networks: The policy and any critic.
         strategy: What is kept and corrected for each replayed step. The default is nothing.
         target_delay: As the setting of that name. With 0 there are no target networks.
+        trained: The names of the networks that get an optimiser and a target. The default is all.
     """
 
     settings: OffPolicyAlgorithm
@@ -66,13 +67,15 @@ class OffPolicyLearner(BaseLearner):
         networks: LearnerNetworks,
         strategy: ReplayStrategy | None = None,
         target_delay: float = 0.0,
+        trained: Collection[str] | None = None,
     ) -> None:
         super().__init__(settings, spaces, factory, networks.policy)
         self.policy.check_derivatives(needs_second=False)
         self.networks, self.normalizers = networks, networks.normalizers
-        self.optimizers = {name: network.adam() for name, network in networks.items()}
+        own = {name: networks[name] for name in trained or networks}
+        self.optimizers = {name: network.adam() for name, network in own.items()}
         self.strategy = strategy or ReplayStrategy()
-        self.targets = TargetNetworks(networks, 0 if self.strategy.stores_targets else target_delay)
+        self.targets = TargetNetworks(own, 0 if self.strategy.stores_targets else target_delay)
         self.schedule = UpdateSchedule(settings)
         self.reward_scale = RewardScale(settings.normalize_rewards)
         self.array = self.policy.network.array
@@ -88,13 +91,13 @@ class OffPolicyLearner(BaseLearner):
 
     # What an algorithm defines.
 
-    @abstractmethod
     def loss(self, sample: ReplaySample, targets: Array) -> Array:
         """Return a minibatch's loss as a torch scalar. `targets` [batch] estimate Q(s, a)."""
+        raise NotImplementedError(f"{type(self).__name__} must define loss.")
 
-    @abstractmethod
     def state_values(self, networks: Networks, observations: np.ndarray, states: Any) -> Array:
         """Return V(s) [batch] in scaled rewards, by the learner's or by the target networks."""
+        raise NotImplementedError(f"{type(self).__name__} must define state_values.")
 
     def gradients(self, sample: ReplaySample, targets: Array) -> tuple[Gradients, Any]:
         """Return the gradient of `loss` for each network, and the sample's `estimates`."""
@@ -117,13 +120,18 @@ class OffPolicyLearner(BaseLearner):
         if math.isfinite(sum(float(gradient.dot(gradient)) for gradient in gradients.values())):
             for name, gradient in gradients.items():
                 self.optimizers[name].step(gradient, *self.optimizer_settings(name))
-        elif not self._has_warned:
+        else:
+            self.warn_of_overflow()
+        self.strategy.after_step(rows, estimates)
+
+    def warn_of_overflow(self) -> None:
+        """Say once that a gradient was not finite, and that its step was skipped."""
+        if not self._has_warned:
             self._has_warned = True
             log.warning(
                 f"Gradient step {self.strategy.gradient_steps + 1:,} overflowed. Such steps are "
                 "skipped, so learning may stall. Check learning_rate, and the scale of the rewards."
             )
-        self.strategy.after_step(rows, estimates)
 
     def learn_while_collecting(self) -> None:
         """Take the gradient steps that are due before the next chunk is stored."""
@@ -132,9 +140,9 @@ class OffPolicyLearner(BaseLearner):
         self._collecting = self._policy_state()
         end = self.schedule.take_pending(self.strategy.gradient_steps)
         while (done := self.strategy.gradient_steps) < end:
-            self._take_steps(min(DRAWN_TOGETHER, end - done, REPORT_EVERY - done % REPORT_EVERY))
+            self.take_steps(min(DRAWN_TOGETHER, end - done, REPORT_EVERY - done % REPORT_EVERY))
 
-    def _take_steps(self, count: int) -> None:
+    def take_steps(self, count: int) -> None:
         """Draw `count` minibatches, and take a gradient step on each.
 
         The strategy's hooks do nothing in plain replay. An algorithm's own file says which
@@ -162,7 +170,7 @@ class OffPolicyLearner(BaseLearner):
         else:
             for rows in minibatches:
                 yield self._td_targets(rows)
-                self.targets.after_step(self.strategy.gradient_steps)
+                self.targets.after_steps(1, self.strategy.gradient_steps)
 
     def _td_targets(self, rows: np.ndarray) -> Array:
         """Return r + gamma (1 - terminated) V(s'), by the target networks."""
@@ -188,7 +196,7 @@ class OffPolicyLearner(BaseLearner):
         wait = start(groups[0])
         for number, group in enumerate(groups, 1):
             targets = wait()
-            self.targets.catch_up(len(group))
+            self.targets.after_steps(len(group), self.strategy.gradient_steps)
             if number < len(groups):
                 wait = start(groups[number])
             yield from targets
@@ -206,13 +214,22 @@ class OffPolicyLearner(BaseLearner):
         elif not self.strategy.report_is_due:
             return None
         self.updates += 1
+        return self.report()
+
+    def report(self) -> Metrics:
+        """Return the metrics of the gradient steps since the last row."""
         return self.strategy.report()
 
     def update(self, batch: Batch) -> Metrics:
         self.learn_while_collecting()  # unless that was done while this chunk was collected
-        self._collecting, schedule, replay = {}, self.schedule, self.replay
-        if not schedule.receive(len(batch)):
-            return {}
+        self._collecting = {}
+        if self.schedule.receive(len(batch)):
+            self.store(batch)
+        return {}
+
+    def store(self, batch: Batch) -> None:
+        """Add a chunk to the replay buffer, and end the warm-up when that is due."""
+        schedule, replay = self.schedule, self.replay
         stored = replay.add(batch)
         if schedule.is_warm:
             replay.keep(schedule.steps_to_keep)
@@ -223,13 +240,13 @@ class OffPolicyLearner(BaseLearner):
             # chunk, which may hold actions that were pending.
             if 4 * schedule.received >= schedule.warmup:
                 self._set_statistics()
-                self._replay, schedule.skips_a_chunk, schedule.pending = None, True, 0.0
+                replay.clear()
+                schedule.skips_a_chunk, schedule.pending = True, 0.0
         elif schedule.received >= schedule.warmup:
             self._set_statistics()
             self.targets.copy_weights()
             self.strategy.on_stored(replay.used)
             schedule.is_warm = True
-        return {}
 
     def _set_statistics(self) -> None:
         """Store the episodes under way, and set the observation and reward scales."""
@@ -328,12 +345,13 @@ class OffPolicyLearner(BaseLearner):
         archive.add("replay", self.schedule.state_dict(replay.head, replay.used))
         for name, state in {"open": replay.open_episodes.state_dict(), **self._collecting}.items():
             archive.add(f"replay/{name}", state)
-        archive.bulk.update(replay.filled_arrays() | self.strategy.filled_arrays())
+        replay.save_to(archive)
+        archive.bulk.update(self.strategy.filled_arrays())
 
     def load_replay_from(self, archive: Archive) -> None:
         if not (state := archive.under("replay")):
             return
-        self.replay.restore(*self.schedule.load_state_dict(state), archive.fill)
+        self.replay.restore(*self.schedule.load_state_dict(state), archive)
         self.replay.open_episodes.load_state_dict(archive.under("replay/open"))
         archive.fill(self.strategy.filled_arrays())
         self.strategy.on_restored()

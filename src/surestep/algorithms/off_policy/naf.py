@@ -14,7 +14,12 @@ from typing import Any
 import numpy as np
 
 from surestep.algorithms.off_policy.learner import OffPolicyLearner
-from surestep.algorithms.off_policy.networks import Gradients, Networks, ValueHeads
+from surestep.algorithms.off_policy.networks import (
+    Gradients,
+    Networks,
+    ValueHeads,
+    ornstein_uhlenbeck,
+)
 from surestep.algorithms.off_policy.refer import Estimates, ReFERReplay
 from surestep.data.replay_buffer import ReplaySample
 from surestep.maths.arrays import Array, namespace, softplus
@@ -31,7 +36,8 @@ class NAFLearner(OffPolicyLearner):
 
     def __init__(self, settings: NAF, spaces: Spaces, factory: NetworkFactory) -> None:
         spaces.require_continuous_actions(settings.name)
-        networks = ValueHeads(settings, spaces, factory, _initial_heads, settings.noise_decay)
+        exploration = ornstein_uhlenbeck(settings.noise_decay)
+        networks = ValueHeads(settings, spaces, factory, _initial_heads, exploration)
         self.refer = ReFERReplay(self, settings, stores_targets=settings.returns != "one_step")
         super().__init__(settings, spaces, factory, networks, self.refer, settings.target_delay)
         self._size = size = spaces.actions.continuous_size

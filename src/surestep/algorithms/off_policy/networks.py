@@ -1,28 +1,34 @@
 """The networks of an off-policy learner: the policy, any critic, and their target copies."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
 
 from surestep.data.replay_buffer import ReplaySample
 from surestep.maths.arrays import Array, namespace
+from surestep.maths.distributions import ActionDistribution
+from surestep.nets.exploration import OrnsteinUhlenbeck
 from surestep.nets.factory import NetworkFactory
 from surestep.nets.network import Inputs, OffPolicyNetwork
 from surestep.nets.normalizer import Normalizer
-from surestep.nets.policy import AdaptSpec, Policy
+from surestep.nets.policy import AdaptSpec, Exploration, Policy
 from surestep.nets.spec import NetworkSpec
 from surestep.settings.off_policy import OffPolicyAlgorithm
 from surestep.spaces import Spaces
 from surestep.spaces.actions import ActionCodec
 from surestep.spaces.observations import ObservationCodec, View
+from surestep.util.machine import on_two_cores
 from surestep.util.seeds import Purpose
 
 # Target networks may move once for a few gradient steps: at most this many, and at most this share
 # of the 1 / tau steps by which they lag anyway.
 MAX_STEPS_AT_ONCE, ADDED_LAG = 10, 0.05
+IMAGES_AT_ONCE = 128  # bounds the memory of a graph
 
-Networks = dict[str, OffPolicyNetwork]  # "policy", and "critic" if there is one
+Networks = dict[str, OffPolicyNetwork]  # "policy", and any critics
 Gradients = dict[str, Array]  # flat, under the same names
 # Maps a loss's gradient in the heads, as blocks of columns, and in the policy's parameters to its
 # gradient in the weights.
@@ -38,7 +44,7 @@ class LearnerNetworks(Networks):
         factory: Builds the networks.
         adapt: Changes the policy's spec. See `NetworkSpec.with_heads` for why it should start by
             ignoring the observation, as it does by default.
-        noise_decay: As in `Policy`.
+        exploration: As in `Policy`.
     """
 
     def __init__(
@@ -47,24 +53,43 @@ class LearnerNetworks(Networks):
         spaces: Spaces,
         factory: NetworkFactory,
         adapt: AdaptSpec = lambda spec, _: spec.with_heads(np.zeros(0), 0.0),
-        noise_decay: float = 0.0,
+        exploration: Exploration | None = None,
     ) -> None:
         self._settings, self._factory = settings, factory
-        self.policy = Policy(settings, spaces, factory, adapt, noise_decay)
+        self.policy = Policy(settings, spaces, factory, adapt, exploration)
         self["policy"] = cast(OffPolicyNetwork, self.policy.network)
         self.normalizers = [self.policy.normalizer]
         if settings.critic_only:
             self.normalizers.append(Normalizer(View(spaces.observations), settings))
 
-    def add_critic(self, sees: ObservationCodec, outputs: np.ndarray, **options: Any) -> None:
-        """Build the critic, whose outputs start at `outputs`. `options` are `NetworkSpec`'s."""
+    def add_critic(
+        self, sees: ObservationCodec, outputs: np.ndarray, name: str = "critic", **options: Any
+    ) -> None:
+        """Build a critic, whose outputs start at `outputs`. `options` are `NetworkSpec`'s."""
         settings = self._settings
         shape = sees, settings.hidden, outputs, Purpose.CRITIC_WEIGHTS, settings.output_gain
-        spec = NetworkSpec(*shape, cnn=settings.cnn, activation=settings.activation, **options)
-        self["critic"] = cast(OffPolicyNetwork, self._factory.build(spec))
+        spec = NetworkSpec(*shape, cnn=settings.cnn, activation=settings.activation)
+        self[name] = cast(OffPolicyNetwork, self._factory.build(replace(spec, **options)))
 
-    def critic_inputs(self, observations: np.ndarray) -> Inputs:
-        """Return the whole observations, `critic_only` keys included, as a critic takes them."""
+    def map(self, job: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+        """Return `job(item)` for each item, from two cores if the networks bear that."""
+        if self.policy.network.concurrency == "process":
+            return on_two_cores(job, items)
+        return list(map(job, items))
+
+    def parts(self, rows: int) -> list[slice]:
+        """Split a pass over that many rows into parts for `map`. The cores do not change them."""
+        count = 2 if self.policy.network.concurrency == "process" else 1
+        size = IMAGES_AT_ONCE if self.normalizers[-1].view.codec.has_images else -(-rows // count)
+        return [slice(first, min(first + size, rows)) for first in range(0, rows, size)]
+
+    def critic_inputs(self, observations: np.ndarray, of_policy: Inputs | None = None) -> Inputs:
+        """Return the whole observations, `critic_only` keys included, as a critic takes them.
+
+        The policy's inputs at the same observations may be given, to save standardising them twice.
+        """
+        if of_policy is not None and len(self.normalizers) == 1:
+            return Inputs(of_policy.vectors, of_policy.pixels)
         read = self.normalizers[-1].read(observations, self.policy.standardize)
         return Inputs(*read).converted(self.policy.network.array)
 
@@ -74,13 +99,13 @@ class LearnerNetworks(Networks):
         """Return a network's outputs with their graph. With `hold_weights`, only the inputs'."""
         return cast(Any, self[name]).outputs(inputs, hold_weights)
 
-    def gradients_of(self, loss: Callable[[], Array]) -> Gradients:
-        """Compute a scalar loss, and return its gradient for each network by autograd."""
+    def gradients_of(self, loss: Callable[[], Array], names: Iterable[str] = ()) -> Gradients:
+        """Compute a scalar loss, and return its gradient for these networks or all, by autograd."""
         import torch
 
         with torch.enable_grad():
             value = loss()
-        return {name: cast(Any, network).gradient_of(value) for name, network in self.items()}
+        return {name: cast(Any, self[name]).gradient_of(value) for name in names or self}
 
 
 class ValueHeads(LearnerNetworks):
@@ -96,13 +121,13 @@ class ValueHeads(LearnerNetworks):
         spaces: Spaces,
         factory: NetworkFactory,
         initial_heads: Callable[[ActionCodec], np.ndarray],
-        noise_decay: float = 0.0,
+        exploration: Exploration | None = None,
     ) -> None:
         def adapt(spec: NetworkSpec, actions: ActionCodec) -> NetworkSpec:
             heads = np.zeros(0) if settings.critic_only else initial_heads(actions)
             return spec.with_heads(heads, settings.output_gain)
 
-        super().__init__(settings, spaces, factory, adapt, noise_decay)
+        super().__init__(settings, spaces, factory, adapt, exploration)
         if settings.critic_only or self.policy.is_user_policy:
             heads, memory_size = initial_heads(self.policy.actions), self.policy.spec.memory_size
             self.add_critic(spaces.observations, heads, extra_inputs=memory_size)
@@ -139,6 +164,15 @@ class ValueHeads(LearnerNetworks):
         return inputs.extended(self.policy.network.array(states[:, :size])) if size else inputs
 
 
+def ornstein_uhlenbeck(decay: float) -> Exploration | None:
+    """Return the exploration of DDPG and NAF, whose noise is white if `decay` is 0."""
+    return partial(_ornstein_uhlenbeck, decay) if decay else None
+
+
+def _ornstein_uhlenbeck(decay: float, actions: ActionDistribution) -> OrnsteinUhlenbeck:
+    return OrnsteinUhlenbeck(actions.action_size, decay)
+
+
 class TargetNetworks(Networks):
     """Slow copies of a learner's networks, from which targets are computed.
 
@@ -149,19 +183,15 @@ class TargetNetworks(Networks):
     def __init__(self, sources: Networks, delay: float) -> None:
         super().__init__({name: network.copy() for name, network in sources.items() if delay})
         self._sources, self._delay = sources, delay
-        # How many gradient steps `catch_up` may stand for.
+        # How many gradient steps one move may stand for.
         self.steps_at_once = int(min(ADDED_LAG / delay, MAX_STEPS_AT_ONCE)) if delay else 0
 
-    def after_step(self, gradient_steps: int) -> None:
-        """Follow the learner's networks after one gradient step."""
+    def after_steps(self, steps: int, total: int) -> None:
+        """Follow the learner's networks after some gradient steps, which make `total` in all."""
         if self._delay < 1:
-            self._polyak_update(self._delay)
-        elif gradient_steps % round(self._delay) == 0:
+            self._polyak_update(self._delay if steps == 1 else 1 - (1 - self._delay) ** steps)
+        elif total % round(self._delay) < steps:
             self.copy_weights()
-
-    def catch_up(self, steps: int) -> None:
-        """Move as far as that many Polyak updates would."""
-        self._polyak_update(1 - (1 - self._delay) ** steps)
 
     def copy_weights(self) -> None:
         for name, target in self.items():

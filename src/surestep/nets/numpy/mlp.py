@@ -13,6 +13,7 @@ not to arithmetic, so each pass makes as few calls as it can.
 """
 
 import math
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -20,7 +21,7 @@ import numpy as np
 
 from surestep.maths.arrays import Tiles
 from surestep.nets.network import Concurrency, Inputs, Read, StateDict, in_float32
-from surestep.nets.spec import MLPShape
+from surestep.nets.spec import LAYER_NORM_EPSILON, MLPShape
 
 # Each layer's weight matrix [outputs, inputs] and bias [outputs].
 Layers = list[tuple[np.ndarray, np.ndarray]]
@@ -41,6 +42,7 @@ class NumpyMLP:
 
     def __init__(self, shape: MLPShape, flat: np.ndarray | None = None) -> None:
         self.shape = shape
+        self.dot: Callable[..., np.ndarray] = np.dot
         self.flat = np.zeros(shape.size, np.float32) if flat is None else flat
         self._layout = []  # the slice of `flat` and the shape of each array
         start = 0
@@ -120,15 +122,19 @@ class NumpyLinearization:
             dh_l = f'(z_l) * dz_l
         """
         d_free, d_layers = self._network.split(vector)
-        tangent = None
+        tangent, dot = None, self._network.dot
         for layer, (d_weight, d_bias) in enumerate(d_layers):
-            dz = np.dot(self._layer_inputs[layer], d_weight.T)
+            dz = dot(self._layer_inputs[layer], d_weight.T)
             dz += d_bias
             if tangent is not None:
-                tangent *= self._slopes[layer - 1]
-                dz += np.dot(tangent, self._network.layers[layer][0].T)
+                self._through_activation(layer - 1, tangent)
+                dz += dot(tangent, self._network.layers[layer][0].T)
             tangent = dz
         return _append_free(dz, d_free * (not self._network.shape.free_is_fixed))
+
+    def _through_activation(self, layer: int, tangent: np.ndarray) -> None:
+        """Turn a hidden layer's dz into dh, in place. Layers are counted from 0."""
+        tangent *= self._slopes[layer]
 
     def vjp(self, cotangent: np.ndarray) -> np.ndarray:
         """Return J' u [weights] for a gradient u [batch, output_size], by backpropagation.
@@ -166,6 +172,7 @@ class NumpyInference:
 
     def __init__(self, network: NumpyMLP, read: Read) -> None:
         self._read, self._activation = read, network.shape.activation
+        self._has_layer_norm = network.shape.layer_norm
         *hidden, (weight, bias) = network.layers
         # A free output is a bias with no weights, which saves a call on every step.
         weight = np.vstack([weight, np.zeros((len(network.free), weight.shape[1]), np.float32)])
@@ -179,7 +186,11 @@ class NumpyInference:
         """Return the outputs [batch, output_size], and the states unchanged."""
         hidden, biases = self._read(observations)[0][:, None], self._biases[len(states)]
         for weight, bias in zip(self._hidden_weights, biases):  # noqa: B905
-            hidden = _activate(self._activation, hidden @ weight + bias)
+            hidden = hidden @ weight + bias
+            if self._has_layer_norm:
+                hidden -= hidden.mean(2, keepdims=True)
+                hidden /= np.sqrt((hidden * hidden).mean(2, keepdims=True) + LAYER_NORM_EPSILON)
+            hidden = _activate(self._activation, hidden)
         return (hidden @ self._last_weight + biases[-1])[:, 0], states
 
 

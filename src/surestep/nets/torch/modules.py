@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import conv2d
+from torch.nn.functional import conv2d, layer_norm
 
 from surestep.nets.network import Inputs
 from surestep.nets.normalizer import STEPS_PER_STD
-from surestep.nets.spec import MLPShape, NetworkSpec, convolutions, orthogonal
+from surestep.nets.spec import LAYER_NORM_EPSILON, MLPShape, NetworkSpec, convolutions, orthogonal
 from surestep.spaces.observations import ImageShape, Leaf, ObservationCodec, OneHot, Pixels
 from surestep.spaces.tree import assemble
 
@@ -70,7 +70,10 @@ class Net(FreeOutputs):
         *hidden, head = self.layers
         shown = None
         for number, layer in enumerate(hidden, 1):
-            features = _ACTIVATIONS[self.shape.activation](layer(features))
+            features = layer(features)
+            if self.shape.layer_norm:
+                features = layer_norm(features, features.shape[1:], eps=LAYER_NORM_EPSILON)
+            features = _ACTIVATIONS[self.shape.activation](features)
             shown = features if number == self.shape.shown_layer else shown
         if self.memory is not None:
             states = self.memory(features, inputs.states, inputs.follows)
@@ -78,6 +81,13 @@ class Net(FreeOutputs):
             features = torch.cat([features, states[:, : self.memory.size]], 1)
         outputs = self.with_free(head(features))
         return outputs if shown is None else torch.cat([shown, outputs], 1), states
+
+    @torch.no_grad()
+    def normalize_weights(self) -> None:
+        """With `layer_norm`, bring each hidden unit's incoming weights to length 1."""
+        for layer in self.layers[:-1] if self.shape.layer_norm else ():
+            weight = layer.get_parameter("weight")
+            weight.copy_(nn.functional.normalize(weight))
 
 
 class RecurrentLayer(nn.Module):

@@ -25,6 +25,7 @@ from surestep.nets.actor import PolicyFunction
 from surestep.nets.network import Concurrency, Inputs, Linearization, Read, StateDict, in_float32
 from surestep.nets.numpy.mlp import NumpyMLP
 from surestep.nets.spec import MLPShape
+from surestep.nets.torch.modules import Net
 from surestep.util.machine import on_all_cores
 
 # From this many weights on, a device acts faster than the workers' own cores.
@@ -263,6 +264,8 @@ class TorchAdam:
         self._flat.grad, self._adam.param_groups[0]["lr"] = gradient, learning_rate
         self._adam.step()
         self._network.set_weights(self._flat)
+        if isinstance(self._network.module, Net):
+            self._network.module.normalize_weights()
 
     def state_dict(self) -> StateDict:
         entry = self._adam.state[self._flat]

@@ -23,6 +23,7 @@ from surestep.nets.torch.distributions import TorchDistribution, base_of
 from surestep.nets.torch.modules import FreeOutputs, shaped_like_the_space
 from surestep.settings.algorithms import Algorithm
 from surestep.settings.off_policy import OffPolicyAlgorithm
+from surestep.settings.soft import SoftSettings
 from surestep.spaces.actions import ActionCodec, ContinuousActions, DiscreteActions
 from surestep.spaces.observations import ObservationCodec
 from surestep.spaces.tree import BadValue, part_of
@@ -189,6 +190,8 @@ def user_policy(
     decided["std"] = ("learned", "fixed") if gives_actions else ("learned",)  # type: ignore[assignment]
     if isinstance(settings, OffPolicyAlgorithm) and not gives_actions:
         del decided["distribution"]  # its default follows the space, and the module's own counts
+        if isinstance(settings, SoftSettings):
+            decided["std"] += ("state_dependent",)
     for name, allowed in decided.items():
         if getattr(settings, name) not in allowed:
             raise InputError(

@@ -1,0 +1,292 @@
+"""The learner of Soft TRPO and SAC, which differ only in their policy step.
+
+Gradient steps go in rounds of up to `ROUND`, so that two cores seldom wait for each other:
+
+1. The policy and the target networks give the targets of all the round's minibatches. With n steps
+   of rewards R, a target is the distribution of
+   R + gamma^n (Z(s', a') + temperature * (entropy(s') - target entropy)).
+   The target entropy is subtracted so that the bonus is no reason to end or to prolong an episode.
+2. Each critic takes its Adam steps, on a core of its own.
+3. The target networks catch up, and the policy takes the steps that are due.
+"""
+
+import math
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from surestep.algorithms.learner import Metrics, Stateful, linear_schedule
+from surestep.algorithms.off_policy.hindsight import Hindsight
+from surestep.algorithms.off_policy.learner import OffPolicyLearner
+from surestep.algorithms.off_policy.networks import LearnerNetworks
+from surestep.algorithms.off_policy.refer import Estimates, ReFERReplay
+from surestep.algorithms.off_policy.schedule import REPORT_EVERY
+from surestep.algorithms.off_policy.soft.critic import CRITICS, SoftCritic
+from surestep.algorithms.off_policy.soft.objective import LinearizedObjective, States, Temperature
+from surestep.algorithms.off_policy.soft.sac import AdamUpdate
+from surestep.algorithms.off_policy.soft.search import Search
+from surestep.algorithms.off_policy.soft.soft_trpo import TrustRegionUpdate
+from surestep.algorithms.reward_scaling import ReturnBound
+from surestep.data.batch import Batch
+from surestep.data.replay_buffer import LONGEST_EPISODE, ReplaySample
+from surestep.errors import InputError
+from surestep.maths.arrays import Array, namespace, on_host, to_numpy
+from surestep.maths.distributions import MASKED, ActionDistribution, Gaussian
+from surestep.nets.exploration import HeldNoise
+from surestep.nets.factory import NetworkFactory, Workload
+from surestep.nets.network import Inputs, StateDict
+from surestep.nets.spec import NetworkSpec
+from surestep.settings.soft import SAC, SoftTRPO
+from surestep.spaces import Spaces
+from surestep.util.seeds import Purpose, rng_for
+
+ROUND = 8
+EPISODE_PART = 100  # steps, after which the critics may learn from an episode that is under way
+SEARCH_ROWS = 1000  # the earlier steps that the search compares new ones with
+VALUE_DRAWS = 32  # the actions over which `values` averages
+
+
+class Minibatches(NamedTuple):
+    """What the critics learn from. See `SoftCritic.loss`."""
+
+    inputs: Inputs
+    heads: Array
+    targets: Array
+
+
+class SoftLearner(OffPolicyLearner):
+    """A soft actor-critic with a categorical critic, whose policy TRPO's step or Adam moves."""
+
+    settings: SoftTRPO | SAC
+
+    def __init__(self, settings: SoftTRPO | SAC, spaces: Spaces, factory: NetworkFactory) -> None:
+        self.refer = None
+        if isinstance(settings, SAC) and settings.ratio_clip:
+            self.refer = ReFERReplay(self, settings, stores_targets=False)
+        networks = LearnerNetworks(settings, spaces, factory, _blind_at_first, self._exploration)
+        if type(networks.policy.actions.continuous) is not Gaussian:
+            raise InputError(
+                f"{settings.name} needs a Gaussian for Box actions, squashed by tanh or not. "
+                "vracer takes other distributions."
+            )
+        self.critic = SoftCritic(settings, spaces, networks)
+        delay = settings.target_delay
+        super().__init__(settings, spaces, factory, networks, self.refer, delay, trained=CRITICS)
+        self.policy_update = (
+            AdamUpdate(settings, networks, self.refer)
+            if isinstance(settings, SAC)
+            else TrustRegionUpdate(settings, networks)
+        )
+        self.temperature = Temperature(settings, self.critic)
+        self.return_bound, self.search = ReturnBound(settings.gamma), Search()
+        self.hindsight = Hindsight(spaces.observations) if settings.hindsight else None
+        # The progress when the last chunk was stored, so that it is the same whether the gradient
+        # steps are taken during the next chunk or after it.
+        self._progress, self._entropy, self._has_masks = 0.0, 0.0, False
+
+    @classmethod
+    def network_workload(cls) -> Workload:
+        return Workload.MINIBATCHES
+
+    # Gradient steps.
+
+    def take_steps(self, count: int) -> None:
+        strategy, size, delay = self.strategy, self.settings.batch_size, self.settings.policy_delay
+        rng = rng_for(self.seed, Purpose.MINIBATCHES, strategy.gradient_steps)
+        end = strategy.gradient_steps + count
+        while (done := strategy.gradient_steps) < end:
+            steps = min(ROUND - done % ROUND, end - done)
+            rows = self.replay.draw_recent(rng, steps * size, self.settings.recent_steps).reshape(
+                steps, size
+            )
+            strategy.before_steps(rows, self.schedule.steps_to_keep)
+            minibatches, estimates = self.minibatches(rows.ravel(), rng)
+            self.networks.map(lambda name: self._fit(name, minibatches), list(CRITICS))  # noqa: B023
+            for step, each in zip(rows, estimates, strict=True):
+                strategy.after_step(step, each)
+            strategy.after_steps()
+            self.targets.after_steps(steps, strategy.gradient_steps)
+            if self.search.is_over:
+                for _ in range((done + steps) // delay - done // delay):
+                    self._improve_policy(rng)
+        if strategy.gradient_steps % REPORT_EVERY == 0:
+            strategy.refresh()
+
+    def minibatches(
+        self, rows: np.ndarray, rng: np.random.Generator
+    ) -> tuple[Minibatches, list[Any]]:
+        """Return what the critics learn at these rows, and each minibatch's ReF-ER estimates."""
+        replay, array = self.replay, self.array
+        sample, steps = replay.read(rows), np.full(len(rows), self.settings.n_step)
+        goals = self.hindsight and self.hindsight.draw(replay, rows, rng)
+        if goals:
+            steps[goals.samples] = 1  # the later actions were aimed at another goal
+        rewards, discounts, next_rows = replay.look_ahead(
+            rows, steps, self.settings.gamma, self._has_masks
+        )
+        following = replay.read(next_rows)
+        if goals:
+            rewards[goals.samples] = goals.rewards(following.observations)
+            goals.relabel(sample.observations, following.observations)
+        counts = self._with_known_masks(rows, next_rows, sample, following)
+        next_states = States(following, self.policy.distribution.noise(rng, len(rows)))
+        rewards /= self.return_bound.scale
+
+        def targets_of(part: slice) -> Array:
+            objective = self._linearized(next_states.part(part)).objective
+            bonus = self.temperature.surplus(objective) @ self.temperature.values
+            bonus *= self.search.is_over  # until then, the temperature has no scale
+            return self.critic.targets(
+                self.targets or self.networks,
+                objective.critic_inputs(objective.present),
+                objective.head_weights(objective.present),
+                array(rewards[part] + discounts[part] * bonus),
+                array(discounts[part]),
+            )
+
+        parts = self.networks.map(targets_of, self.networks.parts(len(rows)))
+        targets, size = namespace(parts[0]).vstack(parts), self.settings.batch_size
+        estimates: list[Any] = [None] * (len(rows) // size)
+        if self.refer:
+            estimates = [self.estimates(replay.read(each)) for each in rows.reshape(-1, size)]
+            counts &= np.concatenate([to_numpy(each.importance.near) for each in estimates])
+        if not counts.all():
+            targets *= array(counts)[:, None]
+        states = self.networks.critic_inputs(sample.observations)
+        return Minibatches(
+            *self.critic.at_samples(states, array(sample.actions)), targets
+        ), estimates
+
+    def _with_known_masks(
+        self, rows: np.ndarray, next_rows: np.ndarray, sample: ReplaySample, following: ReplaySample
+    ) -> np.ndarray:
+        """Return which samples count, [batch], since a truncated episode's last mask is unknown.
+
+        With masks, such an episode's last step is left out. If it is its only one, its own mask
+        stands in.
+        """
+        if not self.policy.actions.options:
+            return np.ones(len(rows), bool)
+        at_tail = self.replay.is_tail(next_rows)
+        following.behaviour[at_tail] = sample.behaviour[at_tail]
+        return ~(at_tail & self._has_masks) | self.replay.is_first(rows)
+
+    def _fit(self, name: str, minibatches: Minibatches) -> None:
+        """Take one critic's Adam steps."""
+        settings, size = self.settings, self.settings.batch_size
+        rate = settings.learning_rate * self.strategy.annealing
+        rate = linear_schedule(rate, settings.final_learning_rate_fraction, self._progress)
+        for first in range(0, len(minibatches.targets), size):
+            gradient = self.critic.gradient(name, *(x[first : first + size] for x in minibatches))
+            if math.isfinite(float(gradient.dot(gradient))):
+                self.optimizers[name].step(gradient, rate, settings.weight_decay)
+            else:
+                self.warn_of_overflow()
+
+    def _improve_policy(self, rng: np.random.Generator) -> None:
+        """Take one step of the policy, and one of the temperatures."""
+        rows = self.replay.draw_recent(
+            rng, self.policy_update.batch_size, self.settings.recent_steps
+        )
+        states = States(self.replay.read(rows), self.policy.distribution.noise(rng, len(rows)))
+        if goals := self.hindsight and self.hindsight.draw(self.replay, rows, rng):
+            goals.relabel(states.sample.observations)
+        parts = self.networks.map(
+            self._linearized, list(map(states.part, self.networks.parts(len(rows))))
+        )
+        self.policy_update.step(parts, self._progress)
+        objectives = [part.objective for part in parts]
+        surplus = np.vstack(list(map(self.temperature.surplus, objectives))).mean(0)
+        self.temperature.update(surplus, self.settings.policy_delay)
+        entropy = sum(float(each.present.entropies.sum()) for each in objectives) / len(rows)
+        self._entropy = entropy if math.isfinite(entropy) else 0.0
+
+    def _linearized(self, states: States) -> LinearizedObjective:
+        return LinearizedObjective(self.critic, self.temperature, states)
+
+    def estimates(self, sample: ReplaySample) -> Estimates:
+        """Return the importance ratios that ReF-ER keeps. It needs no values here."""
+        assert self.refer is not None
+        parameters = self.policy.network.forward(self.policy.inputs(sample))
+        unused = np.zeros(len(parameters), np.float32)
+        return Estimates(unused, unused, self.refer.importance(parameters, sample))
+
+    # Storing chunks, and exploring.
+
+    def store(self, batch: Batch) -> None:
+        replay, schedule = self.replay, self.schedule
+        self._progress = self.progress
+        self._has_masks |= bool((batch.behaviour <= MASKED).any())
+        if batch.ends_return.any():
+            self.critic.takes_lower = self.search.is_over = True
+        self.return_bound.update(batch)
+        if self.hindsight and (reward := self.hindsight.check(batch)) is not None:
+            self.return_bound.include_endless(reward)
+            self.search.is_over = True
+        for normalizer in self.normalizers:
+            normalizer.update(batch.observations)
+        # Hindsight needs an episode's later goals, and a cut loses an action mask.
+        is_kept_whole = self.hindsight or self._has_masks
+        stored = replay.add(batch, longest=LONGEST_EPISODE if is_kept_whole else EPISODE_PART)
+        if schedule.is_warm:
+            replay.keep(schedule.steps_to_keep)
+            self.strategy.on_stored(stored)
+        elif schedule.received >= schedule.warmup:
+            replay.flush()
+            self.targets.copy_weights()  # `init` may have replaced the critics' weights
+            self.strategy.on_stored(replay.used)
+            schedule.is_warm = True
+        if not self.search.is_over:
+            rows = replay.newest_steps(stored + SEARCH_ROWS)
+            self.search.examine(replay.rewards(rows), self.critic.continuous(replay.actions[rows]))
+
+    def _exploration(self, distribution: ActionDistribution) -> HeldNoise | None:
+        if self.refer or not self.settings.hold_noise:
+            return None
+        return self.search.noise(self.policy.actions.options + self.policy.actions.continuous_size)
+
+    # What the agent asks for.
+
+    def report(self) -> Metrics:
+        temperature = self.temperature.values[int(self.policy.actions.continuous_size > 0)]
+        own = {"entropy": self._entropy or None, "temperature": float(temperature)}
+        return super().report() | self.policy_update.report() | own
+
+    def values(self, observations: np.ndarray, states: np.ndarray) -> np.ndarray:
+        """Return the mean of Q(s, a) over the policy's actions, from the same draws each time."""
+        noise = self.policy.distribution.noise(rng_for(self.seed, Purpose.PREDICTION), VALUE_DRAWS)
+        values = []
+        for observation in observations:
+            unmasked = np.zeros((VALUE_DRAWS, self.policy.distribution.parameter_size), np.float32)
+            sample = ReplaySample(
+                np.tile(observation, (VALUE_DRAWS, 1)), unmasked, unmasked, unmasked
+            )
+            objective = self._linearized(States(sample, noise)).objective
+            q = self.critic.q(objective.critic_inputs(objective.present))
+            values.append(on_host(objective.head_weights(objective.present) * q).sum(1).mean())
+        return np.array(values) * self.return_bound.scale
+
+    def stateful_modules(self) -> dict[str, Stateful]:
+        modules = super().stateful_modules() | self.policy_update.stateful_modules()
+        modules |= {
+            "temperature": self.temperature,
+            "soft": self,
+            "search": self.search,
+            "reward_scale": self.return_bound,
+        }
+        return modules | ({"hindsight": self.hindsight} if self.hindsight else {})
+
+    def state_dict(self) -> StateDict:
+        return {
+            "figures": np.array([self._progress, self._entropy]),
+            "flags": np.array([self._has_masks, self.critic.takes_lower]),
+        }
+
+    def load_state_dict(self, state: StateDict) -> None:
+        self._progress, self._entropy = state["figures"].tolist()
+        self._has_masks, self.critic.takes_lower = state["flags"].tolist()
+
+
+def _blind_at_first(spec: NetworkSpec, _: object) -> NetworkSpec:
+    return replace(spec.with_heads(np.zeros(0), 0.0), layer_norm=True)

@@ -1,0 +1,45 @@
+"""The search for a sparse reward, before Soft TRPO and SAC have anything to learn from.
+
+While every reward is the same, apart from a cost of effort, the data can only teach the policy to
+keep still, and it would never find the goal. So the policy stays as it is, and its noise is held
+for long stretches, which carries the system far.
+"""
+
+import numpy as np
+
+from surestep.nets.exploration import HeldNoise
+from surestep.nets.network import StateDict
+
+# The exponent and the longest hold of the noise. The second pair is FlashSAC's.
+SEARCHING, LEARNING = (1.0, 64), (2.0, 16)
+TOLERANCE = 1e-4  # of the largest reward: rounding to float32 stays well below it
+
+
+class Search:
+    """Decides when there is something to learn. `is_over` is then True for good."""
+
+    def __init__(self) -> None:
+        self.is_over = False
+
+    def noise(self, size: int) -> HeldNoise:
+        return HeldNoise(size, *(LEARNING if self.is_over else SEARCHING))
+
+    def examine(self, rewards: np.ndarray, actions: np.ndarray) -> None:
+        """End the search, unless rewards = c - sum(w a^2 + v |a|) for some c, w >= 0 and v >= 0.
+
+        Args:
+            rewards: [steps].
+            actions: [steps, size], the continuous actions, with 0 at the middle of their range.
+        """
+        terms = np.hstack([np.ones((len(rewards), 1)), -(actions**2), -abs(actions)])
+        if len(rewards) < 2 * terms.shape[1]:  # so few would fit by chance
+            return
+        weights, tolerance = np.linalg.lstsq(terms, rewards)[0], TOLERANCE * abs(rewards).max()
+        weights[1:] = weights[1:].clip(0)
+        self.is_over |= bool(abs(terms @ weights - rewards).max() > tolerance)
+
+    def state_dict(self) -> StateDict:
+        return {"is_over": np.array(self.is_over)}
+
+    def load_state_dict(self, state: StateDict) -> None:
+        self.is_over = bool(state["is_over"])
