@@ -118,3 +118,30 @@ def test_your_own_loop_passes_compute_reward_and_is_told_if_it_forgets(caplog):
     assert not caplog.text
     ss.Agent(ss.TRPO(), *spaces, compute_reward=env.compute_reward)
     assert "compute_reward has no effect" in caplog.text
+
+
+class Arrival(Goal):
+    """Pays 1 within 0.4 of the goal, and ends there. So no return is above 1."""
+
+    def compute_reward(self, achieved, desired, info):
+        return 1.0 * (np.linalg.norm(achieved - desired, axis=-1) < 0.4)
+
+    def step(self, action):
+        observation, reward, _, truncated, info = super().step(action)
+        return observation, reward, bool(reward), truncated, info
+
+
+def test_a_replayed_goal_ends_the_return_where_a_real_one_does():
+    agent = train(Arrival, "soft-trpo", **SHORT | {"steps": 1200})
+    values = [agent.value(Arrival().reset(seed=seed)[0]) for seed in range(10)]
+    assert 0.2 < np.mean(values) < 1.2
+
+
+def test_a_wrapper_that_changes_only_the_rare_reward_is_noticed(caplog):
+    env = gym.wrappers.TransformReward(Arrival(), lambda reward: 100 * reward)
+    train(env, "soft-trpo", **SHORT | {"steps": 1200, "warmup_steps": 1100})
+    assert "not those that" in caplog.text
+
+
+def test_check_recommends_hindsight_however_fast_the_steps():
+    assert ss.check(Goal, steps=200).algo == "soft-trpo"

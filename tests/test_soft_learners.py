@@ -9,8 +9,19 @@ import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 
 import surestep as ss
+from surestep.algorithms.off_policy.soft.search import Search
 from tests import networks, worlds
-from tests.helpers import SOFT, TINY, WORLDS, rows_in, stop_at, train, train_with_rows, weights
+from tests.helpers import (
+    SOFT,
+    TINY,
+    WORLDS,
+    random_rows,
+    rows_in,
+    stop_at,
+    train,
+    train_with_rows,
+    weights,
+)
 from tests.test_devices import OnMeta
 from tests.test_own_networks import aim, whole
 from tests.test_replay_learners import SteadyBox, Wide, pictures
@@ -210,11 +221,38 @@ def test_the_temperature_holds_the_entropy_at_its_target(algo):
 
 
 @EACH
-def test_a_reward_that_is_always_0_leaves_the_policy_exploring(algo):
+def test_a_reward_that_is_always_0_leaves_the_policy_exploring(algo, caplog):
     agent = train(partial(SteadyBox, reward=0.0), algo, **quick(algo, steps=600))
     assert_finite(agent)
     assert agent.distribution([[1.0]]).stddev.item() == pytest.approx(agent.algorithm.initial_std)
     assert agent.value([1]) == pytest.approx(0, abs=0.05)
+    assert "The policy will search" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("pay", "is_over"),
+    [
+        (lambda a: -1 - 0.1 * a[:, 0] ** 2 - abs(a[:, 1]), False),
+        (lambda a: -0.1 * a[:, 0] ** 2 + (np.arange(len(a)) == 7), True),
+        (lambda a: -((a[:, 0] - 0.5) ** 2), True),
+        (lambda a: a[:, 0] ** 2, True),
+    ],
+    ids=["effort", "one find", "a target", "pay for effort"],
+)
+def test_only_a_cost_of_effort_does_not_end_the_search(pay, is_over):
+    search, actions = Search(), np.tanh(random_rows(200, 2))
+    search.examine(pay(actions), actions)
+    assert search.is_over == is_over
+
+
+def test_init_keeps_the_temperature_unless_another_is_given():
+    source = train(worlds.Drift, "sac", **quick("sac", steps=400))
+    kept, new = (
+        ss.train(worlds.Drift, "sac", init=source, dry_run=True, **given).learner.temperature.values
+        for given in ({}, {"initial_temperature": 0.5})
+    )
+    assert kept[1] == source.learner.temperature.values[1] != pytest.approx(0.01)
+    assert new[1] == pytest.approx(0.5)
 
 
 class Inflating(worlds.Drift):
@@ -273,6 +311,7 @@ def test_only_learning_holds_its_noise():
     [
         ({"memory": "gru"}, "soft-trpo does not take memory = 'gru'"),
         ({"distribution": "beta"}, "does not take distribution = 'beta'"),
+        ({"target_entropy": 1}, "target_entropy must be below 0.69"),
         ({"critic_hidden": ()}, "critic_hidden needs a layer"),
         (
             {"normalize_rewards": False},

@@ -24,6 +24,7 @@ from surestep.rollout.sampler import fitting_workers
 from surestep.settings.base import unknown_setting
 from surestep.settings.run import CheckSettings, EnvSettings
 from surestep.spaces.actions import invalid_actions
+from surestep.spaces.goals import goal_leaves
 from surestep.spaces.tree import BadValue, name_of, part_of
 from surestep.util.machine import one_thread, usable_cores
 
@@ -59,7 +60,7 @@ class Checkup:
         envs: The recommended setting for TRPO on this machine.
         workers: Likewise.
         user_traceback: That of an exception in the environment's code.
-        algo: The recommended algorithm, for steps that take this long.
+        algo: The recommended algorithm, for steps that take this long and for any goals.
         preset: The recommended preset for its size, or None for its defaults.
     """
 
@@ -306,7 +307,8 @@ def _recommend(play: _RandomPlay, cores: int, checkup: Checkup) -> None:
     else:
         checkup.envs = cores * math.ceil(16 / cores)
         checkup.workers = fitting_workers(checkup.envs, cores)
-    checkup.algo = "soft-trpo" if seconds > SOFT_SECONDS else "trpo"
+    has_goals = goal_leaves(play.spaces.observations) is not None  # which need hindsight replay
+    checkup.algo = "soft-trpo" if seconds > SOFT_SECONDS or has_goals else "trpo"
     checkup.preset = "large" if seconds > LARGE_SECONDS else None
     if seconds > SLOW_SECONDS:
         checkup.note(

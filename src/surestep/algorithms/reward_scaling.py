@@ -90,12 +90,12 @@ class ReturnBound:
     LONGEST_HORIZON = 1000  # for gamma = 1
 
     def __init__(self, gamma: float) -> None:
-        self._gamma, self._largest = gamma, 0.0
+        self._gamma, self._largest, self._expected = gamma, 0.0, 0.0
         self._unfinished: dict[int, float] = {}  # each stream's G at the last batch's edge
 
     @property
     def scale(self) -> float:
-        return self._largest / self.BOUND or 1.0
+        return max(self._largest, self._expected) / self.BOUND or 1.0
 
     def update(self, batch: Batch) -> None:
         """Take in a batch's returns, which carry on from the last batch's."""
@@ -104,15 +104,17 @@ class ReturnBound:
         endless = returns[truncated] / self._share_of_horizon(batch.times[truncated] + 1)
         self._largest = float(abs(np.r_[returns, endless, self._largest]).max())
 
-    def include_endless(self, reward: float) -> None:
-        """Make room for the return of getting this reward at every step."""
-        self._largest = max(self._largest, abs(reward) / float(self._share_of_horizon(1)))
+    def expect(self, reward: float, repeats: bool) -> None:
+        """Keep room for a reward that has not yet been earned, once or at every step."""
+        self._expected = abs(reward) / (float(self._share_of_horizon(1)) if repeats else 1)
 
     def state_dict(self) -> StateDict:
-        return {"largest": np.array(self._largest), **_unfinished_state(self._unfinished)}
+        bounds = np.array([self._largest, self._expected])
+        return {"bounds": bounds, **_unfinished_state(self._unfinished)}
 
     def load_state_dict(self, state: StateDict) -> None:
-        self._largest, self._unfinished = float(state["largest"]), _unfinished_of(state)
+        self._largest, self._expected = state["bounds"].tolist()
+        self._unfinished = _unfinished_of(state)
 
     def _share_of_horizon(self, steps: Any) -> np.ndarray:
         """Return the share of an endless return at a constant rate that so many steps earn."""

@@ -107,7 +107,7 @@ def check(flags: dict[str, Any]) -> int:
             f"--envs {checkup.envs} --workers {checkup.workers}"
         )
         preset = f" --preset {checkup.preset}" if checkup.preset else ""
-        lines.append(f"Recommended for steps that take this long: --algo {checkup.algo}{preset}")
+        lines.append(f"Recommended: --algo {checkup.algo}{preset}")
     lines.append("Passed." if checkup.passed else "Failed.")
     table = {"passed": checkup.passed, **asdict(checkup)}
     print(json.dumps(table) if as_json else "\n".join(lines))

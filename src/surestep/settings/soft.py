@@ -1,5 +1,6 @@
 """The settings of Soft TRPO and SAC, which learn from the fewest environment steps."""
 
+import math
 from typing import Annotated, Any, ClassVar, Self
 
 from surestep.errors import InputError
@@ -91,7 +92,8 @@ class SoftSettings(Settings):
     target_entropy: Annotated[Number, within(-10, 10)] = setting(
         -0.48,
         "Entropy that the temperature aims at, for each continuous action dimension. That of a "
-        "Gaussian is 1.42 + log(std), with the std as a fraction of half the action's range.",
+        "narrow Gaussian is 1.42 + log(std), with the std as a fraction of half the action's "
+        "range. That of uniform actions, 0.69, is the most that bounded ones can have.",
     )
     entropy_share: Annotated[Number, within(0, 1, exclusive="high")] = setting(
         0.3,
@@ -113,6 +115,15 @@ class SoftSettings(Settings):
         for name, value in (("memory", "gru"), ("memory", "lstm"), ("distribution", "beta")):
             if getattr(algorithm, name) == value:
                 raise InputError(f"{algorithm.name} does not take {name} = {value!r}. vracer does.")
+        if (
+            task.has_bounds
+            and algorithm.distribution != "gaussian"
+            and self.target_entropy >= math.log(2)
+        ):
+            raise InputError(
+                "target_entropy must be below 0.69, which is that of uniform actions within their "
+                f"bounds; got {self.target_entropy}."
+            )
         if not self.critic_hidden:
             raise InputError("critic_hidden needs a layer, to mix the action and the observation.")
         if self.hindsight and not task.has_goals:

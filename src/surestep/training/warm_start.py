@@ -120,6 +120,7 @@ class WarmStart:
         """Load the networks and their statistics into a new agent.
 
         Another `initial_std` than the stored one sets the stds anew, where they are weights.
+        Likewise, another `initial_temperature` sets the temperature anew.
         """
         kept_settings = self.network_settings(type(agent.algorithm))
         policy = agent.learner.policy.network
@@ -136,6 +137,9 @@ class WarmStart:
                 for name in _KEPT_MODULES
                 if name in modules and self.archive.under(name)
             }
+            stored = saving.stored_settings(self.archive).get("initial_temperature")
+            if stored != getattr(agent.algorithm, "initial_temperature", None):
+                kept.pop("temperature", None)
             saving.load_modules(kept, self.archive, is_users=agent.network is not None)
         if resets_stds:
             policy.load_state_dict({**policy.state_dict(), "free": fresh_stds})

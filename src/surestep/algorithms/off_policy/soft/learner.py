@@ -128,6 +128,7 @@ class SoftLearner(OffPolicyLearner):
         following = replay.read(next_rows)
         if goals:
             rewards[goals.samples] = goals.rewards(following.observations)
+            discounts[goals.terminating(rewards[goals.samples])] = 0
             goals.relabel(sample.observations, following.observations)
         counts = self._with_known_masks(rows, next_rows, sample, following)
         next_states = States(following, self.policy.distribution.noise(rng, len(rows)))
@@ -221,9 +222,10 @@ class SoftLearner(OffPolicyLearner):
         if batch.ends_return.any():
             self.critic.takes_lower = self.search.is_over = True
         self.return_bound.update(batch)
-        if self.hindsight and (reward := self.hindsight.check(batch)) is not None:
-            self.return_bound.include_endless(reward)
-            self.search.is_over = True
+        if hindsight := self.hindsight:
+            hindsight.examine(batch)
+            self.return_bound.expect(hindsight.goal_reward, repeats=not hindsight.ends_at_goal)
+            self.search.is_over |= not hindsight.is_off
         for normalizer in self.normalizers:
             normalizer.update(batch.observations)
         # Hindsight needs an episode's later goals, and a cut loses an action mask.
@@ -251,6 +253,8 @@ class SoftLearner(OffPolicyLearner):
     def report(self) -> Metrics:
         temperature = self.temperature.values[int(self.policy.actions.continuous_size > 0)]
         own = {"entropy": self._entropy or None, "temperature": float(temperature)}
+        if self.schedule.is_warm:
+            self.search.tell_if_under_way(self.schedule.received)
         return super().report() | self.policy_update.report() | own
 
     def values(self, observations: np.ndarray, states: np.ndarray) -> np.ndarray:

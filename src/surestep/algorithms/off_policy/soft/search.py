@@ -7,6 +7,7 @@ for long stretches, which carries the system far.
 
 import numpy as np
 
+from surestep.errors import log
 from surestep.nets.exploration import HeldNoise
 from surestep.nets.network import StateDict
 
@@ -19,7 +20,7 @@ class Search:
     """Decides when there is something to learn. `is_over` is then True for good."""
 
     def __init__(self) -> None:
-        self.is_over = False
+        self.is_over = self._has_told = False
 
     def noise(self, size: int) -> HeldNoise:
         return HeldNoise(size, *(LEARNING if self.is_over else SEARCHING))
@@ -37,6 +38,15 @@ class Search:
         weights, tolerance = np.linalg.lstsq(terms, rewards)[0], TOLERANCE * abs(rewards).max()
         weights[1:] = weights[1:].clip(0)
         self.is_over |= bool(abs(terms @ weights - rewards).max() > tolerance)
+
+    def tell_if_under_way(self, steps: int) -> None:
+        """Say once that the policy is waiting, since it would else seem to be broken."""
+        if not (self.is_over or self._has_told):
+            self._has_told = True
+            log.warning(
+                f"In {steps:,} steps, no episode has terminated and no reward has differed, except "
+                "by the size of the actions. The policy will search, unchanged, until one does."
+            )
 
     def state_dict(self) -> StateDict:
         return {"is_over": np.array(self.is_over)}
