@@ -138,7 +138,8 @@ SETUPS = {
     "own actions": (aim, whole("actions")),
     "own distribution": (aim, whole("scaled tanh")),
     "previous step": (Wide, {"see_previous": True}),
-    "vector": (lambda: gym.vector.SyncVectorEnv([Wide] * 3), {}),
+    # With 17 action dimensions and no termination, the search needs 70 stored steps to end.
+    "vector": (lambda: gym.vector.SyncVectorEnv([Wide] * 3), {"steps": 150}),
     "masks": (worlds.Doors, {}),
     "free stds": (Wide, {"std": "learned", "target_delay": 0}),
     "plain": (Wide, {"fast": False, "target_delay": 5}),
@@ -150,7 +151,7 @@ SETUPS = {
 @pytest.mark.parametrize("setup", SETUPS)
 def test_it_learns_saves_and_starts_another_run_in_every_setup(algo, setup):
     env, own = SETUPS[setup]
-    settings = quick(algo, warmup_steps=24, chunk_steps=12, steps=60, **own)
+    settings = quick(algo, warmup_steps=24, chunk_steps=12, **{"steps": 60, **own})
     before, agent = ss.train(env, algo, dry_run=True, **settings), train(env, algo, **settings)
     for part in ("policy/", "critic/", "second_critic/"):
         assert any(

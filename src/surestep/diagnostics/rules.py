@@ -182,8 +182,8 @@ def _kl_near_zero(run: _RunSummary) -> Verdict:
     kl = run.recent("kl")
     if run.recent("accepted") < 1:
         return None
-    limit = run.recent("max_kl")
-    if kl < 0.02 * limit and (run.progress < 0.5 or run.shows_no_gain):
+    limit, is_still = run.recent("max_kl"), kl < 1e-5 and not run.shows_gain
+    if kl < 0.02 * limit and (run.progress < 0.5 or run.shows_no_gain or is_still):
         shrunk = run.recent("backtracks") > 1
         sample = "--policy-batch-size" if run.is_soft else "--fisher-fraction or --batch-size"
         return (
@@ -192,7 +192,7 @@ def _kl_near_zero(run: _RunSummary) -> Verdict:
             if shrunk
             else "Lower --damping, which outweighs the Fisher matrix.",
         )
-    if kl < 1e-5 and not run.shows_gain:
+    if is_still:
         return f"The policy hardly moves: its recent KL is {kl:.2g}.", f"Raise {run.step_flag}."
     return None
 
