@@ -18,6 +18,7 @@ def test_a_benchmark_imports(name):
     assert importlib.import_module(f"benchmarks.{name}").__doc__
 
 
+@pytest.mark.slow
 def test_the_simulator_benchmark_measures_both_sides():
     told = measure(sys.executable, "-m", "benchmarks.simulator", "CartPole-v1", "--steps", 1)
     rates = json.loads(told.lines[-1])

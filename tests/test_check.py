@@ -128,6 +128,7 @@ def test_the_command_gives_its_verdict_as_its_status(cli):
 @pytest.mark.parametrize(
     ("pause", "algo", "preset"), [(0.004, "soft-trpo", None), (0.12, "soft-trpo", "large")]
 )
+@pytest.mark.slow
 def test_a_slower_step_gets_a_learner_that_does_more_with_it(pause, algo, preset):
     checkup = ss.check(partial(worlds.Drift, pause=pause), steps=3)
     assert (checkup.algo, checkup.preset) == (algo, preset)

@@ -82,6 +82,7 @@ def test_lives_and_clipping_shape_the_values_and_not_the_reported_returns(as_vec
     assert [agent.value(time) for time in range(4)] == pytest.approx([1.9, 1, 1.9, 1], abs=0.05)
 
 
+@pytest.mark.slow
 def test_an_entropy_bonus_that_ends_lets_the_policy_settle():
     env = worlds.Bandit(gym.spaces.Discrete(2), lambda _, action: float(action))
     settings = {"steps": 10_000, "batch_size": 256, "hidden": [], "max_kl": 0.1}

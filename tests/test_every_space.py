@@ -56,7 +56,7 @@ def has_only_boxes(space):
 CASES = [
     *itertools.product(["trpo"], OBSERVATIONS, VECTORS),
     *(
-        (algo, *pair)
+        pytest.param(algo, *pair, marks=[pytest.mark.slow] * (algo not in ON_POLICY))
         for algo in [*ON_POLICY, *OFF_POLICY][1:]
         for pair in zip(
             OBSERVATIONS,
@@ -148,6 +148,7 @@ def test_a_cnn_learns_which_channel_and_side_a_spot_is_on(shape):
         assert agent.predict(draw(*answer)).tolist() == answer
 
 
+@pytest.mark.slow
 def test_images_stay_one_byte_a_pixel_and_arrive_whole():
     space = Dict(eye=Box(0, 255, (9, 9, 3), np.uint8), arm=Box(-1, 1, (2,)))
     # As float32, these bytes would be NaN.

@@ -59,6 +59,7 @@ def test_compute_reward_gets_goals_as_the_environment_gave_them(space):
     assert decoded == pytest.approx(np.array(values))
 
 
+@pytest.mark.slow
 def test_it_is_on_where_the_environment_offers_it_for_any_workers():
     here = train(f"{WORLDS}:Goal", "soft-trpo", **SHORT)
     assert here.algorithm.hindsight
@@ -91,6 +92,7 @@ class Unbatched(Goal):
         (Unbatched, "for 100 pairs of goals"),
     ],
 )
+@pytest.mark.slow
 def test_a_compute_reward_that_would_mislead_turns_it_off_with_a_warning(env, cause, caplog):
     agent, plain = (weights(train(env, "soft-trpo", hindsight=x, **SHORT)) for x in (None, False))
     assert caplog.text.count("Hindsight replay is off") == 1

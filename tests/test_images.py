@@ -87,6 +87,7 @@ def test_the_number_of_threads_changes_no_bit(monkeypatch):
     assert weights(train(Speck, steps=1200, batch_size=600, envs=4)) == weights(several)
 
 
+@pytest.mark.slow
 def test_standardised_pixels_are_z_scores_that_are_saved_and_learned_from():
     settings = {"normalize_pixels": True, "steps": 2560, "batch_size": 256, "gamma": 0}
     train(Speck, max_kl=0.1, **settings).save("agent.zip")

@@ -19,6 +19,7 @@ def test_the_defaults_pass_the_mark_in_the_mean_of_three_seeds(task, steps, mark
     assert statistics.fmean(ss.evaluate(agent, episodes=30).mean for agent in agents) >= mark
 
 
+@pytest.mark.slow
 def test_the_plain_path_learns_too():
     assert ss.evaluate(train("CartPole-v1", steps=30_000, fast=False)).mean > 200
 

@@ -33,6 +33,7 @@ def test_a_cue_is_remembered_for_ten_steps(algo, memory):
     assert ss.evaluate(agent, episodes=100).mean == 1
 
 
+@pytest.mark.slow
 def test_without_memory_the_cue_task_stays_at_chance():
     agent = train(worlds.Cue, steps=48_000, batch_size=800)
     assert ss.evaluate(agent, episodes=400).mean == pytest.approx(0.5, abs=0.08)

@@ -54,6 +54,7 @@ def test_thirty_checkpoints_write_each_row_once_and_keep_no_more_than_the_buffer
 
 
 @pytest.mark.parametrize("fails_at", range(2, 6))
+@pytest.mark.slow
 def test_a_full_disk_at_any_file_of_a_save_leaves_a_run_that_resumes(fails_at, monkeypatch):
     def fsync(descriptor):
         calls.append(descriptor)

@@ -117,6 +117,7 @@ def test_a_short_run_is_not_drawn_past_its_end_and_no_peak_is_averaged_away():
     assert not np.isnan(columns[grid < 990, 1]).any()
 
 
+@pytest.mark.slow
 def test_100_000_rows_make_a_small_page():
     returns = np.random.default_rng(0).normal(size=100_000).tolist()
     written_run("run", returns, kl=0.005, max_kl=0.01)

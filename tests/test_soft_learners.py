@@ -121,6 +121,7 @@ class Tempting(gym.Env):
         return 1, float(action), False, self.time == 3, {"action_mask": [1, 0]}
 
 
+@pytest.mark.slow
 def test_a_target_never_bootstraps_from_an_illegal_action():
     agent = train(Tempting, "soft-trpo", **quick("soft-trpo", gamma=0.9, steps=1500))
     assert agent.predict(0) == 1
@@ -246,6 +247,7 @@ def test_only_a_cost_of_effort_does_not_end_the_search(pay, is_over):
     assert search.is_over == is_over
 
 
+@pytest.mark.slow
 def test_init_keeps_the_temperature_unless_another_is_given():
     source = train(worlds.Drift, "sac", **quick("sac", steps=400))
     kept, new = (
@@ -353,6 +355,7 @@ def test_it_learns_in_a_loop_of_the_users_own():
         ("sac", worlds.Drift, {"ratio_clip": 4}),
     ],
 )
+@pytest.mark.slow
 def test_no_operation_mixes_the_device_with_the_host(algo, env, settings, monkeypatch):
     monkeypatch.setattr("surestep.agent.present_device", lambda _: "meta")
     with OnMeta():

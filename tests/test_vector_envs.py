@@ -115,6 +115,7 @@ def test_evaluation_of_environments_that_never_end_meets_the_cap(monkeypatch):
         assert ss.evaluate(train(env, steps=3), env, episodes=2).capped == 2
 
 
+@pytest.mark.slow
 def test_gymnasiums_own_vectorised_cartpole_is_learned_behind_a_wrapper():
     env = gym.wrappers.vector.RecordEpisodeStatistics(
         gym.make_vec("CartPole-v1", 8), buffer_length=9999
