@@ -116,6 +116,21 @@ def test_the_fast_path_equals_autograd(actions, activation, takes_lower):
     assert ours.measure(moved) == pytest.approx(theirs.measure(torch.tensor(moved)), rel=5e-3)
 
 
+@pytest.mark.parametrize(("std", "hidden"), [("learned", (9, 40, 5)), ("fixed", (7,)), (None, ())])
+def test_a_policy_of_any_depth_and_std_has_autograds_derivatives(std, hidden):
+    fast, plain = (x.policy for x in twins("box", std=std, hidden=hidden))
+    rows, states = random_rows(11, fast.view.whole_size), np.zeros((11, 0), np.float32)
+    ours, theirs = (x.network.linearize(x.inputs_of(rows, states)) for x in (fast, plain))
+    assert_close(ours.outputs, theirs.outputs)
+    for product, given in (
+        ("vjp", random_rows(11, 6)),
+        ("jvp", random_rows(len(fast.network.flat))),
+    ):
+        assert_close(getattr(ours, product)(given), getattr(theirs, product)(torch.tensor(given)))
+    with pytest.raises(ValueError, match="does not fit"):
+        ours.vjp(random_rows(12, 6))
+
+
 def test_adam_keeps_each_hidden_unit_at_length_1_on_both_paths():
     fast, plain = twins("box")
     for learner in (fast, plain):

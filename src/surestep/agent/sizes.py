@@ -10,7 +10,7 @@ from surestep.nets.spec import NetworkSpec
 from surestep.settings.algorithms import Algorithm, Task
 from surestep.settings.off_policy import OffPolicyAlgorithm
 from surestep.settings.on_policy import OnPolicyAlgorithm
-from surestep.settings.soft import SoftSettings
+from surestep.settings.soft import ROUND_STEPS, SoftSettings
 from surestep.spaces import Spaces
 from surestep.spaces.goals import goal_leaves
 from surestep.util.machine import usable_memory
@@ -68,7 +68,9 @@ def refuse_if_too_large(algorithm: Algorithm, spaces: Spaces, batch_size: int) -
         batch_size = max(batch_size, algorithm.batch_size)
     if batch_size and isinstance(algorithm, SoftSettings):  # a round's minibatches pass together
         batch_size = max(
-            batch_size, 8 * algorithm.batch_size, getattr(algorithm, "policy_batch_size", 0)
+            batch_size,
+            ROUND_STEPS * algorithm.batch_size,
+            getattr(algorithm, "policy_batch_size", 0),
         )
     needed = parameters * _BYTES_PER_PARAMETER + batch_size * row_bytes
     if needed > usable_memory():

@@ -4,7 +4,7 @@ A critic gives one logit for each of `ATOMS` evenly spaced values z, from -`LAST
 `LAST_ATOM`, and Q is the distribution's mean. The critic learns by cross-entropy, whose gradient is
 bounded however wrong the critic is.
 
-Each function is written in torch for tensors. NumPy arrays go to a compiled twin.
+Tensors take the plain torch code. NumPy arrays go to a compiled twin.
 """
 
 import numpy as np
@@ -28,10 +28,8 @@ def support_like(array: Array) -> Array:
 def probabilities_and_means(logits: Array) -> tuple[Array, Array]:
     """Return p = softmax(logits) [..., ATOMS], and the means p z [...]."""
     if isinstance(logits, np.ndarray):
-        probabilities = _softmax(logits.reshape(-1, ATOMS))
-        return probabilities.reshape(logits.shape), (probabilities @ SUPPORT).reshape(
-            logits.shape[:-1]
-        )
+        probabilities, means = _probabilities_and_means(logits.reshape(-1, ATOMS))
+        return probabilities.reshape(logits.shape), means.reshape(logits.shape[:-1])
     probabilities = logits.softmax(-1)
     return probabilities, probabilities @ support_like(logits)
 
@@ -72,32 +70,72 @@ def _project(probabilities: np.ndarray, rewards: np.ndarray, discounts: np.ndarr
     return result
 
 
-def _softmax(logits: np.ndarray) -> np.ndarray:
-    shifted = _less_the_largest(logits)
-    return _divide_by_sum(np.exp(shifted, out=shifted))
-
-
 @vectorized
-def _less_the_largest(logits: np.ndarray) -> np.ndarray:
-    """Return logits - max(logits), but at least -30: subnormal probabilities would be slow."""
-    result = np.empty(logits.shape, np.float32)
+def _probabilities_and_means(logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    result, means = np.empty(logits.shape, np.float32), np.empty(len(logits), np.float32)
     for row in range(len(logits)):
         sample, shifted, largest = logits[row], result[row], logits[row, 0]
         for atom in range(ATOMS):
             largest = sample[atom] if sample[atom] > largest else largest
         for atom in range(ATOMS):
-            difference = sample[atom] - largest
-            shifted[atom] = f32(-30) if difference < f32(-30) else difference
-    return result
+            shifted[atom] = sample[atom] - largest
+    _exp(result.ravel())
+    for row in range(len(logits)):
+        sample, total, moment = result[row], f32(0), f32(0)
+        for atom in range(ATOMS):
+            total += sample[atom]
+            moment += sample[atom] * SUPPORT[atom]
+        factor = f32(1) / total
+        means[row] = moment * factor
+        for atom in range(ATOMS):
+            sample[atom] *= factor
+    return result, means
 
 
 @vectorized
-def _divide_by_sum(values: np.ndarray) -> np.ndarray:
-    for row in range(len(values)):
-        sample, total = values[row], f32(0)
+def cross_entropy_gradient(logits: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """Return the gradient of mean(-sum(targets log softmax(logits))) in the logits [batch, ATOMS].
+
+    That is (softmax(logits) sum(targets) - targets) / batch. A target may be all zeros.
+    """
+    result, share = _probabilities_and_means(logits)[0], f32(1 / len(logits))
+    for row in range(len(logits)):
+        sample, target, mass = result[row], targets[row], f32(0)
         for atom in range(ATOMS):
-            total += sample[atom]
-        factor = f32(1) / total
+            mass += target[atom]
         for atom in range(ATOMS):
-            sample[atom] *= factor
-    return values
+            sample[atom] = (sample[atom] * mass - target[atom]) * share
+    return result
+
+
+@compiled
+def means_and_slopes(logits: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the means Q [batch, heads], and the gradient of sum(weights Q) in the logits.
+
+    `logits` is [batch, heads * ATOMS], and `weights` [batch, heads]. The gradient of one Q is
+    p (z - Q).
+    """
+    slopes, means = _probabilities_and_means(logits.reshape(-1, ATOMS))
+    for row, weight in enumerate(weights.ravel()):
+        sample, mean = slopes[row], means[row]
+        for atom in range(ATOMS):
+            sample[atom] *= (SUPPORT[atom] - mean) * weight
+    return means.reshape(weights.shape), slopes.reshape(logits.shape)
+
+
+@compiled
+def _exp(values: np.ndarray) -> None:
+    """Replace each x <= 0 by exp(x), to within 1e-6, in a loop that vectorises.
+
+    Padé's approximant gives exp(x / 8), which is then squared three times. An x below -30 counts
+    as -30, since subnormal probabilities would be slow.
+    """
+    for index in range(len(values)):
+        x = f32(0.125) * (f32(-30) if values[index] < f32(-30) else values[index])
+        square = x * x
+        even = f32(30240) + square * (f32(3360) + square * f32(30))
+        odd = x * (f32(15120) + square * (f32(420) + square))
+        power = (even + odd) / (even - odd)
+        power *= power
+        power *= power
+        values[index] = power * power

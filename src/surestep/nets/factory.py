@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 from surestep.errors import InputError
 from surestep.nets.network import Network
 from surestep.nets.numpy.compiled import CompiledMLP
+from surestep.nets.numpy.layer_norm import LayerNormMLP
 from surestep.nets.numpy.mlp import NumpyMLP
 from surestep.nets.spec import NetworkSpec
 from surestep.settings.algorithms import Algorithm
@@ -97,7 +98,8 @@ class NetworkFactory:
         if self.backend.mlp == "torch" or not spec.is_mlp:
             return self._with_torso(spec, None)
         shape, rng = spec.shape(), rng_for(self.seed, spec.purpose)
-        network = CompiledMLP(shape) if self.backend.mlp == "numba" else NumpyMLP(shape)
+        kind = CompiledMLP if self.backend.mlp == "numba" else NumpyMLP
+        network = LayerNormMLP(shape) if shape.layer_norm else kind(shape)
         network.load_state_dict(shape.initial_state(rng, spec.last_gain, spec.initial_outputs))
         return network
 

@@ -28,6 +28,7 @@ from surestep.settings.on_policy import TRPO
 
 KL_PER_DIMENSION = 0.1 / 6
 REPLAY_STEPS = 1_000_000
+ROUND_STEPS = 8  # the gradient steps whose targets are computed together
 WARMUP_PER_DIMENSION, LEAST_WARMUP, MOST_WARMUP = 500, 1000, 5000
 
 

@@ -1,7 +1,9 @@
 """Compiling the few loops that NumPy cannot make fast, by Numba."""
 
+import zlib
 from collections.abc import Callable
-from functools import cached_property, update_wrapper
+from functools import cache, cached_property, update_wrapper
+from pathlib import Path
 from typing import Any
 
 # Fused multiply-adds and no checks for division by 0, so that loops vectorise. NaN keeps its sense.
@@ -12,7 +14,7 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """Mark a module-level function for compiling.
 
     Numba takes half a second to load, so it is loaded only when such a function is first called.
-    Compiled code is cached for each file, so a kernel should call only kernels of its own file.
+    A kernel may call the kernels of its own folder, since a change to any of them renews its cache.
     """
     return update_wrapper(_Kernel(function, _OPTIONS), function)
 
@@ -53,14 +55,18 @@ class _Kernel:
         # Numba can follow a call from one kernel to another only if both are its own objects.
         namespace = self._function.__globals__
         for name, value in list(namespace.items()):
-            if isinstance(value, _Kernel) and value._function.__globals__ is namespace:
-                namespace[name] = value._dispatcher
+            if isinstance(value, _Kernel):
+                is_imported = value._function.__globals__ is not namespace
+                namespace[name] = value._ready if is_imported else value._dispatcher
         return self._dispatcher
 
     @cached_property
     def _dispatcher(self) -> Callable[..., Any]:
         import numba
 
+        # Numba names a cache after the function, and renews it only if that one file has changed.
+        folder = Path(self._function.__code__.co_filename).parent
+        self._function.__qualname__ = self._function.__name__ + _checksum(folder)
         try:
             return numba.njit(self._function, cache=True, **self._options)
         except RuntimeError:  # no folder for the cache can be written
@@ -75,3 +81,9 @@ class _Intrinsic(_Kernel):
         from numba import extending
 
         return extending.intrinsic(self._function)
+
+
+@cache
+def _checksum(folder: Path) -> str:
+    """Return a suffix that changes with any Python file of the folder."""
+    return f"_{zlib.crc32(b''.join(map(Path.read_bytes, sorted(folder.glob('*.py'))))):08x}"

@@ -19,6 +19,7 @@ Result = TypeVar("Result")
 CGROUPS = Path("/sys/fs/cgroup")
 OWN_CGROUP = Path("/proc/self/cgroup")
 MAX_THREADS = 8  # each thread holds the activations of one chunk of a batch
+_has_two_cores = contextvars.ContextVar("has_two_cores", default=False)
 
 
 def usable_cores() -> int:
@@ -90,16 +91,19 @@ def on_all_cores(job: Callable[[Any], Result], items: Sequence[Any]) -> list[Res
 def on_two_cores(job: Callable[[Any], Result], items: Sequence[Any]) -> list[Result]:
     """Return `job(item)` for each item, with the later half computed by a second thread.
 
-    That thread is kept between calls, so this pays for jobs of well under a millisecond.
+    That thread is kept between calls, so this pays for jobs of well under a millisecond. A job may
+    call this function too, and then does all of that work itself.
     """
     helper, half = _helper_thread(os.getpid()), (len(items) + 1) // 2
-    if helper is None or half == len(items):
+    if helper is None or half == len(items) or _has_two_cores.get():
         return list(map(job, items))
+    before = _has_two_cores.set(True)
     # The context holds NumPy's error state.
     later = helper.submit(contextvars.copy_context().run, lambda: list(map(job, items[half:])))
     try:
         return [*map(job, items[:half]), *later.result()]
     finally:
+        _has_two_cores.reset(before)
         later.exception()  # waits, so that no job outlives a failed call
 
 

@@ -10,7 +10,7 @@ Every `REPORT_EVERY` (1,000) gradient steps, the statistics move and a row of me
 """
 
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -117,21 +117,22 @@ class OffPolicyLearner(BaseLearner):
     def gradient_step(self, rows: np.ndarray, targets: Array) -> None:
         """Take one Adam step for each network, on these rows of the replay buffer."""
         gradients, estimates = self.gradients(self.replay.read(rows), targets)
-        if math.isfinite(sum(float(gradient.dot(gradient)) for gradient in gradients.values())):
+        if self.are_finite(gradients.values()):
             for name, gradient in gradients.items():
                 self.optimizers[name].step(gradient, *self.optimizer_settings(name))
-        else:
-            self.warn_of_overflow()
         self.strategy.after_step(rows, estimates)
 
-    def warn_of_overflow(self) -> None:
-        """Say once that a gradient was not finite, and that its step was skipped."""
+    def are_finite(self, gradients: Iterable[Array]) -> bool:
+        """Return whether a step may be taken. The first time that one may not, say so."""
+        if math.isfinite(sum(float(gradient.dot(gradient)) for gradient in gradients)):
+            return True
         if not self._has_warned:
             self._has_warned = True
             log.warning(
                 f"Gradient step {self.strategy.gradient_steps + 1:,} overflowed. Such steps are "
                 "skipped, so learning may stall. Check learning_rate, and the scale of the rewards."
             )
+        return False
 
     def learn_while_collecting(self) -> None:
         """Take the gradient steps that are due before the next chunk is stored."""
@@ -244,9 +245,14 @@ class OffPolicyLearner(BaseLearner):
                 schedule.skips_a_chunk, schedule.pending = True, 0.0
         elif schedule.received >= schedule.warmup:
             self._set_statistics()
-            self.targets.copy_weights()
-            self.strategy.on_stored(replay.used)
-            schedule.is_warm = True
+            self.end_warmup()
+
+    def end_warmup(self) -> None:
+        """Store the episodes under way, and get ready for the first gradient step."""
+        self.replay.flush()
+        self.targets.copy_weights()  # `init` may have replaced the networks' weights
+        self.strategy.on_stored(self.replay.used)
+        self.schedule.is_warm = True
 
     def _set_statistics(self) -> None:
         """Store the episodes under way, and set the observation and reward scales."""

@@ -27,6 +27,7 @@ from surestep.util.seeds import Purpose
 # of the 1 / tau steps by which they lag anyway.
 MAX_STEPS_AT_ONCE, ADDED_LAG = 10, 0.05
 IMAGES_AT_ONCE = 128  # bounds the memory of a graph
+LEAST_SPLIT = 512  # rows; with fewer, the Python work of a second part outweighs its gain
 
 Networks = dict[str, OffPolicyNetwork]  # "policy", and any critics
 Gradients = dict[str, Array]  # flat, under the same names
@@ -73,13 +74,19 @@ class LearnerNetworks(Networks):
 
     def map(self, job: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
         """Return `job(item)` for each item, from two cores if the networks bear that."""
-        if self.policy.network.concurrency == "process":
-            return on_two_cores(job, items)
-        return list(map(job, items))
+        return on_two_cores(job, items) if self._has_two_threads else list(map(job, items))
+
+    def is_too_small_to_split(self, rows: int) -> bool:
+        """Return whether a pass over that many rows leaves a second core free for other work."""
+        return self._has_two_threads and rows < LEAST_SPLIT
+
+    @property
+    def _has_two_threads(self) -> bool:
+        return self.policy.network.concurrency == "process"
 
     def parts(self, rows: int) -> list[slice]:
         """Split a pass over that many rows into parts for `map`. The cores do not change them."""
-        count = 2 if self.policy.network.concurrency == "process" else 1
+        count = 2 if self._has_two_threads and not self.is_too_small_to_split(rows) else 1
         size = IMAGES_AT_ONCE if self.normalizers[-1].view.codec.has_images else -(-rows // count)
         return [slice(first, min(first + size, rows)) for first in range(0, rows, size)]
 

@@ -1,17 +1,15 @@
 """The NumPy MLP with Numba kernels, for learners that take a gradient step per environment step.
 
-The equations are those of `mlp.py`, and this network can also have `layer_norm`. All the work
-between two matrix products is one compiled loop, which leaves little but the products themselves.
+The equations are those of `mlp.py`. All the work between two matrix products is one compiled loop,
+which leaves little but the products themselves.
 The kernels take half a second to load, which would cost an on-policy run more than it gains.
 """
 
 import numpy as np
 
-from surestep.nets.network import Inputs
-from surestep.nets.numpy.matmul import matmul
+from surestep.nets.network import InputLinearization, Inputs
 from surestep.nets.numpy.mlp import NumpyAdam, NumpyLinearization, NumpyMLP
-from surestep.nets.spec import LAYER_NORM_EPSILON, MLPShape
-from surestep.util.compiler import compiled, vectorized
+from surestep.util.compiler import compiled
 
 TANH, SOFTSIGN, RELU = range(3)
 ACTIVATIONS = {"tanh": TANH, "softsign": SOFTSIGN, "relu": RELU}
@@ -22,26 +20,21 @@ f32 = np.float32
 class CompiledMLP(NumpyMLP):
     """A `NumpyMLP` with compiled kernels, and with what the `OffPolicyNetwork` protocol adds."""
 
-    def __init__(self, shape: MLPShape, flat: np.ndarray | None = None) -> None:
-        super().__init__(shape, flat)
-        if shape.layer_norm:  # these networks are wide enough to be limited by their products
-            self.dot = matmul
-
     def forward(self, inputs: Inputs, weights: np.ndarray | None = None) -> np.ndarray:
-        network = self if weights is None else CompiledMLP(self.shape, weights)
+        network = self if weights is None else type(self)(self.shape, weights)
         return network.linearize(inputs).outputs
 
-    def linearize(self, inputs: Inputs) -> "CompiledLinearization":
+    def linearize(self, inputs: Inputs) -> InputLinearization:
         return CompiledLinearization(self, inputs)
 
-    def linearize_in_inputs(self, inputs: Inputs) -> "CompiledLinearization":
-        return CompiledLinearization(self, inputs)
+    def linearize_in_inputs(self, inputs: Inputs) -> InputLinearization:
+        return self.linearize(inputs)
 
     def adam(self) -> "CompiledAdam":
         return CompiledAdam(self)
 
     def copy(self) -> "CompiledMLP":
-        return CompiledMLP(self.shape, self.get_weights())
+        return type(self)(self.shape, self.get_weights())
 
     def polyak_update(self, source: "CompiledMLP", tau: float) -> None:
         _polyak_update(self.flat, source.flat, tau)
@@ -57,21 +50,15 @@ class CompiledLinearization(NumpyLinearization):
     def __init__(self, network: CompiledMLP, inputs: Inputs) -> None:
         self._network, self._activation = network, ACTIVATIONS[network.shape.activation]
         self._layer_inputs = [inputs.vectors]
-        self._normalized: list[tuple[np.ndarray, np.ndarray]] = []  # n and 1 / std of each layer
         for weight, bias in network.layers[:-1]:
-            hidden = network.dot(self._layer_inputs[-1], weight.T)
-            if network.shape.layer_norm:
-                normalized = hidden
-                hidden, inverse_stds = _normalize_and_activate(normalized, bias, self._activation)
-                self._normalized.append((normalized, inverse_stds))
-            else:
-                activate(hidden, bias, self._activation)
+            hidden = np.dot(self._layer_inputs[-1], weight.T)
+            activate(hidden, bias, self._activation)
             self._layer_inputs.append(hidden)
 
         weight, bias = network.layers[-1]
         shown = network.shape.shown_width
         self._head = slice(shown, shown + len(bias))  # the columns of z_L in the outputs
-        products = network.dot(self._layer_inputs[-1], weight.T)
+        products = np.dot(self._layer_inputs[-1], weight.T)
         outputs = _join_outputs(products, bias, network.free, shown)
         if shown:
             outputs[:, :shown] = self._layer_inputs[network.shape.shown_layer]
@@ -82,9 +69,9 @@ class CompiledLinearization(NumpyLinearization):
         free_gradient, gradients = self._network.split(gradient)
         if self._network.shape.free_is_fixed:
             free_gradient[:], free_gradient = 0, free_gradient[:0]
-        delta = _outputs_backward(cotangent, self._head.start, gradients[-1][1], free_gradient)
+        delta = outputs_backward(cotangent, self._head.start, gradients[-1][1], free_gradient)
         for layer in reversed(range(len(gradients))):
-            self._network.dot(delta.T, self._layer_inputs[layer], out=gradients[layer][0])
+            np.dot(delta.T, self._layer_inputs[layer], out=gradients[layer][0])
             if layer:
                 delta = self._backward(layer, delta, cotangent, gradients[layer - 1][1])
         return gradient
@@ -94,12 +81,7 @@ class CompiledLinearization(NumpyLinearization):
         delta, layers = np.ascontiguousarray(cotangent[:, self._head]), self._network.layers
         for layer in reversed(range(1, len(layers))):
             delta = self._backward(layer, delta, cotangent, np.empty_like(layers[layer - 1][1]))
-        return self._network.dot(delta, layers[0][0][:, columns])
-
-    def _through_activation(self, layer: int, tangent: np.ndarray) -> None:
-        if self._normalized:
-            _layer_norm_tangent(tangent, *self._normalized[layer])
-        super()._through_activation(layer, tangent)
+        return np.dot(delta, layers[0][0][:, columns])
 
     def _backward(
         self, layer: int, delta: np.ndarray, cotangent: np.ndarray, bias_gradient: np.ndarray
@@ -111,10 +93,6 @@ class CompiledLinearization(NumpyLinearization):
         layer is shown, its columns of `cotangent` are added to delta W.
         """
         weight, hidden = self._network.layers[layer][0], self._layer_inputs[layer]
-        if self._normalized:
-            delta, kept = self._network.dot(delta, weight), self._normalized[layer - 1]
-            _layer_norm_backward(delta, hidden, *kept, self._activation, bias_gradient)
-            return delta
         is_shown = layer == self._network.shape.shown_layer
         if len(weight) == 1 and not is_shown:
             return _one_unit_backward(delta, weight, hidden, self._activation, bias_gradient)
@@ -129,9 +107,7 @@ class CompiledAdam(NumpyAdam):
     """A `NumpyAdam` whose step is one compiled loop."""
 
     def _move(self, gradient: np.ndarray, rate: float, epsilon: float) -> None:
-        _adam_step(self._network.flat, gradient, self._mean, self._square, rate, epsilon)
-        for weight, _ in self._network.layers[:-1] if self._network.shape.layer_norm else ():
-            _to_unit_length(weight)
+        adam_step(self._network.flat, gradient, self._mean, self._square, rate, epsilon)
 
 
 @compiled
@@ -164,88 +140,6 @@ def activate(values: np.ndarray, bias: np.ndarray, activation: int) -> None:
                 sample[unit] = max(sample[unit] + bias[unit], f32(0))
 
 
-@vectorized
-def _normalize_and_activate(
-    values: np.ndarray, bias: np.ndarray, activation: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """Replace `values` [batch, width] by n = (z - mean(z)) / std(z), where z = values + bias.
-
-    Returns f(n) [batch, width], and 1 / std(z) [batch].
-    """
-    hidden, inverse_stds = np.empty(values.shape, np.float32), np.empty(len(values), np.float32)
-    share = f32(1 / len(bias))
-    for row in range(len(values)):
-        sample, outputs, total, squares = values[row], hidden[row], f32(0), f32(0)
-        for unit in range(len(sample)):
-            sample[unit] = z = sample[unit] + bias[unit]
-            total += z
-            squares += z * z
-        mean = total * share
-        variance = max(squares * share - mean * mean, f32(0))
-        inverse_stds[row] = factor = f32(1) / np.sqrt(variance + f32(LAYER_NORM_EPSILON))
-        for unit in range(len(sample)):
-            sample[unit] = n = (sample[unit] - mean) * factor
-            outputs[unit] = max(n, f32(0)) if activation == RELU else n
-    if activation != RELU:
-        activate(hidden, np.zeros_like(bias), activation)
-    return hidden, inverse_stds
-
-
-@vectorized
-def _layer_norm_backward(
-    cotangent: np.ndarray,
-    outputs: np.ndarray,
-    normalized: np.ndarray,
-    inverse_stds: np.ndarray,
-    activation: int,
-    bias_gradient: np.ndarray,
-) -> None:
-    """Turn the gradient at f(n) into the gradient at z, in place, and sum it into `bias_gradient`.
-
-    With g for the gradient at n, that is (g - mean(g) - n mean(g n)) / std(z).
-    """
-    bias_gradient[:], share = 0, f32(1 / len(bias_gradient))
-    for row in range(len(cotangent)):
-        sample, hidden, n = cotangent[row], outputs[row], normalized[row]
-        total, along_n, factor = f32(0), f32(0), inverse_stds[row]
-        for unit in range(len(sample)):
-            sample[unit] = g = _times_slope(sample[unit], hidden[unit], activation)
-            total += g
-            along_n += g * n[unit]
-        total, along_n = total * share, along_n * share
-        for unit in range(len(sample)):
-            sample[unit] = value = (sample[unit] - total - n[unit] * along_n) * factor
-            bias_gradient[unit] += value
-
-
-@vectorized
-def _layer_norm_tangent(
-    tangent: np.ndarray, normalized: np.ndarray, inverse_stds: np.ndarray
-) -> None:
-    """Turn dz into dn = (dz - mean(dz) - n mean(dz n)) / std(z), in place."""
-    share = f32(1 / tangent.shape[1])
-    for row in range(len(tangent)):
-        sample, n, total, along_n = tangent[row], normalized[row], f32(0), f32(0)
-        for unit in range(len(sample)):
-            total += sample[unit]
-            along_n += sample[unit] * n[unit]
-        total, along_n, factor = total * share, along_n * share, inverse_stds[row]
-        for unit in range(len(sample)):
-            sample[unit] = (sample[unit] - total - n[unit] * along_n) * factor
-
-
-@vectorized
-def _to_unit_length(weights: np.ndarray) -> None:
-    """Scale each row of `weights` [units, inputs] to length 1, in place."""
-    for unit in range(len(weights)):
-        incoming, squares = weights[unit], f32(0)
-        for index in range(len(incoming)):
-            squares += incoming[index] * incoming[index]
-        factor = f32(1) / max(np.sqrt(squares), f32(1e-12))
-        for index in range(len(incoming)):
-            incoming[index] *= factor
-
-
 @compiled
 def _tanh(x: np.float32) -> np.float32:
     """Return tanh(x) to within 3e-7.
@@ -275,7 +169,7 @@ def _join_outputs(
 
 
 @compiled
-def _outputs_backward(
+def outputs_backward(
     cotangent: np.ndarray, first: int, bias: np.ndarray, free: np.ndarray
 ) -> np.ndarray:
     """Backpropagate through `_join_outputs`, and return the gradient at `products`.
@@ -305,7 +199,7 @@ def _activation_backward(
     for row in range(len(cotangent)):
         sample, hidden = cotangent[row], outputs[row]
         for unit in range(len(sample)):
-            sample[unit] = value = _times_slope(sample[unit], hidden[unit], activation)
+            sample[unit] = value = times_slope(sample[unit], hidden[unit], activation)
             bias_gradient[unit] += value
 
 
@@ -327,13 +221,13 @@ def _one_unit_backward(
     for row in range(len(cotangent)):
         sample, hidden, delta = result[row], outputs[row], cotangent[row, 0]
         for unit in range(len(sample)):
-            sample[unit] = value = _times_slope(delta * weights[0, unit], hidden[unit], activation)
+            sample[unit] = value = times_slope(delta * weights[0, unit], hidden[unit], activation)
             bias_gradient[unit] += value
     return result
 
 
 @compiled
-def _times_slope(cotangent: np.float32, output: np.float32, activation: int) -> np.float32:
+def times_slope(cotangent: np.float32, output: np.float32, activation: int) -> np.float32:
     """Return cotangent * f'(z) for one unit, given its output f(z)."""
     if activation == TANH:
         return cotangent * (f32(1) - output * output)
@@ -343,7 +237,7 @@ def _times_slope(cotangent: np.float32, output: np.float32, activation: int) -> 
 
 
 @compiled
-def _adam_step(
+def adam_step(
     weights: np.ndarray,
     gradient: np.ndarray,
     means: np.ndarray,

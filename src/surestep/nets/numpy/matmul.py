@@ -18,26 +18,20 @@ from surestep.util.compiler import compiled, intrinsic, simd_floats
 TILE_ROWS, TILE_REGISTERS = 6, 2
 
 
-def matmul(a: np.ndarray, b: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
-    """Return a [rows, depth] times b [depth, columns], as `np.dot` does.
+@compiled
+def matmul(a: np.ndarray, b: np.ndarray, out: np.ndarray) -> None:
+    """Write a [rows, depth] times b [depth, columns] into `out`. All three are float32.
 
     The operands may have any strides. `out` must be contiguous.
     """
-    out = np.empty((len(a), b.shape[1]), np.float32) if out is None else out
-    if not (a.dtype == b.dtype == out.dtype == np.float32 and out.flags.c_contiguous):
-        raise TypeError("matmul takes float32 arrays, and writes to a contiguous one.")
-    if (a.shape[1], *out.shape) != (len(b), len(a), b.shape[1]):  # the kernel checks nothing
-        raise ValueError(f"{a.shape} times {b.shape} does not give {out.shape}.")
-    _matmul(a, b, out)
-    return out
-
-
-@compiled
-def _matmul(a: np.ndarray, b: np.ndarray, out: np.ndarray) -> None:
     (rows, depth), columns, width = a.shape, b.shape[1], _tile_width()
-    panel, edge = _aligned_zeros(depth, width), _aligned_zeros(TILE_ROWS, width)
+    if depth != len(b) or out.shape != (rows, columns):
+        raise ValueError("The shapes of a matrix product do not fit.")
+    panel, edge = aligned_empty(depth, width), aligned_empty(TILE_ROWS, width)
     for left in range(0, columns, width):
         used = min(width, columns - left)
+        if used < width:  # whatever the memory held might be subnormal, which is slow
+            panel[:] = 0
         for k in range(depth):
             source, copy = b[k, left : left + used], panel[k]
             for column in range(used):
@@ -49,14 +43,15 @@ def _matmul(a: np.ndarray, b: np.ndarray, out: np.ndarray) -> None:
                 continue
             _tile(a, top, panel, edge, 0, 0)
             for row in range(height):
+                source, copy = edge[row], out[top + row, left : left + used]
                 for column in range(used):
-                    out[top + row, left + column] = edge[row, column]
+                    copy[column] = source[column]
 
 
 @compiled
-def _aligned_zeros(rows: int, columns: int) -> np.ndarray:
-    """Return zeros that start on a cache line, so that no register's load spans two."""
-    room = np.zeros(rows * columns + 16, np.float32)
+def aligned_empty(rows: int, columns: int) -> np.ndarray:
+    """Return an array that starts on a cache line, so that no register's load spans two."""
+    room = np.empty(rows * columns + 16, np.float32)
     start = -np.int64(room.ctypes.data) % 64 // 4
     return room[start : start + rows * columns].reshape(rows, columns)
 

@@ -13,14 +13,13 @@ not to arithmetic, so each pass makes as few calls as it can.
 """
 
 import math
-from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from surestep.maths.arrays import Tiles
-from surestep.nets.network import Concurrency, Inputs, Read, StateDict, in_float32
+from surestep.nets.network import Concurrency, Inputs, Linearization, Read, StateDict, in_float32
 from surestep.nets.spec import LAYER_NORM_EPSILON, MLPShape
 
 # Each layer's weight matrix [outputs, inputs] and bias [outputs].
@@ -42,7 +41,6 @@ class NumpyMLP:
 
     def __init__(self, shape: MLPShape, flat: np.ndarray | None = None) -> None:
         self.shape = shape
-        self.dot: Callable[..., np.ndarray] = np.dot
         self.flat = np.zeros(shape.size, np.float32) if flat is None else flat
         self._layout = []  # the slice of `flat` and the shape of each array
         start = 0
@@ -72,7 +70,7 @@ class NumpyMLP:
         network = self if weights is None else NumpyMLP(self.shape, weights)
         return network.linearize(inputs).outputs
 
-    def linearize(self, inputs: Inputs) -> "NumpyLinearization":
+    def linearize(self, inputs: Inputs) -> Linearization:
         return NumpyLinearization(self, inputs)
 
     def adam(self) -> "NumpyAdam":
@@ -122,19 +120,15 @@ class NumpyLinearization:
             dh_l = f'(z_l) * dz_l
         """
         d_free, d_layers = self._network.split(vector)
-        tangent, dot = None, self._network.dot
+        tangent = None
         for layer, (d_weight, d_bias) in enumerate(d_layers):
-            dz = dot(self._layer_inputs[layer], d_weight.T)
+            dz = np.dot(self._layer_inputs[layer], d_weight.T)
             dz += d_bias
             if tangent is not None:
-                self._through_activation(layer - 1, tangent)
-                dz += dot(tangent, self._network.layers[layer][0].T)
+                tangent *= self._slopes[layer - 1]
+                dz += np.dot(tangent, self._network.layers[layer][0].T)
             tangent = dz
         return _append_free(dz, d_free * (not self._network.shape.free_is_fixed))
-
-    def _through_activation(self, layer: int, tangent: np.ndarray) -> None:
-        """Turn a hidden layer's dz into dh, in place. Layers are counted from 0."""
-        tangent *= self._slopes[layer]
 
     def vjp(self, cotangent: np.ndarray) -> np.ndarray:
         """Return J' u [weights] for a gradient u [batch, output_size], by backpropagation.

@@ -9,6 +9,7 @@ rest of an action is an input: one-hot codes of any other discrete dimensions, a
 continuous dimensions as the environment gets them, before scaling.
 """
 
+import copy
 import math
 from functools import partial
 
@@ -16,7 +17,12 @@ import numpy as np
 
 from surestep.algorithms.off_policy.networks import LearnerNetworks, Networks
 from surestep.maths.arrays import Array, cast, namespace
-from surestep.maths.categorical_values import ATOMS, probabilities_and_means, project
+from surestep.maths.categorical_values import (
+    ATOMS,
+    cross_entropy_gradient,
+    probabilities_and_means,
+    project,
+)
 from surestep.maths.distributions import side_by_side
 from surestep.nets.network import Inputs
 from surestep.settings.soft import SoftSettings
@@ -62,6 +68,13 @@ class SoftCritic:
                 keeps_hidden=True,
                 layer_norm=True,
             )
+
+    def frozen(self) -> "SoftCritic":
+        """Return a copy whose two networks keep their present weights."""
+        twin = copy.copy(self)
+        twin.networks = copy.copy(self.networks)
+        twin.networks.update({name: self.networks[name].copy() for name in CRITICS})
+        return twin
 
     def inputs(self, states: Inputs, discrete: Array, continuous: Array) -> Inputs:
         """Return the inputs for options [batch, dimensions] and squashed actions [batch, size]."""
@@ -124,14 +137,10 @@ class SoftCritic:
         if not isinstance(targets, np.ndarray):
             loss = partial(self.loss, name, inputs, heads, targets)
             return self.networks.gradients_of(loss, [name])[name]
-        linear, rows = self.networks[name].linearize(inputs), np.arange(len(targets))
-        logits = linear.outputs.reshape(len(targets), self.heads, ATOMS)
-        slopes = probabilities_and_means(logits[rows, heads] if self.heads > 1 else logits[:, 0])[0]
-        slopes *= targets.sum(1, keepdims=True)
-        slopes -= targets
-        slopes *= 1 / len(targets)
+        linear = self.networks[name].linearize(inputs)
         if self.heads == 1:
-            return linear.vjp(slopes)
+            return linear.vjp(cross_entropy_gradient(linear.outputs, targets))
+        logits, rows = linear.outputs.reshape(-1, self.heads, ATOMS), np.arange(len(targets))
         in_logits = np.zeros_like(logits)
-        in_logits[rows, heads] = slopes
+        in_logits[rows, heads] = cross_entropy_gradient(logits[rows, heads], targets)
         return linear.vjp(in_logits.reshape(len(targets), -1))

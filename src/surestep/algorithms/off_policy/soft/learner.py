@@ -1,17 +1,18 @@
 """The learner of Soft TRPO and SAC, which differ only in their policy step.
 
-Gradient steps go in rounds of up to `ROUND`, so that two cores seldom wait for each other:
+Gradient steps go in rounds of up to `ROUND_STEPS`, so that two cores seldom wait for each other:
 
 1. The policy and the target networks give the targets of all the round's minibatches. With n steps
    of rewards R, a target is the distribution of
    R + gamma^n (Z(s', a') + temperature * (entropy(s') - target entropy)).
    The target entropy is subtracted so that the bonus is no reason to end or to prolong an episode.
-2. Each critic takes its Adam steps, on a core of its own.
-3. The target networks catch up, and the policy takes the steps that are due.
+2. The policy takes the steps that are due.
+3. The critics take their Adam steps, and the target networks catch up.
 """
 
 import math
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,7 +24,12 @@ from surestep.algorithms.off_policy.networks import LearnerNetworks
 from surestep.algorithms.off_policy.refer import Estimates, ReFERReplay
 from surestep.algorithms.off_policy.schedule import REPORT_EVERY
 from surestep.algorithms.off_policy.soft.critic import CRITICS, SoftCritic
-from surestep.algorithms.off_policy.soft.objective import LinearizedObjective, States, Temperature
+from surestep.algorithms.off_policy.soft.objective import (
+    LinearizedObjective,
+    SoftObjective,
+    States,
+    Temperature,
+)
 from surestep.algorithms.off_policy.soft.sac import AdamUpdate
 from surestep.algorithms.off_policy.soft.search import Search
 from surestep.algorithms.off_policy.soft.soft_trpo import TrustRegionUpdate
@@ -37,11 +43,10 @@ from surestep.nets.exploration import HeldNoise
 from surestep.nets.factory import NetworkFactory, Workload
 from surestep.nets.network import Inputs, StateDict
 from surestep.nets.spec import NetworkSpec
-from surestep.settings.soft import SAC, SoftTRPO
+from surestep.settings.soft import ROUND_STEPS, SAC, SoftTRPO
 from surestep.spaces import Spaces
 from surestep.util.seeds import Purpose, rng_for
 
-ROUND = 8
 EPISODE_PART = 100  # steps, after which the critics may learn from an episode that is under way
 SEARCH_ROWS = 1000  # the earlier steps that the search compares new ones with
 VALUE_DRAWS = 32  # the actions over which `values` averages
@@ -74,7 +79,7 @@ class SoftLearner(OffPolicyLearner):
         delay = settings.target_delay
         super().__init__(settings, spaces, factory, networks, self.refer, delay, trained=CRITICS)
         self.policy_update = (
-            AdamUpdate(settings, networks, self.refer)
+            AdamUpdate(settings, networks, self.refer, self.are_finite)
             if isinstance(settings, SAC)
             else TrustRegionUpdate(settings, networks)
         )
@@ -96,22 +101,39 @@ class SoftLearner(OffPolicyLearner):
         rng = rng_for(self.seed, Purpose.MINIBATCHES, strategy.gradient_steps)
         end = strategy.gradient_steps + count
         while (done := strategy.gradient_steps) < end:
-            steps = min(ROUND - done % ROUND, end - done)
-            rows = self.replay.draw_recent(rng, steps * size, self.settings.recent_steps).reshape(
-                steps, size
-            )
+            steps = min(ROUND_STEPS - done % ROUND_STEPS, end - done)
+            rows = self._draw(rng, steps * size).reshape(steps, size)
             strategy.before_steps(rows, self.schedule.steps_to_keep)
             minibatches, estimates = self.minibatches(rows.ravel(), rng)
-            self.networks.map(lambda name: self._fit(name, minibatches), list(CRITICS))  # noqa: B023
+            due = (done + steps) // delay - done // delay if self.search.is_over else 0
+            self._improve(minibatches, [self._draw_states(rng) for _ in range(due)])
             for step, each in zip(rows, estimates, strict=True):
                 strategy.after_step(step, each)
             strategy.after_steps()
             self.targets.after_steps(steps, strategy.gradient_steps)
-            if self.search.is_over:
-                for _ in range((done + steps) // delay - done // delay):
-                    self._improve_policy(rng)
         if strategy.gradient_steps % REPORT_EVERY == 0:
             strategy.refresh()
+
+    def _improve(self, minibatches: Minibatches, policy_samples: list[States]) -> None:
+        """Take a round's steps of the policy, and then those of the critics."""
+
+        def improve_policy(critic: SoftCritic) -> None:
+            for states in policy_samples:
+                self._improve_policy(critic, states)
+
+        def fit_critics() -> None:
+            self.networks.map(lambda name: self._fit(name, minibatches), list(CRITICS))
+
+        if policy_samples and self.networks.is_too_small_to_split(self.policy_update.batch_size):
+            # The policy gets one core and the critics the other, which gives the same result.
+            jobs = partial(improve_policy, self.critic.frozen()), fit_critics
+            self.networks.map(lambda job: job(), jobs)
+        else:
+            improve_policy(self.critic)
+            fit_critics()
+
+    def _draw(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        return self.replay.draw_recent(rng, count, self.settings.recent_steps)
 
     def minibatches(
         self, rows: np.ndarray, rng: np.random.Generator
@@ -135,7 +157,7 @@ class SoftLearner(OffPolicyLearner):
         rewards /= self.return_bound.scale
 
         def targets_of(part: slice) -> Array:
-            objective = self._linearized(next_states.part(part)).objective
+            objective = self._objective(next_states.part(part))
             bonus = self.temperature.surplus(objective) @ self.temperature.values
             bonus *= self.search.is_over  # until then, the temperature has no scale
             return self.critic.targets(
@@ -180,31 +202,30 @@ class SoftLearner(OffPolicyLearner):
         rate = linear_schedule(rate, settings.final_learning_rate_fraction, self._progress)
         for first in range(0, len(minibatches.targets), size):
             gradient = self.critic.gradient(name, *(x[first : first + size] for x in minibatches))
-            if math.isfinite(float(gradient.dot(gradient))):
+            if self.are_finite([gradient]):
                 self.optimizers[name].step(gradient, rate, settings.weight_decay)
-            else:
-                self.warn_of_overflow()
 
-    def _improve_policy(self, rng: np.random.Generator) -> None:
-        """Take one step of the policy, and one of the temperatures."""
-        rows = self.replay.draw_recent(
-            rng, self.policy_update.batch_size, self.settings.recent_steps
-        )
+    def _draw_states(self, rng: np.random.Generator) -> States:
+        """Draw the sample of one policy step."""
+        rows = self._draw(rng, self.policy_update.batch_size)
         states = States(self.replay.read(rows), self.policy.distribution.noise(rng, len(rows)))
         if goals := self.hindsight and self.hindsight.draw(self.replay, rows, rng):
             goals.relabel(states.sample.observations)
-        parts = self.networks.map(
-            self._linearized, list(map(states.part, self.networks.parts(len(rows))))
-        )
+        return states
+
+    def _improve_policy(self, critic: SoftCritic, states: States) -> None:
+        """Take one step of the policy, and one of the temperatures."""
+        linearize, count = partial(LinearizedObjective, critic, self.temperature), len(states.noise)
+        parts = self.networks.map(linearize, list(map(states.part, self.networks.parts(count))))
         self.policy_update.step(parts, self._progress)
         objectives = [part.objective for part in parts]
         surplus = np.vstack(list(map(self.temperature.surplus, objectives))).mean(0)
         self.temperature.update(surplus, self.settings.policy_delay)
-        entropy = sum(float(each.present.entropies.sum()) for each in objectives) / len(rows)
+        entropy = sum(float(each.present.entropies.sum()) for each in objectives) / count
         self._entropy = entropy if math.isfinite(entropy) else 0.0
 
-    def _linearized(self, states: States) -> LinearizedObjective:
-        return LinearizedObjective(self.critic, self.temperature, states)
+    def _objective(self, states: States) -> SoftObjective:
+        return LinearizedObjective(self.critic, self.temperature, states).objective
 
     def estimates(self, sample: ReplaySample) -> Estimates:
         """Return the importance ratios that ReF-ER keeps. It needs no values here."""
@@ -235,10 +256,7 @@ class SoftLearner(OffPolicyLearner):
             replay.keep(schedule.steps_to_keep)
             self.strategy.on_stored(stored)
         elif schedule.received >= schedule.warmup:
-            replay.flush()
-            self.targets.copy_weights()  # `init` may have replaced the critics' weights
-            self.strategy.on_stored(replay.used)
-            schedule.is_warm = True
+            self.end_warmup()
         if not self.search.is_over:
             rows = replay.newest_steps(stored + SEARCH_ROWS)
             self.search.examine(replay.rewards(rows), self.critic.continuous(replay.actions[rows]))
@@ -266,7 +284,7 @@ class SoftLearner(OffPolicyLearner):
             sample = ReplaySample(
                 np.tile(observation, (VALUE_DRAWS, 1)), unmasked, unmasked, unmasked
             )
-            objective = self._linearized(States(sample, noise)).objective
+            objective = self._objective(States(sample, noise))
             q = self.critic.q(objective.critic_inputs(objective.present))
             values.append(on_host(objective.head_weights(objective.present) * q).sum(1).mean())
         return np.array(values) * self.return_bound.scale

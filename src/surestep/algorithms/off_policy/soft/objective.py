@@ -19,7 +19,7 @@ import numpy as np
 from surestep.algorithms.off_policy.soft.critic import CRITICS, SoftCritic
 from surestep.data.replay_buffer import ReplaySample
 from surestep.maths.arrays import Array, namespace, to_numpy
-from surestep.maths.categorical_values import SUPPORT
+from surestep.maths.categorical_values import means_and_slopes
 from surestep.maths.distributions import HALF_LOG_TWO_PI, MASKED, log_softmax
 from surestep.nets.network import Inputs, StateDict
 from surestep.settings.soft import SoftSettings
@@ -177,15 +177,14 @@ class SoftObjective:
     def _q_and_slopes(self) -> tuple[np.ndarray, np.ndarray]:
         """Return Q [batch, heads], and the gradient of E[Q] in the continuous actions."""
         critic, inputs = self._critic, self.critic_inputs(self.present)
-        weights, q, slopes = self.head_weights(self.present), [], []
-        for name in CRITICS:
+        weights, columns = self.head_weights(self.present), slice(-self._size, None)
+
+        def of_critic(name: str) -> tuple[np.ndarray, np.ndarray]:
             linear = critic.networks[name].linearize_in_inputs(inputs)
-            probabilities, means = critic.read(linear.outputs)
-            in_logits = probabilities * (SUPPORT - means[:, :, None]) * weights[:, :, None]
-            q.append(means)
-            slopes.append(
-                linear.input_vjp(in_logits.reshape(len(means), -1), slice(-self._size, None))
-            )
+            means, in_logits = means_and_slopes(linear.outputs, weights)
+            return means, linear.input_vjp(in_logits, columns)
+
+        q, slopes = zip(*map(of_critic, CRITICS), strict=True)
         return (q[0] + q[1]) / 2, (slopes[0] + slopes[1]) * (critic.action_gain / 2)
 
 

@@ -7,7 +7,7 @@ Every `policy_delay` gradient steps of the critic, Adam takes one step on a mini
 Under ReF-ER, the loss is mean(beta * near * -J + (1 - beta) * KL(behaviour || policy)).
 """
 
-import math
+from collections.abc import Callable
 
 from surestep.algorithms.learner import Metrics, Stateful, linear_schedule
 from surestep.algorithms.off_policy.networks import LearnerNetworks
@@ -18,9 +18,16 @@ from surestep.settings.soft import SAC
 
 
 class AdamUpdate:
-    """Takes the policy's steps. `refer` is None if ReF-ER is off."""
+    """Takes the policy's steps. `refer` is None if ReF-ER is off. `are_finite` is the learner's."""
 
-    def __init__(self, settings: SAC, networks: LearnerNetworks, refer: ReFERReplay | None) -> None:
+    def __init__(
+        self,
+        settings: SAC,
+        networks: LearnerNetworks,
+        refer: ReFERReplay | None,
+        are_finite: Callable[[list[Array]], bool],
+    ) -> None:
+        self._are_finite = are_finite
         self._settings, self._networks, self._refer = settings, networks, refer
         self.batch_size, self._adam = settings.batch_size, networks["policy"].adam()
 
@@ -29,7 +36,7 @@ class AdamUpdate:
         settings, gradient = self._settings, self.gradient(parts)
         rate = settings.policy_learning_rate * (self._refer.annealing if self._refer else 1)
         rate = linear_schedule(rate, settings.final_learning_rate_fraction, progress)
-        if math.isfinite(float(gradient.dot(gradient))):
+        if self._are_finite([gradient]):
             self._adam.step(gradient, rate, settings.weight_decay)
 
     def gradient(self, parts: list[LinearizedObjective]) -> Array:
