@@ -5,7 +5,6 @@ continues after a stop. Results of other settings are made anew.
 """
 
 import argparse
-import hashlib
 import json
 import statistics
 import sys
@@ -17,6 +16,7 @@ from benchmarks.scoreboard import (
     EPISODES,
     RESULTS,
     Result,
+    digest,
     matching,
     read_results,
     result_of,
@@ -55,14 +55,13 @@ class Entry(NamedTuple):
     def key(self, _: object = None) -> Result:
         given = dict(PROGRAMS[self.program])
         settings = built_in_algorithm(given.pop("algo"))(**given)
-        return self._asdict() | {
-            "settings": hashlib.sha256(repr(settings).encode()).hexdigest()[:8]
-        }
+        return self._asdict() | {"settings": digest(dict(settings))}
 
     def run(self, steps: int, _: object) -> Result:
         settings = PROGRAMS[self.program] | {"steps": steps, "seed": self.seed, "workers": 1}
         command = sys.executable, "-m", "benchmarks.few_steps_run", self.task
-        return result_of(*command, json.dumps(settings), "--episodes", EPISODES)
+        result = result_of(*command, json.dumps(settings), "--episodes", EPISODES)
+        return {name: result[name] for name in ("return", "cpu")}  # soft_speed.py has the times
 
 
 def entries() -> Iterator[Entry]:

@@ -24,9 +24,11 @@ from typing import Any, NamedTuple
 from scipy import stats
 
 from benchmarks.measure import measure
+from surestep.settings.files import written_settings
 from surestep.settings.presets import PRESETS
 from surestep.storage.atomic import write_atomically
-from surestep.training.train import EnvTrainer, resolve_settings
+from surestep.training.env_trainer import EnvTrainer
+from surestep.training.train import resolve_settings
 from surestep.util.formatting import clock, figure
 from surestep.util.machine import usable_cores
 
@@ -83,8 +85,13 @@ def preset_of(task: str) -> str | None:
 @cache
 def fingerprint(task: str, preset: str | None) -> str:
     agent, record = resolve_settings(EnvTrainer, {"env": task, "preset": preset})
-    settings = agent.algorithm, tomllib.loads(record)["envs"]
-    return hashlib.sha256(repr(settings).encode()).hexdigest()[:8]
+    return digest(dict(agent.algorithm) | {"envs": tomllib.loads(record)["envs"]})
+
+
+def digest(settings: dict[str, Any]) -> str:
+    """Unset settings are left out, so that adding one to surestep voids no result."""
+    text = json.dumps(written_settings(settings), sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:8]
 
 
 def entries() -> Iterator[Entry]:
@@ -245,7 +252,7 @@ def run_missing(wanted: list[Any], args: argparse.Namespace, **required: str) ->
             results = with_result(read_results(args.results), result)
             lines = "".join(json.dumps(each) + "\n" for each in results)
             write_atomically(args.results, lines.encode())
-            print(*runs[finished], cell([result]), file=sys.stderr, flush=True)
+            print(*runs[finished], result["return"], file=sys.stderr, flush=True)
     finally:
         pool.shutdown(cancel_futures=True)
 

@@ -298,7 +298,7 @@ def test_held_noise_finds_a_sparse_reward_that_white_noise_does_not(algo):
         assert ss.evaluate(agent, FarGoal, episodes=1).mean == expected
 
 
-def test_only_learning_holds_its_noise():
+def test_only_the_search_holds_its_noise():
     agent = ss.Agent(ss.SoftTRPO(), FarGoal.observation_space, FarGoal.action_space)
     predicted, acted = [], []
     for _ in range(50):
@@ -307,6 +307,13 @@ def test_only_learning_holds_its_noise():
         agent.observe(0, [0], False, False)
     assert len(set(predicted)) == 50
     assert len(set(acted)) < 25
+    for reward in range(200):
+        agent.act([0])
+        agent.observe(reward, [0], True, False)
+    for _ in range(50):
+        acted.append(agent.act([0])[0])
+        agent.observe(0, [0], False, False)
+    assert len(set(acted[-50:])) == 50
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,7 @@ from surestep.errors import log
 from surestep.nets.exploration import HeldNoise
 from surestep.nets.network import StateDict
 
-# The exponent and the longest hold of the noise. The second pair is FlashSAC's.
-SEARCHING, LEARNING = (1.0, 64), (2.0, 16)
+LONGEST_HOLD = 64  # steps
 TOLERANCE = 1e-4  # of the largest reward: rounding to float32 stays well below it
 
 
@@ -23,7 +22,8 @@ class Search:
         self.is_over = self._has_told = False
 
     def noise(self, size: int) -> HeldNoise:
-        return HeldNoise(size, *(LEARNING if self.is_over else SEARCHING))
+        """Return the exploration noise. Once the search is over it is white, which learns more."""
+        return HeldNoise(size, exponent=1.0, longest=1 if self.is_over else LONGEST_HOLD)
 
     def examine(self, rewards: np.ndarray, actions: np.ndarray) -> None:
         """End the search, unless rewards = c - sum(w a^2 + v |a|) for some c, w >= 0 and v >= 0.
