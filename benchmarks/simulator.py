@@ -15,7 +15,8 @@ from multiprocessing.connection import Connection
 import gymnasium as gym
 
 import surestep as ss
-from surestep.envs.factory import EnvConfig, EnvFactory
+from surestep.envs.factory import EnvFactory
+from surestep.envs.instances import EnvConfig
 from surestep.rollout.collector import RolloutRequest
 from surestep.settings.run import EnvSettings
 from surestep.workers.processes import ProcessSampler

@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 
 import surestep as ss
-from surestep.envs.factory import EnvConfig, EnvFactory
+from surestep.envs.factory import EnvFactory
+from surestep.envs.instances import EnvConfig
 from surestep.rollout.collector import RolloutRequest
 from surestep.settings.run import EnvSettings, Operation
 from surestep.workers import open_sampler

@@ -1,4 +1,4 @@
-"""A PettingZoo environment whose answers are known."""
+"""PettingZoo environments whose answers are known."""
 
 import os
 
@@ -21,7 +21,7 @@ class Relay(ParallelEnv):
         self.fault, self.total = fault, 0
 
     def observation_space(self, agent):
-        return gym.spaces.Discrete(2) if (self.fault, agent) == ("unlike", "c") else self._seen
+        return self._seen
 
     def action_space(self, agent):
         return gym.spaces.Discrete(3)
@@ -51,3 +51,35 @@ class Relay(ParallelEnv):
 
     def _infos(self, names):
         return {name: {"action_mask": np.eye(3)["abc".index(name)], "fuel": 2} for name in names}
+
+
+class Workshop(ParallelEnv):
+    """One step. Two arms earn most by steering to what they see, and a switch by saying its number.
+
+    Everyone also earns a bonus of 0 or 10, which only `state` shows.
+    """
+
+    possible_agents = ["arm_0", "switch", "arm_1"]
+    metadata = {"render_modes": []}
+
+    def observation_space(self, agent):
+        return gym.spaces.Discrete(3) if agent == "switch" else gym.spaces.Box(-1, 1, (1,))
+
+    action_space = observation_space
+
+    def state(self):
+        return np.float32([self.bonus])
+
+    def reset(self, seed=None, options=None):
+        if seed is not None or not hasattr(self, "random"):
+            self.random = np.random.default_rng(seed)
+        self.agents, self.bonus = list(self.possible_agents), 10 * self.random.integers(2)
+        arms = np.float32(self.random.uniform(-0.5, 0.5, (2, 1)))
+        self.seen = {"arm_0": arms[0], "switch": self.random.integers(3), "arm_1": arms[1]}
+        return self.seen, {}
+
+    def step(self, actions):
+        assert all(self.action_space(name).contains(actions[name]) for name in self.agents)
+        rewards = {x: self.bonus - float(np.sum(abs(actions[x] - self.seen[x]))) for x in actions}
+        self.agents = []
+        return self.seen, rewards, dict.fromkeys(actions, True), dict.fromkeys(actions, False), {}

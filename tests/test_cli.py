@@ -37,7 +37,7 @@ def test_help_imports_neither_torch_nor_gymnasium(command):
         (f"train {WORLDS}:Drfit", "Did you mean Drift?"),
         (
             "train builtins:dict",
-            "must be a gymnasium.Env or VectorEnv, or a PettingZoo ParallelEnv; it is {}",
+            "must be a gymnasium.Env or VectorEnv, a PettingZoo ParallelEnv, or a batched",
         ),
         ("train math:pi", "must be a function or a class"),
         ("train Pendulum-v1 --env-arg gg=1", "has no argument gg. Did you mean g?"),

@@ -1,6 +1,7 @@
-"""PettingZoo's parallel environments, with a shared policy."""
+"""PettingZoo's parallel environments, with a shared policy or one for each group."""
 
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,8 +10,17 @@ from mpe2 import simple_spread_v4
 import surestep as ss
 from surestep.data.batch import Ending
 from surestep.rollout.collector import RolloutRequest
-from tests.helpers import TINY, agent_for, sampler_for, train, train_with_rows, weights
-from tests.multi_agent import Relay
+from tests.helpers import (
+    ROOT,
+    TINY,
+    agent_for,
+    rows_in,
+    sampler_for,
+    train,
+    train_with_rows,
+    weights,
+)
+from tests.multi_agent import Relay, Workshop
 
 SPREAD = "mpe2:mpe/simple_spread-v4"
 
@@ -62,7 +72,6 @@ def test_a_failed_environment_is_replaced_and_no_broken_episode_is_reported(faul
 @pytest.mark.parametrize(
     ("env", "cause"),
     [
-        (partial(Relay, "unlike"), "need the same spaces, but c's observation space"),
         (partial(Relay, "nan"), "returned a reward of nan"),
         (partial(Relay, "forgets"), "returned no reward for the agent 'a'"),
         ("mpe2.simple_spread_v4:env", "agents take turns"),
@@ -71,6 +80,65 @@ def test_a_failed_environment_is_replaced_and_no_broken_episode_is_reported(faul
 def test_what_cannot_be_learned_from_is_named(env, cause):
     with pytest.raises(ss.SurestepError, match=cause):
         train(env, envs=1, steps=100)
+
+
+def test_agents_with_different_spaces_get_a_policy_for_each_group():
+    def unpaid(env):
+        step = env.step
+        env.step = lambda actions: (setattr(env, "bonus", 0), step(actions))[1]
+        return env
+
+    agents, rows = train_with_rows(Workshop, steps=6000, batch_size=200, envs=4, wrappers=[unpaid])
+    assert list(agents) == ["arm", "switch"]
+    assert {row["policy"] for row in rows} == {"arm", "switch"}
+    assert (agents["arm"].steps, agents["switch"].steps) == (4000, 2000)
+    assert agents["switch"].predict(np.arange(3)).tolist() == [0, 1, 2]
+    assert agents["arm"].predict([[-0.3], [0.3]])[:, 0] == pytest.approx([-0.3, 0.3], abs=0.15)
+    assert ss.evaluate(agents, episodes=20).mean > -0.1
+
+
+@pytest.mark.parametrize("settings", [{"batch_size": 60}, {"algo": "vracer", **TINY}])
+def test_groups_learn_the_same_on_any_workers(settings):
+    alone, shared = (train(Workshop, steps=720, envs=4, workers=n, **settings) for n in (1, 2))
+    assert all(weights(alone[name]) == weights(shared[name]) for name in ("arm", "switch"))
+
+
+def test_a_central_critic_sees_the_state_and_the_policy_does_not():
+    settings = {"steps": 1200, "batch_size": 200, "envs": 4, "critic": "linear"}
+    arm = train(Workshop, central_critic=True, **settings)["arm"]
+    poor, rich = ({"own_observation": [0.2], "global_state": [bonus]} for bonus in (0, 10))
+    assert arm.value(rich) - arm.value(poor) == pytest.approx(10, abs=0.5)
+    assert arm.predict([0.2]).shape == (1,)
+    with pytest.raises(ss.InputError, match=r"needs state\(\), which Relay lacks"):
+        train(Relay, central_critic=True)
+
+
+@pytest.mark.parametrize("flags", [[], ["--central-critic"]])
+def test_every_command_works_on_a_run_with_groups(flags, cli):
+    flags = [*flags, "--batch-size", 60, "--envs", 2, "--workers", 1, "--eval-every", 120]
+    name = f"{ROOT}/tests/multi_agent.py:Workshop"
+    assert cli("train", name, "--steps", 240, "--out", "run", *flags)[0] == 0
+    assert cli("resume", "run", "--steps", 360)[0] == 0
+    assert rows_in("run")[-1]["steps"] == 360
+    for arguments in ("eval", "run"), ("eval", "run/best"), ("report", "run"):
+        status, _, error = cli(*arguments)
+        assert status == 0, error
+    assert "switch" in Path("run/report.html").read_text()
+    status, _, error = cli("export", "run", "--out", "arm.onnx")
+    assert (status, "arm" in error and "switch" in error) == (2, True)
+    assert cli("export", "run/policies/arm.zip", "--out", "arm.onnx")[0] == 0
+
+
+def test_agents_in_memory_go_on_together():
+    agents = train(Workshop, steps=240, batch_size=60, envs=2)
+    ss.resume(agents, steps=480, workers=1, quiet=True)
+    assert (agents["arm"].steps, agents["switch"].steps) == (320, 160)
+
+
+@pytest.mark.slow
+def test_speaker_listener_is_learned():
+    agents = train("mpe2:mpe/simple_speaker_listener-v4", steps="300k", gamma=0.9)
+    assert ss.evaluate(agents, episodes=200).mean > -15
 
 
 def random_returns(episodes, **arguments):

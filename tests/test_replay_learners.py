@@ -263,7 +263,7 @@ def test_slow_target_networks_follow_at_their_rate_though_in_groups():
         (ss.NAF(memory="gru"), Box(0, 1), "naf does not take memory = 'gru'"),
         (ss.DDPG(std="learned"), Box(0, 1), "ddpg does not take std = 'learned'"),
         (ss.RACER(distribution="beta"), Box(0, 1), "racer's advantage needs a Gaussian"),
-        (ss.VRACER(replay_size=10**12), Box(0, 1), r"needs 38,000\.0 GB, at 38 bytes a step"),
+        (ss.VRACER(replay_size=10**12), Box(0, 1), r"needs 42,000\.0 GB, at 42 bytes a step"),
     ],
 )
 def test_what_a_learner_cannot_do_is_refused_by_name(algorithm, space, words):
@@ -273,7 +273,7 @@ def test_what_a_learner_cannot_do_is_refused_by_name(algorithm, space, words):
 
 def test_too_large_a_buffer_is_refused_before_anything_is_written(cli, tmp_path):
     status, _, error = cli("train", "Pendulum-v1", "--algo", "naf", "--replay-size", "1e12")
-    assert (status, "46,000.0 GB" in error, list(tmp_path.iterdir())) == (2, True, [])
+    assert (status, "50,000.0 GB" in error, list(tmp_path.iterdir())) == (2, True, [])
 
 
 def test_a_checkpoint_does_not_copy_the_buffer():

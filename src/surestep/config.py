@@ -20,7 +20,7 @@ from surestep.settings.algorithms import (
     listed_algorithms,
 )
 from surestep.settings.base import Settings, normalized_name, unknown_setting
-from surestep.settings.files import read_settings_file
+from surestep.settings.files import KEYWORD_TABLES, read_settings_file
 from surestep.settings.presets import preset_key, preset_named
 from surestep.settings.run import EnvSettings, Experiment, Operation
 from surestep.settings.serving import SERVED_DEFAULTS, Serving, drop_unused_by_serve, for_serving
@@ -28,7 +28,13 @@ from surestep.util.user_code import anchored
 
 Group = TypeVar("Group", bound=Settings)
 RUN_GROUPS = (EnvSettings, Experiment, Operation)
-_SINGULARS = {"envarg": "env_args", "wrapper": "wrappers", "algorithm": "algo"}
+_SINGULARS = {
+    "envarg": "env_args",
+    "evalenvarg": "eval_env_args",
+    "resetoption": "reset_options",
+    "wrapper": "wrappers",
+    "algorithm": "algo",
+}
 
 _ADAPTIVE = "adaptive", "adaptive_margin"
 _TRUE = "1", "1.0", "on", "t", "y", "yes"  # pydantic's other spellings of true
@@ -177,7 +183,7 @@ def read_config(path: str | os.PathLike[str], algo: Any = None) -> dict[str, Any
             raise InputError(f"{path}: {error}") from None
     names = setting_names(*RUN_GROUPS, Serving, *listed_algorithms().values(), algorithm)
     known = ["algo", "preset", "out", "serve", *names]
-    tables = {"env_args", *algorithm.model_fields}
+    tables = {*KEYWORD_TABLES, *algorithm.model_fields}
     proper_names = {**_SINGULARS, **{normalized_name(name): name for name in [*ALIASES, *known]}}
     values: dict[str, Any] = {}
     for key, value in table.items():

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, SupportsFloat, cast
@@ -14,10 +14,13 @@ from surestep.agent import arguments, saving
 from surestep.agent.sizes import refuse_if_too_large, task_of
 from surestep.agent.streams import Streams
 from surestep.algorithms.learner import Metrics, UpdateContext, learner_class
-from surestep.data.batch import Batch
-from surestep.envs.contract import as_reward
+from surestep.data.batch import Batch, fields_by_key
+from surestep.envs import attributes
+from surestep.envs.attributes import Attributes
+from surestep.envs.contract import as_reward, field_value
 from surestep.errors import InputError, as_path, brief, log
 from surestep.maths.arrays import to_numpy
+from surestep.maths.distributions import Gaussian
 from surestep.nets.actor import Actor
 from surestep.nets.factory import Backend, NetworkFactory, present_device
 from surestep.nets.network import with_autograd
@@ -112,6 +115,7 @@ class Agent:
         stream: Hashable = 0,
         *,
         life_lost: bool = False,
+        info: Mapping[str, Any] | None = None,
     ) -> Metrics | None:
         """Record what the stream's last action led to, and learn if a batch is full.
 
@@ -122,6 +126,7 @@ class Agent:
             truncated: Whether the episode was cut short, for example by a time limit.
             stream: The one that `act` was given.
             life_lost: Whether the return ends here, although the episode goes on.
+            info: The step's `info`, which must hold the `duration_key` if the algorithm has one.
 
         Returns:
             A metrics row if one is due, and otherwise None.
@@ -130,9 +135,10 @@ class Agent:
         self._streams.check_pending(stream)
         with arguments.checked():
             outcome = as_reward(reward), self.spaces.observations.encode(next_observation)
+            fields = {x.name: field_value(info or {}, key, x) for key, x in self._fields.items()}
         ends = arguments.flag("terminated", terminated), arguments.flag("truncated", truncated)
-        info = {"life_lost": arguments.flag("life_lost", life_lost)}
-        self._streams.observe(stream, *outcome, *ends, info)
+        fields["life_lost"] = arguments.flag("life_lost", life_lost) or fields["life_lost"]
+        self._streams.observe(stream, *outcome, *ends, fields)
         if self._streams.trajectories.steps < self.learner.steps_wanted():
             return None
         rollout = self._streams.trajectories.drain()
@@ -151,10 +157,32 @@ class Agent:
         """Return the most likely action, or if `stochastic` a sampled one.
 
         This has no effect on learning. For a recurrent policy, it advances the stream's state.
+
+        A batch of observations gives a batch of actions, as a vector environment takes them. `mask`
+        then has one mask for each observation, and the stream has one state for each.
         """
-        seen = self._encode(observation, mask, stream, self._view.encode)
-        rng = self._prediction_rng if stochastic else None
-        return self._streams.predict(stream, self.actor(), *seen, rng)
+        rng, codec = self._prediction_rng if stochastic else None, self._view.codec
+        if (count := arguments.batch_length(observation, codec)) is None:
+            row, invalid = self._encode(observation, mask, stream, self._view.encode)
+            return self._streams.predict(stream, self.actor(), row[None], invalid, rng)[0]
+        arguments.check_stream(stream)
+        actor = replace(self.actor(), is_batched=True)
+        with arguments.checked():
+            rows = self._view.widen(arguments.encoded_batch(observation, codec, count))
+            if mask is not None:
+                mask = arguments.invalid_outputs(mask, actor.codec, count)[:, : actor.codec.options]
+        return self._streams.predict(stream, actor, rows, mask, rng)
+
+    def set_env_attr(self, name: str, value: Any) -> None:
+        """From a callback of `train`: set an attribute of every environment before the next batch.
+
+        The environments must have the attribute already. Checkpoints keep the value.
+        """
+        if not self.is_training:
+            raise InputError(
+                "set_env_attr works in a callback of train or resume, which step the environments."
+            )
+        attributes.record(self.env_attributes, name, value)
 
     def reset(self, stream: Hashable | None = None) -> None:
         """Clear the recurrent state of one stream, or of all: what comes next is a new episode."""
@@ -164,7 +192,7 @@ class Agent:
     def value(self, observation: Any, stream: Hashable = 0) -> float:
         """Return the expected discounted return, in the environment's own reward units."""
         row, _ = self._encode(observation, None, stream, self.spaces.observations.encode)
-        states = self._streams.prediction_states(stream, self._state_size)
+        states = self._streams.prediction_states(stream, 1, self._state_size)
         return float(self.learner.values(*self._widened(row[None], states))[0])
 
     def distribution(self, observations: Any, masks: Any = None) -> "Distribution":
@@ -269,6 +297,24 @@ class Agent:
         """Return the next batch's actor, which `learn_while_collecting` does not change."""
         return self._completed(self.learner.actor_for_collecting(on_cpu))
 
+    def obstacle_to_device(self) -> str | None:
+        """Return what keeps a batched simulator's steps from staying on the device, if anything."""
+        policy, observations = self.learner.policy, self.spaces.observations
+        action = policy.actions.leaves.get(())
+        is_gaussian = type(policy.distribution) is Gaussian and not getattr(action, "rounds", True)
+        obstacles = {
+            self.algorithm.name: not self.learner.takes_batches_on_device,
+            "see_previous": self._previous,
+            "the linear critic": getattr(self.algorithm, "critic", None) == "linear",
+            "observations that are not Boxes of numbers": (
+                observations.has_images or not observations.continuous.all()
+            ),
+            "actions other than one Discrete, or one Box with a Gaussian": not (
+                is_gaussian or isinstance(self.action_space, gym.spaces.Discrete)
+            ),
+        }
+        return next((name for name, applies in obstacles.items() if applies), None)
+
     def to_archive(self, replay: bool = False) -> Archive:
         """Return the contents of an agent file. The keys are part of the file format."""
         metadata = {
@@ -344,6 +390,11 @@ class Agent:
         self._prediction_rng = rng_for(self.seed, Purpose.PREDICTION)
         self._exploration_rng = None
         self._started = 0.0
+        self._fields = fields_by_key(self.algorithm)
+        # What its last run in this process had, and whether that run is under way.
+        self.envs: int | None = None
+        self.env_attributes: Attributes = {}
+        self.is_training = False
 
     def _build_learner(self, make_module: Callable[[Any], Any] | None) -> None:
         """Choose the back end, and build the learner. `see_previous` only widens its spaces."""

@@ -10,6 +10,7 @@ import numpy as np
 from surestep.errors import InputError, brief
 from surestep.settings.files import refuse_if_lost
 from surestep.spaces.actions import ActionCodec, invalid_actions
+from surestep.spaces.observations import ObservationCodec
 from surestep.spaces.tree import BadValue, assemble, leaves_of, part_of
 from surestep.util.user_code import load_callable
 
@@ -51,6 +52,31 @@ def flag(name: str, value: Any) -> bool:
             "observe(reward, next_observation, terminated, truncated)."
         )
     return bool(value)
+
+
+def batch_length(observations: Any, codec: ObservationCodec) -> int | None:
+    """Return the number of observations in a batch, or None if this is not a batch of them.
+
+    A batch has a leading axis on every array, or is a list of the dicts of a Dict space.
+    """
+    if isinstance(codec.space, gym.spaces.Dict) and isinstance(observations, list | tuple):
+        return len(observations) or None
+    leaf = codec.leaves[0]
+    try:
+        shape = tuple(np.shape(part_of(observations, leaf.path, "")))
+    except (BadValue, ValueError):  # reading it as one observation says what is wrong
+        return None
+    return shape[0] if shape and shape[0] and shape[1:] == leaf.shape else None
+
+
+def encoded_batch(observations: Any, codec: ObservationCodec, count: int) -> np.ndarray:
+    """Return the flat observations [count, size] of what `batch_length` takes for a batch."""
+    if isinstance(codec.space, gym.spaces.Dict) and not isinstance(observations, Mapping):
+        return np.stack(list(map(codec.encode, observations)))
+    rows = np.zeros((count, codec.size), np.float32)
+    codec.write_batch(observations, rows)
+    codec.check_finite(rows[np.isfinite(rows[:, : codec.numbers]).all(1).argmin()])
+    return rows
 
 
 def unbatched(observations: Any, space: gym.Space) -> list[Any]:

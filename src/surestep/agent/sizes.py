@@ -54,8 +54,10 @@ def _critic_widths(algorithm: Algorithm) -> tuple[int, ...]:
     return 2 * algorithm.critic_hidden if isinstance(algorithm, SoftSettings) else ()
 
 
-def refuse_if_too_large(algorithm: Algorithm, spaces: Spaces, batch_size: int) -> None:
-    """Raise unless the networks, and an update on that many steps, fit this machine's memory."""
+def refuse_if_too_large(
+    algorithm: Algorithm, spaces: Spaces, batch_size: int, envs: int = 1, device: str = "cpu"
+) -> None:
+    """Raise unless the networks, and an update on that many steps, fit in memory."""
     spec, codec = policy_spec(algorithm, spaces)[0], spaces.observations
     shape = spec.shape()
     # The rollout buffer, the batch and the inputs; then the activations, their slopes and products.
@@ -73,8 +75,17 @@ def refuse_if_too_large(algorithm: Algorithm, spaces: Spaces, batch_size: int) -
             getattr(algorithm, "policy_batch_size", 0),
         )
     needed = parameters * _BYTES_PER_PARAMETER + batch_size * row_bytes
-    if needed > usable_memory():
+    room, owner = usable_memory(), "this machine"
+    if device.startswith("cuda") and not codec.has_images:  # images go there in chunks
+        import torch
+
+        room, owner = min((room, owner), (torch.cuda.mem_get_info(device)[1], device))
+    if needed > room:
+        what, sizes = "These settings", "batch_size"
+        if envs > 1:
+            what = f"Batches of {batch_size:,} steps from {envs:,} environments"
+            sizes = "batch_size, steps_per_env, the number of environments"
         raise InputError(
-            f"These settings need about {needed / 1e9:,.1f} GB, and this machine has "
-            f"{usable_memory() / 1e9:,.1f} GB of memory. Lower batch_size or the layers' widths."
+            f"{what} need about {needed / 1e9:,.1f} GB, and {owner} has {room / 1e9:,.1f} GB of "
+            f"memory. Lower {sizes} or the layers' widths."
         )

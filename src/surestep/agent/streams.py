@@ -95,20 +95,27 @@ class Streams:
         self,
         key: Hashable,
         actor: Actor,
-        observation: np.ndarray,
+        observations: np.ndarray,
         invalid: np.ndarray | None,
         rng: np.random.Generator | None,
     ) -> Any:
-        """Choose an action without recording it. Without `rng`, it is the most likely one."""
-        states = self.prediction_states(key, actor.state_size)
-        output = actor.act(observation[None], states, invalid, actor.noise(rng))
-        if actor.state_size:
+        """Choose an action for each row without recording it. Without `rng`, the likeliest."""
+        rows = len(observations)
+        states = self.prediction_states(key, rows, actor.state_size)
+        output = actor.act(observations, states, invalid, actor.noise(rng, rows))
+        if actor.state_size and (output.next_states != states).any():
             self._prediction_states[key] = output.next_states
-        return output.actions[0]
+        return output.actions
 
-    def prediction_states(self, key: Hashable, size: int) -> np.ndarray:
-        """Return [1, size], the recurrent state that the stream's predictions have left."""
-        return self._prediction_states.get(key, np.zeros((1, size), np.float32))
+    def prediction_states(self, key: Hashable, rows: int, size: int) -> np.ndarray:
+        """Return [rows, size], the recurrent states that the stream's predictions have left."""
+        states = self._prediction_states.get(key, np.zeros((rows, size), np.float32))
+        if len(states) != rows:
+            raise InputError(
+                f"Stream {brief(key)} remembers {len(states):,} episodes, and got {rows:,} "
+                "observations. Call reset(stream) first, or use another stream."
+            )
+        return states
 
     def reset(self, key: Hashable | None) -> None:
         """Let one stream, or with None every stream, start a new episode."""

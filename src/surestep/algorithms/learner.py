@@ -58,8 +58,10 @@ class BaseLearner(ABC):
         updates: The number of updates that have given a metrics row.
         progress: The share of the run that is done, or 0 if the run has no total.
         loop_context: What the training loop says about the update under way.
+        takes_batches_on_device: Whether `update` takes a batch whose wide arrays are tensors.
     """
 
+    takes_batches_on_device = False
     updates = 0
     progress = 0.0
     loop_context = UpdateContext()

@@ -6,6 +6,7 @@ off-policy learner sees single steps, and scales by their rewards. A categorical
 only values within its atoms, and scales by the largest return.
 """
 
+import itertools
 import math
 from typing import Any
 
@@ -101,7 +102,8 @@ class ReturnBound:
         """Take in a batch's returns, which carry on from the last batch's."""
         returns = _returns_so_far(batch, self._gamma, self._unfinished)
         truncated = batch.last_rows[batch.endings == Ending.TRUNCATED]
-        endless = returns[truncated] / self._share_of_horizon(batch.times[truncated] + 1)
+        lasted = (batch.times[truncated] + 1) * (float(batch.duration.mean()) or 1.0)
+        endless = returns[truncated] / self._share_of_horizon(lasted)
         self._largest = float(abs(np.r_[returns, endless, self._largest]).max())
 
     def expect(self, reward: float, repeats: bool) -> None:
@@ -128,14 +130,15 @@ def _returns_so_far(batch: Batch, gamma: float, unfinished: dict[int, float]) ->
 
     `unfinished` holds each stream's G at the last batch's edge, and is brought up to date.
     """
-    terms, discounts = batch.rewards.copy(), np.full(len(batch), gamma)
-    first_rows, last_rows = batch.first_rows, batch.last_rows
-    discounts[first_rows] = 0
-    for segment in np.flatnonzero(~batch.starts_episode):
-        terms[first_rows[segment]] += gamma * unfinished.pop(int(batch.streams[segment]), 0.0)
+    terms, discounts = batch.rewards.copy(), gamma ** batch.duration.astype(np.float64)
+    goes_on, is_cut = ~batch.starts_episode, batch.endings == Ending.CUT
+    earlier = map(unfinished.pop, batch.streams[goes_on].tolist(), itertools.repeat(0.0))
+    resumed = batch.first_rows[goes_on]
+    terms[resumed] += discounts[resumed] * np.fromiter(earlier, np.float64)
+    discounts[batch.first_rows] = 0
     returns = discounted_sums(terms[::-1], discounts[::-1])[::-1]
-    for segment in np.flatnonzero(batch.endings == Ending.CUT):
-        unfinished[int(batch.streams[segment])] = float(returns[last_rows[segment]])
+    at_edge = returns[batch.last_rows[is_cut]].tolist()
+    unfinished.update(zip(batch.streams[is_cut].tolist(), at_edge, strict=True))
     return returns
 
 

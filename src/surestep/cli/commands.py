@@ -28,7 +28,7 @@ INTERRUPTED = 130  # the exit status that shells give for Ctrl-C
 
 def train(flags: dict[str, Any]) -> int:
     """Train an agent, or with --dry-run print the resolved settings."""
-    from surestep.training.train import EnvTrainer
+    from surestep.training.env_trainer import EnvTrainer
 
     return _start_run(EnvTrainer, flags)
 
@@ -201,7 +201,7 @@ def _print_run_result(result: "RunResult") -> int:
     for policy in sorted(result.agents):
         print(f"Agent: {path / result.folder.agent_of(policy).relative_to(path.absolute())}")
     if state.best_return is not None:
-        print(f"Best:  {path / 'best.zip'}")
+        print(f"Best:  {path / ('best.zip' if len(result.agents) == 1 else 'best')}")
     print(f"Curve: {path / 'curve.png'}")
     return 0
 

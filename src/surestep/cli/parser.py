@@ -19,10 +19,9 @@ from surestep.errors import InputError, nearest
 from surestep.registry import BUILT_IN
 from surestep.settings.algorithms import Algorithm, algorithm_class, listed_algorithms
 from surestep.settings.base import Settings
-from surestep.settings.files import typed_argument
+from surestep.settings.files import KEYWORD_TABLES, typed_argument
 from surestep.settings.presets import PRESETS
 from surestep.settings.run import (
-    ATARI_STANDARD,
     CheckSettings,
     EnvSettings,
     EvalSettings,
@@ -35,6 +34,8 @@ from surestep.settings.sweeping import SweepSettings
 # Repeatable flags are named for one item, and their settings for all of them.
 _REPEATABLE = {
     "env_args": "--env-arg",
+    "eval_env_args": "--eval-env-arg",
+    "reset_options": "--reset-option",
     "wrappers": "--wrapper",
     "log_info": "--log-info",
     "critic_only": "--critic-only",
@@ -92,8 +93,9 @@ def parse(arguments: Sequence[str]) -> dict[str, Any]:
     flags = vars(namespace)
     if "ENV" in flags:
         flags["env"] = flags.pop("ENV")
-    if isinstance(flags.get("env_args"), list):
-        flags["env_args"] = dict(flags["env_args"])
+    for name in KEYWORD_TABLES:
+        if isinstance(flags.get(name), list):
+            flags[name] = dict(flags[name])
     return flags
 
 
@@ -270,8 +272,9 @@ def _add_resume(parser: _Parser) -> None:
         parser, "where and how it runs (default: as before, without --max-time)", Operation
     )
     _add_settings(parser, "the simulators of a served run", Serving)
-    fixed = ["max_episode_steps", *ATARI_STANDARD]
-    _add_settings(parser, "the environment, if it has moved", EnvSettings, fixed)
+    moved = "env", "env_args", "wrappers", "eval_env", "eval_env_args"
+    fields = EnvSettings.model_fields | Experiment.model_fields
+    _add_fields(parser, "the environment, if it has moved", {name: fields[name] for name in moved})
     _add_own_code(parser, "your own code, if it has moved")
 
 
@@ -305,7 +308,7 @@ def _add_fields(parser: _Parser, title: str, fields: dict[str, FieldInfo]) -> No
         else:
             options["metavar"] = field.title
         if name in _REPEATABLE:
-            options.update(action="append", type=_key_and_value if name == "env_args" else str)
+            options.update(action="append", type=_key_and_value if name in KEYWORD_TABLES else str)
         group.add_argument(flag_for(name), **options)
 
 

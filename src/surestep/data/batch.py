@@ -15,6 +15,7 @@ from typing import Annotated, Any, NamedTuple, Self
 
 import numpy as np
 
+from surestep.maths.arrays import Array, as_array, beside, namespace, precise_beside
 from surestep.maths.returns import gae
 
 # The default of a new field, so that programs which build a `Batch` without it keep working.
@@ -48,6 +49,8 @@ class PerStep(NamedTuple):
         from_info: Whether the value is taken from the step's `info`, under the field's name.
         default: The value of a step whose `info` lacks that name.
         replayed: Whether the replay buffer keeps such a value in an array of its own.
+        key_setting: The algorithm's setting that names the key in `info`, if the user chooses it.
+            Every step must then have that key. Without the setting, the field keeps its default.
         name: The field's name, which `STEP_FIELDS` fills in.
     """
 
@@ -56,6 +59,7 @@ class PerStep(NamedTuple):
     from_info: bool = False
     default: float = 0
     replayed: bool = True
+    key_setting: str | None = None
     name: str = ""
 
     def shape(self, sizes: StepSizes) -> tuple[int, ...]:
@@ -83,6 +87,9 @@ class Batch:
         streams: [segments], a number that is the same for the segments of one episode.
         starts_episode: [segments], whether the segment begins an episode.
         episode_returns: The undiscounted returns of the whole episodes that ended in this batch.
+        duration: [steps], how long each step lasted. A step is discounted by gamma to that power.
+
+    Where a rollout stays on a device, the arrays with a width are tensors there.
     """
 
     observations: Annotated[np.ndarray, PerStep("float32", "observation")]
@@ -101,6 +108,10 @@ class Batch:
     starts_episode: np.ndarray
 
     episode_returns: np.ndarray
+
+    duration: Annotated[
+        np.ndarray, PerStep("float32", from_info=True, default=1, key_setting="duration_key")
+    ] = OPTIONAL
 
     def __post_init__(self) -> None:
         for info_field in INFO_FIELDS:
@@ -187,20 +198,20 @@ class Batch:
         return self.advantages(np.zeros(len(self)), np.zeros(len(self.lengths)), gamma, 1)
 
     def advantages(
-        self, values: np.ndarray, last_values: np.ndarray, gamma: float, gae_lambda: float
-    ) -> np.ndarray:
+        self, values: Array, last_values: Array, gamma: float, gae_lambda: float
+    ) -> Array:
         """Return the generalised advantage estimates, [steps], by `maths.gae`.
 
         `values` are those of `observations`, and `last_values` those of `last_observations`.
         """
-        values = np.ravel(values)
-        next_values = np.roll(values, -1).astype(np.float64)
-        next_values[self.last_rows] = np.ravel(last_values)
+        values = beside(self.observations, as_array(values)).ravel()
+        next_values = precise_beside(values, namespace(values).roll(values, -1))
+        next_values[self.last_rows] = precise_beside(values, as_array(last_values)).ravel()
         ends_segment = np.zeros(len(self), bool)
         ends_segment[self.last_rows] = True
-        return gae(
-            self.rewards, values, next_values, self.ends_return, ends_segment, gamma, gae_lambda
-        )
+        ends = self.ends_return, ends_segment
+        durations = None if (self.duration == 1).all() else self.duration
+        return gae(self.rewards, values, next_values, *ends, gamma, gae_lambda, durations)
 
 
 STEP_FIELDS = tuple(
@@ -209,3 +220,12 @@ STEP_FIELDS = tuple(
     for marker in getattr(each.type, "__metadata__", ())
 )
 INFO_FIELDS = tuple(each for each in STEP_FIELDS if each.from_info)
+
+
+def fields_by_key(settings: object = None) -> dict[str, PerStep]:
+    """Return the fields that a step's `info` fills under an algorithm's settings, by their keys."""
+    keyed = (
+        (getattr(settings, each.key_setting, None) if each.key_setting else each.name, each)
+        for each in INFO_FIELDS
+    )
+    return {key: each for key, each in keyed if key}

@@ -218,6 +218,7 @@ class ReplayBuffer:
         self.observations, self.states = self.arrays["observations"], self.arrays["states"]
         self.actions, self.behaviour = self.arrays["actions"], self.arrays["behaviour"]
         self.numbers, self.flags = self.arrays["numbers"], self.arrays["marks"]
+        self.durations = self.arrays["duration"]
         self.open_episodes = OpenEpisodes(self.size, layout.sizes.state)
         self.head = self.used = self.steps = 0  # the oldest row, the rows in use, and their steps
         self._rows_taken = 0  # ever, which tells a checkpoint which rows are new
@@ -347,6 +348,10 @@ class ReplayBuffer:
         """Return whether each step's return bootstraps from the next observation."""
         return self.flags[rows] & ENDS_RETURN == 0
 
+    def discounts(self, rows: np.ndarray, gamma: float) -> np.ndarray:
+        """Return the factor on the next observation's value: gamma^duration, or 0 at an end."""
+        return self.goes_on(rows) * np.float32(gamma) ** self.durations[rows]
+
     def after(self, rows: np.ndarray) -> np.ndarray:
         """Return the rows of the next observations. A step that ends its return gets its own."""
         return (rows + self.goes_on(rows)) % self.size
@@ -359,7 +364,8 @@ class ReplayBuffer:
         A sum stops at its episode's end. With `avoids_tails`, it stops one step before a tail if
         it can, since a tail has no action mask.
         """
-        return LookAhead(*_look_ahead(self.numbers, self.flags, rows, steps, gamma, avoids_tails))
+        arrays = self.numbers, self.flags, self.durations
+        return LookAhead(*_look_ahead(*arrays, rows, steps, gamma, avoids_tails))
 
     def rows_after(self, rows: np.ndarray) -> np.ndarray:
         """Return how many further rows each row's episode has, a tail included."""
@@ -434,6 +440,7 @@ def _draw(
 def _look_ahead(
     numbers: np.ndarray,
     flags: np.ndarray,
+    durations: np.ndarray,
     rows: np.ndarray,
     steps: np.ndarray,
     gamma: float,
@@ -447,7 +454,7 @@ def _look_ahead(
             if meets_tail and avoids_tails and step:
                 break
             rewards[index] += discounts[index] * numbers[row, REWARD]
-            discounts[index] *= 0.0 if ends else gamma
+            discounts[index] *= 0.0 if ends else gamma ** durations[row]
             next_rows[index] = row = row if ends else following
             if ends or meets_tail:
                 break

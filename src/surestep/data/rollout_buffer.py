@@ -1,7 +1,7 @@
 """The arrays that a rollout fills, with an env axis and a time axis.
 
 A row is one environment, or one agent of a multi-agent environment. All arrays lie in one block
-of memory, so that worker processes can share it.
+of memory, so that worker processes can share it. Or else they are tensors on a device.
 """
 
 import math
@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from surestep.data.batch import INFO_FIELDS, STEP_FIELDS, Batch, Ending, StepSizes
+from surestep.maths.arrays import Array, beside, to_numpy, write_where
 
 # What `endings` holds, beside the values of `Ending`.
 RUNNING = 0  # the episode goes on
@@ -52,6 +53,14 @@ class BufferLayout(NamedTuple):
             offset += _padded_bytes(shape, dtype)
         return RolloutBuffer(arrays)
 
+    def allocate_beside(self, model: Array) -> "RolloutBuffer":
+        """Return a buffer on a tensor's device. Only `progress` is on the host."""
+        arrays = {
+            name: beside(model, np.zeros((), dtype)).new_zeros(shape)
+            for name, (shape, dtype) in self.arrays().items()
+        }
+        return RolloutBuffer(arrays | {"progress": np.zeros(*self.arrays()["progress"])})
+
 
 class EpisodeTotals(NamedTuple):
     """The length and the undiscounted return of each of some episodes."""
@@ -80,10 +89,22 @@ class RolloutBuffer:
         rows = slice(indices.start * rows_per_env, indices.stop * rows_per_env)
         return RolloutBuffer({name: array[rows] for name, array in self.arrays.items()})
 
+    def of_rows(self, rows: np.ndarray, sizes: StepSizes) -> "RolloutBuffer":
+        """Return a copy of some rows, with only as many columns as `sizes` says."""
+        shapes = BufferLayout(len(rows), self.steps, sizes).arrays()
+        return RolloutBuffer(
+            {name: self[name][rows][*map(slice, shape)] for name, (shape, _) in shapes.items()}
+        )
+
     def first_steps(self, count: int) -> "RolloutBuffer":
         """Return a view of the first `count` time steps."""
         arrays = {name: array[:, :count] for name, array in self.arrays.items()}
         return RolloutBuffer(arrays | {"progress": self["progress"]})
+
+    def with_scalars_on_host(self) -> "RolloutBuffer":
+        """Return the buffer with NumPy copies of the arrays that have one number for each step."""
+        arrays = self.arrays.items()
+        return RolloutBuffer({name: to_numpy(x) if x.ndim == 2 else x for name, x in arrays})
 
     def clear(self) -> None:
         """Reset the arrays that a rollout does not write at every step."""
@@ -91,18 +112,16 @@ class RolloutBuffer:
         for info_field in INFO_FIELDS:
             self[info_field.name][:] = info_field.default
 
-    def end_segments(
-        self, t: int, ended: np.ndarray, observations: np.ndarray, states: np.ndarray
-    ) -> None:
+    def end_segments(self, t: int, ended: Array, observations: Array, states: Array) -> None:
         """Keep what follows step `t`, for the rows where `ended` [rows] is True."""
-        np.copyto(self["last_observations"][:, t], observations, where=ended[:, None])
-        if states.size:
-            np.copyto(self["last_states"][:, t], states, where=ended[:, None])
+        for name, values in zip(_AT_SEGMENT_ENDS, (observations, states), strict=True):
+            if values.shape[1]:
+                write_where(self[name][:, t], values, ended[:, None])
 
-    def cut(self, t: int, observations: np.ndarray, states: np.ndarray, rows: Any = True) -> None:
+    def cut(self, t: int, observations: Array, states: Array, rows: Any = True) -> None:
         """End the episodes that are still running after step `t`, in all rows or in some."""
         running = (self.endings[:, t] == RUNNING) & rows
-        self.endings[running, t] = Ending.CUT
+        write_where(self.endings[:, t], int(Ending.CUT), running)
         self.end_segments(t, running, observations, states)
 
     def pack(self) -> dict[str, np.ndarray]:
@@ -138,11 +157,11 @@ class RolloutBuffer:
         first_times[first_steps == 0] = before.lengths
         earlier_returns = np.zeros(len(rows))
         earlier_returns[first_steps == 0] = before.returns
-        rewards, starts = self["rewards"].ravel(), rows * self.steps + first_steps
-        returns = np.add.reduceat(rewards, starts) + earlier_returns
-        if in_time_order:  # a running sum, which rounds as that of the `TrajectoryBuilder` does
-            parts = zip(earlier_returns, np.split(rewards, starts[1:]), strict=True)
-            returns = np.array([np.append(first, rest).cumsum()[-1] for first, rest in parts])
+        if in_time_order:
+            returns = self._running_returns(before.returns)[last_steps, rows]
+        else:
+            starts = rows * self.steps + first_steps
+            returns = np.add.reduceat(self["rewards"].ravel(), starts) + earlier_returns
         at_edge = last_steps == self.steps - 1
         goes_on = endings[at_edge] == Ending.CUT
         totals = first_times + lengths, returns
@@ -167,6 +186,14 @@ class RolloutBuffer:
             episode_returns=returns[whole],
         )
         return batch, (first_times + lengths)[whole], after
+
+    def _running_returns(self, before: np.ndarray) -> np.ndarray:
+        """Return each episode's return so far, [steps, rows], rounded as a running sum is."""
+        returns, goes_on = self["rewards"].T.astype(np.float64, "C"), self.endings.T == RUNNING
+        returns[0] += before
+        for t in range(1, self.steps):
+            returns[t] += returns[t - 1] * goes_on[t - 1]
+        return returns
 
 
 def _padded_bytes(shape: tuple[int, ...], dtype: str) -> int:

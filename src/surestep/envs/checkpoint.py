@@ -8,14 +8,15 @@ import inspect
 import pickle
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import cloudpickle
 import gymnasium as gym
 import numpy as np
 
-from surestep.envs import contract
+from surestep.envs import attributes, contract
+from surestep.envs.attributes import Attributes
 from surestep.envs.heartbeat import HeartbeatWrapper
 from surestep.spaces.actions import ActionCodec
 from surestep.spaces.observations import ObservationCodec
@@ -26,6 +27,7 @@ MAX_ACTION_LOG_BYTES = 2**20
 # These wrappers hold no state, or state that `restore` sets.
 _UNDERSTOOD_WRAPPERS = (
     HeartbeatWrapper,
+    contract.ResetOptions,
     gym.wrappers.TimeLimit,
     gym.wrappers.OrderEnforcing,
     gym.wrappers.PassiveEnvChecker,
@@ -58,6 +60,8 @@ class EnvCheckpoint:
         actions: The episode's samples so far. None once there are too many to keep.
         length: The episode's steps so far.
         reward: The episode's return so far.
+        attributes: What `set_env_attr` had set, by the episode's steps before each change. Those
+            from before its reset are under -1.
     """
 
     seed: int
@@ -69,6 +73,11 @@ class EnvCheckpoint:
     actions: np.ndarray | None = None
     length: int = 0
     reward: float = 0.0
+    attributes: dict[int, Attributes] = field(default_factory=dict)
+
+    @property
+    def latest_attributes(self) -> Attributes:
+        return self.attributes[max(self.attributes)] if self.attributes else {}
 
 
 class EnvCheckpointer:
@@ -117,6 +126,10 @@ class EnvCheckpointer:
         Raises:
             NotRestored: If its episode cannot be replayed, or the replay goes another way.
         """
+        first = (
+            checkpoint.latest_attributes if checkpoint.now else checkpoint.attributes.get(-1, {})
+        )
+        attributes.apply(self._env, first, {})
         observation, _ = contract.reset(self._env, checkpoint.seed)
         if checkpoint.now is None:
             observation = self._replay(checkpoint, observation, actions, deadline)
@@ -138,8 +151,11 @@ class EnvCheckpointer:
         if checkpoint.before_reset is not None:
             self._write_state(checkpoint.before_reset)
             observation, _ = contract.reset(self._env, None)
-        start = time.monotonic()
+        start, applied = time.monotonic(), checkpoint.attributes.get(-1, {})
         for done, action in enumerate(codec.decode(checkpoint.actions), 1):
+            if changed := checkpoint.attributes.get(done - 1):
+                attributes.apply(self._env, changed, applied)
+                applied = changed
             observation, _, terminated, truncated, _ = self._env.step(action)
             if terminated or truncated:
                 raise NotRestored("replaying its actions ended the episode early")

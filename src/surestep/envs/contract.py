@@ -3,15 +3,18 @@
 That covers spaces, rewards, action masks, values in `info`, and the level of a curriculum.
 """
 
+import copy
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
 
+from surestep.data.batch import PerStep, fields_by_key
 from surestep.errors import USER_ERRORS, EnvError, InputError, brief, summary
+from surestep.maths.arrays import to_numpy
 from surestep.spaces import Spaces
 from surestep.spaces.tree import BadValue
 
@@ -27,9 +30,11 @@ def is_vector(env: object) -> bool:
     return isinstance(env, gym.vector.VectorEnv)
 
 
-def vector_size(env: Any) -> int | None:
-    """Return the number of environments in a VectorEnv, or None for any other environment."""
-    return env.num_envs if is_vector(env) else None
+def attribute(env: Any, name: str) -> Any:
+    """Return an attribute of an environment or of one inside its wrappers, or None."""
+    if isinstance(env, gym.Env):
+        return env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else None
+    return getattr(env, name, None)
 
 
 def spaces_of(env: Any, label: str) -> Spaces:
@@ -85,11 +90,7 @@ def goal_reward_of(env: Any) -> Callable[..., Any] | None:
     """Return the `compute_reward` of an environment or its wrappers, or a vector's first one's."""
     name = "compute_reward"
     if not is_vector(env):
-        return (
-            env.get_wrapper_attr(name)
-            if isinstance(env, gym.Env) and env.has_wrapper_attr(name)
-            else None
-        )
+        return attribute(env, name)
     core = env.unwrapped
     if isinstance(core, gym.vector.SyncVectorEnv):
         return goal_reward_of(core.envs[0])
@@ -121,18 +122,51 @@ def info_numbers(info: Any, keys: tuple[str, ...]) -> Iterator[tuple[str, float]
     """Yield (key, number) for each of `keys` in `info`. Raise BadValue if one is not a number."""
     for key in keys:
         if key in info:
-            value = np.asarray(info[key])
+            value = to_numpy(info[key])
             if value.size != 1 or value.dtype.kind not in "biuf":
                 raise BadValue(f"an info[{key!r}] that is not one number")
             yield key, float(value.item())
 
 
-def reset(env: Any, seed: int | None) -> tuple[Any, Any]:
+class InfoKeys(NamedTuple):
+    """What is read from `info`: the keys to log at an episode's end, and the fields by key."""
+
+    logged: tuple[str, ...] = ()
+    fields: dict[str, PerStep] = fields_by_key()
+
+
+def field_value(info: Any, key: str, field: PerStep) -> Any:
+    """Return a field's value from one step's `info`. A field that a setting names must be there."""
+    if not field.key_setting:
+        return info.get(key, field.default)
+    if key not in info:
+        raise BadValue(f"no info[{key!r}], which {field.key_setting} names,")
+    ((_, number),) = info_numbers(info, (key,))
+    if not 0 <= number < LARGEST_REWARD:
+        raise BadValue(f"an info[{key!r}] of {number}, which is no {field.name},")
+    return number
+
+
+def reset(env: Any, seed: int | None, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
     """Reset an environment, and check that the result is (observation, info)."""
-    result: Any = env.reset() if seed is None else env.reset(seed=seed)
+    keywords: dict[str, Any] = {} if seed is None else {"seed": seed}
+    if options:
+        keywords["options"] = copy.deepcopy(options)  # the environment may change them
+    result: Any = env.reset(**keywords)
     if not (isinstance(result, tuple) and len(result) == 2):
         raise BadValue(f"{brief(result)} from reset, and not (observation, info)")
     return result
+
+
+class ResetOptions(gym.Wrapper):
+    """Gives `options` to every reset that has none of its own."""
+
+    def __init__(self, env: gym.Env, options: dict[str, Any]) -> None:
+        super().__init__(env)
+        self._options = options
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        return reset(self.env, seed, self._options if options is None else options)
 
 
 def as_reward(reward: Any) -> float:

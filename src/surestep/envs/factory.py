@@ -1,14 +1,13 @@
-"""Making environments from what a user names: a Gymnasium id, a callable or an instance.
+"""Making environments from what a user names: a Gymnasium id, a callable, a list or an instance.
 
 `EnvFactory` resolves the name once, and then makes environments in this process or in a worker.
-`make_env` is its public form. `EnvInstances` owns what one process has made, and `as_vec_env`
-chooses the adapter that steps it.
+`make_env` is its public form.
 """
 
 import inspect
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,18 +17,9 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from surestep.envs import atari, contract
+from surestep.envs.batched import BatchedEnv, batch_size_of, has_envs
 from surestep.envs.contract import is_vector
-from surestep.envs.gym_vector import GymVecEnv
-from surestep.envs.heartbeat import HeartbeatWrapper, Monitor
-from surestep.envs.multi_agent import (
-    MultiAgentEnv,
-    MultiAgentVecEnv,
-    agent_count,
-    core_of,
-    is_parallel,
-    registered,
-)
-from surestep.envs.vec_env import SyncVecEnv, VecEnv
+from surestep.envs.multi_agent import MultiAgentEnv, is_parallel, registered
 from surestep.errors import (
     USER_ERRORS,
     EnvError,
@@ -46,6 +36,7 @@ from surestep.settings.run import EnvSettings
 from surestep.util.task_ids import NAMESPACE
 from surestep.util.user_code import anchored, load_callable, load_module
 
+INDEX = "env_index"  # the parameter by which an environment learns its number
 _reserved: set[int] = set()  # the id() of each user's instance that is in the middle of a run
 
 
@@ -75,10 +66,12 @@ class EnvFactory:
             in another process.
         spec: The registry entry of a plain Gymnasium id, or None. The factory carries the entry
             because a worker's registry may lack it.
+        members: If the user gave a list, a factory for each of its entries.
     """
 
     settings: EnvSettings
     spec: EnvSpec | None
+    members: tuple["EnvFactory", ...] = ()
 
     @classmethod
     def of(cls, settings: EnvSettings) -> "EnvFactory":
@@ -88,12 +81,14 @@ class EnvFactory:
         env, spec = settings.env, None
         if env is None:
             raise InputError("No environment was named. Try: surestep train CartPole-v1")
+        if isinstance(env, list | tuple):
+            return cls._of_list(settings)
         if isinstance(env, str):
             env = re.sub("^ale_py:", "", env)  # the prefix is needless, and hides the game
             if ":" not in env and not env.endswith(".py"):
                 spec = find_spec(env)
             env = spec.id if spec else anchored(env)
-        elif not callable(env):
+        elif _is_env(env) or not callable(env):
             _require_env(env, "env")
             if settings.env_args:
                 raise InputError("env_args cannot reach an environment that is already made.")
@@ -103,6 +98,26 @@ class EnvFactory:
         wrappers = list(map(anchored, settings.wrappers))
         settings = atari.with_preprocessing(settings, spec)
         return cls(settings.replace(env=env, wrappers=wrappers), spec)
+
+    @classmethod
+    def _of_list(cls, settings: EnvSettings) -> "EnvFactory":
+        members = tuple(cls.of(settings.replace(env=each)) for each in settings.env)
+        if not members or any(each.is_instance or each.members for each in members):
+            raise InputError(
+                "A list as env holds a function for each environment, which makes it; got "
+                f"{brief(settings.env)}."
+            )
+        resolved = [each.settings.env for each in members]
+        return cls(members[0].settings.replace(env=resolved), None, members)
+
+    @property
+    def may_be_batched(self) -> bool:
+        """Whether something says, before it is made, that the environment is a batched one."""
+        source = self.settings.env  # a name is not loaded here, since that runs the user's code
+        if self.settings.action_type or "num_envs" in self.settings.env_args:
+            return True
+        is_vector_class = isinstance(source, type) and issubclass(source, gym.vector.VectorEnv)
+        return is_vector_class or hasattr(source, "num_envs") or "num_envs" in _parameters(source)
 
     @property
     def is_instance(self) -> bool:
@@ -123,7 +138,7 @@ class EnvFactory:
         if not self.is_instance:
             yield
             return
-        key = id(self.settings.env.unwrapped)
+        key = id(getattr(self.settings.env, "unwrapped", self.settings.env))
         if key in _reserved:
             raise InputError(
                 f"This instance of {self.label} is in the middle of training. Pass another one, "
@@ -135,20 +150,26 @@ class EnvFactory:
         finally:
             _reserved.discard(key)
 
-    def make(self, **extra_args: Any) -> Any:
+    def make(self, index: int = 0, /, **extra_args: Any) -> Any:
         """Make the environment and apply the user's wrappers. `extra_args` add to `env_args`.
 
-        The result is a `gym.Env`, a `VectorEnv` if the user gave one, or a `MultiAgentEnv` around a
-        PettingZoo environment.
+        The result is a `gym.Env`, a `VectorEnv` if the user gave one or a batched simulator, or a
+        `MultiAgentEnv` around a PettingZoo environment. `index` is its number within the run. Past
+        the end of a list, the first entry makes it.
         """
+        if self.members:
+            member = self.members[index if index < len(self.members) else 0]
+            env = member.make(index, **extra_args)
+            if is_vector(env):
+                member.release(env)
+                raise InputError(f"{member.label} makes a batched simulator, so it takes no list.")
+            return env
         try:
-            env = self._make_bare({**self.settings.env_args, **extra_args})
+            env = self._make_bare({**self.settings.env_args, **extra_args}, index)
             for wrapper in self.settings.wrappers:
                 wrap = load_callable(wrapper) if isinstance(wrapper, str) else wrapper
                 env = _require_env(wrap(env), f"The result of the wrapper {brief(wrapper)}")
-            if is_parallel(env):
-                return MultiAgentEnv(env, self.label, self.settings.max_episode_steps)
-            return env
+            return self._adapted(env)
         except SurestepError:
             raise
         except gym.error.DependencyNotInstalled as error:
@@ -171,6 +192,26 @@ class EnvFactory:
             with suppress(*USER_ERRORS):
                 env.close()
 
+    def _adapted(self, env: Any) -> Any:
+        """Give the user's environment Gymnasium's form, and refuse settings that it cannot use."""
+        settings, label = self.settings, self.label
+        if is_parallel(env):
+            env = MultiAgentEnv(
+                env, label, settings.max_episode_steps, bool(settings.central_critic)
+            )
+        elif settings.central_critic:
+            raise InputError(
+                f"central_critic needs a PettingZoo environment, and {label} is none. For a key of "
+                "a Dict observation, there is critic_only."
+            )
+        elif is_vector(env):
+            return env
+        elif batch_size_of(env, label):
+            return BatchedEnv(env, label)
+        if settings.action_type not in (None, "auto", "numpy"):
+            raise InputError(f"action_type is for batched simulators, and {label} has no num_envs.")
+        return contract.ResetOptions(env, settings.reset_options) if settings.reset_options else env
+
     def _source(self) -> Any:
         """Return what the setting `env` stands for: an EnvSpec, a callable or an environment.
 
@@ -187,11 +228,15 @@ class EnvFactory:
         could_be_id = name in gym.registry or not name.replace(".", "").isidentifier()
         return find_spec(name) if could_be_id and not is_attribute else load_callable(env)
 
-    def _make_bare(self, arguments: dict[str, Any]) -> gym.Env:
+    def _make_bare(self, arguments: dict[str, Any], index: int) -> gym.Env:
         """Make the environment with its time limit, but without the user's wrappers."""
         source, limit = self._source(), self.settings.max_episode_steps
+        # This imports MuJoCo, if it is needed, in time to quieten it.
+        creator = _creator(source) if isinstance(source, EnvSpec) else source
+        bound = source.kwargs if isinstance(source, EnvSpec) else getattr(source, "keywords", {})
+        if not self.is_instance and INDEX in _parameters(creator) and INDEX not in bound:
+            arguments = {INDEX: index, **arguments}
         if isinstance(source, EnvSpec):
-            _creator(source)  # imports MuJoCo, if it is needed, in time to quieten it
             arguments = {"max_episode_steps": limit, "disable_env_checker": True, **arguments}
             if atari.is_game(source):
                 return atari.make_game(source, self.settings, arguments)
@@ -200,7 +245,7 @@ class EnvFactory:
         with _quiet_mujoco():
             env = source if self.is_instance else source(**arguments)
         _require_env(env, f"The result of {self.label}")
-        if limit and is_vector(env):
+        if limit and batch_size_of(env, self.label):
             self.release(env)
             raise InputError(
                 "max_episode_steps cannot reach a VectorEnv's environments. Limit them there."
@@ -210,17 +255,19 @@ class EnvFactory:
     def _unknown_argument(self, name: str) -> InputError:
         """Return the error for an argument that the environment lacks, with the nearest match."""
         source = self._source()
-        known = inspect.signature(_creator(source) if isinstance(source, EnvSpec) else source)
-        return InputError(f"{self.label} has no argument {name}.{nearest(name, known.parameters)}")
+        known = _parameters(_creator(source) if isinstance(source, EnvSpec) else source)
+        return InputError(f"{self.label} has no argument {name}.{nearest(name, known)}")
 
 
 def label_of(env: Any) -> str:
     """Return a short name of an id, a callable or an environment, for messages and plots."""
+    if isinstance(env, list | tuple) and env:
+        return label_of(env[0])
     if isinstance(env, str):
         return Path(env).name if ".py:" in env else env
     if _is_env(env):
-        spec = getattr(env.unwrapped, "spec", None)
-        return str(getattr(spec, "id", type(env.unwrapped).__name__))
+        core = getattr(env, "unwrapped", env)
+        return str(getattr(getattr(core, "spec", None), "id", type(core).__name__))
     return getattr(env, "__name__", type(env).__name__)
 
 
@@ -287,15 +334,23 @@ def _creator(spec: EnvSpec) -> Any:
 
 
 def _is_env(env: object) -> bool:
-    return isinstance(env, gym.Env | gym.vector.VectorEnv) or is_parallel(env)
+    return isinstance(env, gym.Env | gym.vector.VectorEnv) or is_parallel(env) or has_envs(env)
+
+
+def _parameters(function: Any) -> Collection[str]:
+    """Return the names of a function's parameters, as far as they can be known."""
+    try:
+        return inspect.signature(function).parameters
+    except (TypeError, ValueError):
+        return ()
 
 
 def _require_env(env: object, what: str) -> Any:
     """Return `env` if it is an environment. Otherwise raise InputError, naming it as `what`."""
     if not _is_env(env):
         raise InputError(
-            f"{what} must be a gymnasium.Env or VectorEnv, or a PettingZoo ParallelEnv; "
-            f"it is {brief(env)}."
+            f"{what} must be a gymnasium.Env or VectorEnv, a PettingZoo ParallelEnv, or a batched "
+            f"simulator with num_envs; it is {brief(env)}."
         )
     return env
 
@@ -321,72 +376,3 @@ def _quiet_mujoco() -> Iterator[None]:
         yield
     finally:
         mujoco.set_mju_user_warning(previous)
-
-
-@dataclass(frozen=True)
-class EnvConfig:
-    """A run's environments: how to make one, their number, and the `info` keys to log."""
-
-    factory: EnvFactory
-    envs: int
-    seed: int
-    info_keys: tuple[str, ...] = ()
-
-    @property
-    def label(self) -> str:
-        return self.factory.label
-
-
-class EnvInstances:
-    """Owns the environments that one process has made, so that each is closed once.
-
-    With a `monitor`, every step and reset reports to it, for `step_timeout`.
-    """
-
-    def __init__(self, factory: EnvFactory, monitor: Monitor | None = None) -> None:
-        self._factory, self._monitor = factory, monitor
-        self._open: list[Any] = []
-
-    def make(self) -> Any:
-        env = self._factory.make()
-        if not contract.is_vector(env):
-            if any(core_of(env) is core_of(other) for other in self._open):
-                raise InputError(
-                    f"{self._factory.label} returns the same environment every time. "
-                    "It must make a new one, so that the environments are independent."
-                )
-            env = env if self._monitor is None else HeartbeatWrapper(env, self._monitor)
-        self._open.append(env)
-        return env
-
-    def make_many(self, count: int) -> list[Any]:
-        """Make `count` environments, or one vector environment if that is what the user gave."""
-        first = self.make()
-        return [first] + [self.make() for _ in range(0 if contract.is_vector(first) else count - 1)]
-
-    def release(self, env: Any) -> None:
-        if env in self._open:
-            self._open.remove(env)
-            self._factory.release(env)
-
-    def close(self) -> None:
-        for env in list(self._open):
-            self.release(env)
-
-
-def as_vec_env(
-    envs: Sequence[Any], label: str, info_keys: tuple[str, ...] = (), *, autoreset: bool = True
-) -> VecEnv:
-    """Return the adapter that fits a list of like environments, or of one vector environment."""
-    if contract.is_vector(envs[0]):
-        return GymVecEnv(envs[0], label, info_keys)
-    spaces = contract.spaces_of(envs[0], label)
-    for env in envs[1:]:
-        if mismatch := spaces.mismatch(contract.spaces_of(env, label)):
-            raise unequal_envs(label, mismatch)
-    adapter = MultiAgentVecEnv if agent_count(envs[0]) else SyncVecEnv
-    return adapter(envs, spaces, info_keys, autoreset)
-
-
-def unequal_envs(label: str, mismatch: str) -> InputError:
-    return InputError(f"The environments that {label} makes differ: one's {mismatch}.")

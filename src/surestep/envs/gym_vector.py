@@ -1,77 +1,129 @@
-"""The `VecEnv` adapter for Gymnasium's vector environments and for EnvPool.
+"""The `VecEnv` adapter for Gymnasium's vector environments, EnvPool and batched simulators.
 
-Gymnasium has three autoreset modes. The adapter gives the same result in each: an episode's true
-last observation, and ABSENT for a step in which an environment was only reset.
+Gymnasium has three autoreset modes. The adapter gives the same result in each: an episode's last
+observation, and ABSENT for a step in which an environment was only reset. It works on whole arrays,
+and goes through the environments one by one only to say which of them gave a bad value.
 """
 
-import copy
-import multiprocessing.connection
-from collections.abc import Iterable, Iterator, Mapping
+import importlib
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
-from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
 
-from surestep.data.batch import INFO_FIELDS
-from surestep.data.rollout_buffer import ABSENT
+from surestep.data.batch import Ending
+from surestep.data.rollout_buffer import ABSENT, RUNNING, RolloutBuffer
 from surestep.envs import contract
+from surestep.envs.batched import BatchedEnv
+from surestep.envs.contract import InfoKeys
+from surestep.envs.groups import Groups
+from surestep.envs.sub_envs import step_sub_envs
 from surestep.envs.vec_env import OnFailure, VecEnv, VecStep
-from surestep.errors import USER_ERRORS, InputError, log
-from surestep.spaces.actions import Actions
-from surestep.spaces.tree import BadValue
+from surestep.errors import USER_ERRORS, InputError, log, summary
+from surestep.maths.arrays import is_tensor, to_numpy
+from surestep.settings.run import EnvSettings
+from surestep.spaces.actions import Actions, invalid_actions_of_batch
+from surestep.spaces.tree import BadValue, part_of
+
+FINAL_KEYS = "final_obs", "final_observation"
 
 
 class GymVecEnv(VecEnv):
     """A vector environment that the user brings. It places and seeds its own environments."""
 
-    def __init__(self, env: Any, label: str, info_keys: tuple[str, ...]) -> None:
-        super().__init__(contract.spaces_of(env, label), env.num_envs, None, info_keys)
-        self._env, self._core = env, env.unwrapped
-        self._mode = _autoreset_mode(env, label)
-        # EnvPool reports the spaces of one environment, so the batched space is made here.
-        self._batched_space = batch_space(self.spaces.observations.space, self.num_envs)
+    def __init__(self, env: Any, settings: EnvSettings, label: str, info_keys: InfoKeys) -> None:
+        groups = Groups.of_one_agent(contract.spaces_of(env, label))
+        super().__init__(groups, env.num_envs, info_keys)
+        self._env, self._core, self._settings, self._label = env, env.unwrapped, settings, label
+        self._mode, self._is_mode_known = _autoreset_mode(env, label)
         is_pool = any(base.__module__.startswith("envpool.") for base in type(self._core).__mro__)
         self._pool_config = self._core.config if is_pool else {}
         if self._pool_config.get("batch_size", 0) not in (0, self.num_envs):
             raise InputError(f"{label} is an asynchronous EnvPool. Make it without batch_size.")
         self._has_sub_envs = isinstance(self._core, SyncVectorEnv | AsyncVectorEnv)
         self._ask_for_masks: Any = None
-        self._masks: list[Any] = [None] * self.num_envs  # as the environments gave them
         self._resets_next = np.zeros(self.num_envs, bool)
         self._suspect: int | None = None  # the environment whose values are being checked
-        # In same-step mode, a reset may overwrite the array that holds the last observation.
-        is_same_step = self._mode is AutoresetMode.SAME_STEP
-        self._may_lose_last = is_same_step and not isinstance(self._core, SyncVectorEnv)
+        self._example: Any = None  # an array of the first observations, for its type and device
+        self._has_lost_last: Any = False  # whether a truncation came without its last observation
+        self._told: set[str] = set()
+
+    @property
+    def has_filler_steps(self) -> bool:  # type: ignore[override]
+        return self._mode is AutoresetMode.NEXT_STEP
+
+    @property
+    def gives_plain_arrays(self) -> bool:
+        """Whether it resets within the step, and has no Python objects for each environment."""
+        return self._mode is AutoresetMode.SAME_STEP and not self._has_sub_envs
 
     def reset(self, seed: int, on_failure: OnFailure) -> None:
         try:
             # Each environment's seed is this plus its index, and must fit a C int. EnvPool's
             # seeds are fixed when the pool is made.
-            observations, info = contract.reset(self._env, None if self._pool_config else seed // 2)
+            own_seed, options = (
+                None if self._pool_config else seed // 2,
+                self._settings.reset_options,
+            )
+            observations, info = contract.reset(self._env, own_seed, options)
+            first_leaf = self.spaces.observations.leaves[0]
+            self._example = part_of(observations, first_leaf.path, "an observation")
             self._resets_next[:] = False
             if self.spaces.actions.options:
                 self._ask_for_masks = self._mask_source()
-            self._observe(observations, info, range(self.num_envs))
-            self._apply_masks()
+            self._observe(observations, self.observations)
+            self._read_masks(info)
         except USER_ERRORS as error:
             on_failure(self._suspect, error, True)
 
     def step(self, actions: Actions, on_failure: OnFailure, progress: Any) -> VecStep:
-        self._step.clear()
+        only_reset = self._resets_next
         try:
             self._advance(actions)
         except USER_ERRORS as error:
             on_failure(self._suspect, error, False)
-        np.asarray(progress)[...] += self._step.endings != ABSENT
+        np.asarray(progress)[...] += ~only_reset
         return self._step
+
+    def examine(self, buffer: RolloutBuffer, on_failure: OnFailure) -> list[tuple[int, str, float]]:
+        self.examine_endings(to_numpy(buffer.endings), on_failure)
+        return []
+
+    def examine_endings(self, endings: np.ndarray, on_failure: OnFailure) -> None:
+        if self._has_lost_last:
+            self._tell_once(
+                f"{self._label} gives no final_obs where a time limit ends an episode. The value "
+                "of that step's own observation stands in for that of the last one."
+            )
+        if self._settings.reset_options and self._mode is not AutoresetMode.DISABLED:
+            self._tell_once(
+                f"reset_options reach only the first reset of {self._label}, which makes the later "
+                "ones itself."
+            )
+        if self.gives_plain_arrays and _stays_truncated(endings):
+            problem = BadValue(
+                "each time-out again in the next step, so it does not reset itself (for ManiSkill, "
+                "pass a ManiSkillVectorEnv),"
+            )
+            on_failure(None, problem, False)
+
+    def episodes_under_way(self) -> np.ndarray:
+        if isinstance(self._core, BatchedEnv):
+            return self._core.episodes_under_way()
+        return super().episodes_under_way()
 
     def has_time_limit(self) -> bool:
         if isinstance(self._core, SyncVectorEnv):
             return all(map(contract.has_time_limit, self._core.envs))
-        specs = self._core.get_attr("spec") if self._has_sub_envs else [self._core.spec]
+        specs = (
+            self._core.get_attr("spec")
+            if self._has_sub_envs
+            else [getattr(self._core, "spec", None)]
+        )
         limited = all(getattr(spec, "max_episode_steps", None) for spec in specs)
         return limited or self._pool_config.get("max_episode_steps", 2**31) < 2**31 - 1
 
@@ -87,92 +139,104 @@ class GymVecEnv(VecEnv):
     def _has_levels(self) -> bool:
         return self._has_sub_envs and all(self._core.call("has_wrapper_attr", contract.LEVEL))
 
+    # One step.
+
     def _advance(self, actions: Any) -> None:
         """Step the vector environment, and fill in `observations` and the `VecStep`."""
         step, only_reset = self._step, self._resets_next
-        previous = self.observations.copy() if self._may_lose_last else None
+        step.clear()
+        step.last_observations[...] = self.observations
         observations, *results, info = self._call_step(actions)
-        rewards, terminated, truncated = map(self._one_for_each_env, results)
+        rewards, terminated, truncated = (to_numpy(self._one_for_each_env(x)) for x in results)
+        if not self._is_mode_known:
+            self._find_mode(info, rewards)
         ended = np.logical_or(terminated, truncated) & ~only_reset
-        self._observe(observations, info, range(self.num_envs))
+        self._observe(observations, self.observations)
         self._read_rewards(rewards, ~only_reset)
         if only_reset.any():
             step.mark(only_reset, ABSENT)
-        self._read_fields(info, ended)
-        finished = np.flatnonzero(ended).tolist()
-        if finished:
-            self._end_episodes(finished, terminated, info, previous)
+        self._read_fields(info, ended, ~only_reset)
+        if ended.any():
+            self._end_episodes(ended, terminated != 0, info)
         if self._mode is AutoresetMode.NEXT_STEP:
             self._resets_next = ended
-            for index in finished:
-                self._masks[index] = None  # a finished game may allow no move
-        elif finished and self._mode is AutoresetMode.DISABLED:
-            observations, info = self._env.reset(options={"reset_mask": ended})
-            self._observe(observations, info, finished)
-        self._apply_masks()
+        self._read_masks(info, ~ended if self._mode is not AutoresetMode.SAME_STEP else None)
+        if self._mode is AutoresetMode.DISABLED and ended.any():
+            options = self._settings.reset_options | {"reset_mask": ended}
+            observations, info = contract.reset(self._env, None, options)
+            self._observe(observations, self.observations)
+            self._read_masks(info, ended, keeps_others=True)
 
-    def _read_fields(self, info: Any, ended: np.ndarray) -> None:
-        # In same-step mode, the `info` of an episode that has ended is already the reset's.
-        last_info = info.get("final_info", info) if self._mode is AutoresetMode.SAME_STEP else info
-        if names := [x.name for x in INFO_FIELDS if x.name in info or x.name in last_info]:
-            for index in self._checking(range(self.num_envs)):
-                own_info = _info_of(last_info if ended[index] else info, index, names)
-                self._step.read_fields(index, own_info)
-
-    def _end_episodes(
-        self, finished: list[int], terminated: np.ndarray, info: Any, previous: np.ndarray | None
-    ) -> None:
-        """Record the last observation and `info` of the episodes that ended in this step."""
-        finals = None
-        if self._mode is AutoresetMode.SAME_STEP:
-            finals, info = self._final_observations(info), info.get("final_info", info)
-        for index in self._checking(finished):
-            last = first = self.observations[index]
-            if finals is not None:
-                last = self.spaces.observations.encode(finals[index])
-            own_info = _info_of(info, index, self._step.info_keys)
-            self._step.end_episode(index, terminated[index], last, own_info)
-            if previous is not None and not terminated[index]:
-                self._warn_if_overwritten(previous[index], last, first)
-
-    def _warn_if_overwritten(
-        self, previous: np.ndarray, last: np.ndarray, first: np.ndarray
-    ) -> None:
-        if self._may_lose_last and last.tobytes() == first.tobytes() != previous.tobytes():
-            self._may_lose_last = False  # so that it is said once
-            log.warning(
-                "A truncated episode's final_obs equals the next episode's first observation. If "
-                "the environment reuses its array, same-step autoreset has overwritten it: return "
-                "a copy, or use another autoreset mode."
-            )
-
-    def _checking(self, indices: Iterable[int]) -> Iterator[int]:
-        """Yield the indices. An error in the loop's body is blamed on the one last yielded."""
-        for index in indices:
-            self._suspect = index
-            yield index
-        self._suspect = None
+    def _find_mode(self, info: Any, rewards: np.ndarray) -> None:
+        """Switch to same-step mode, if an environment that declares none shows its signs."""
+        if any(key in info for key in FINAL_KEYS) or rewards[self._resets_next].any():
+            self._mode, self._is_mode_known = AutoresetMode.SAME_STEP, True
+            self._resets_next[:] = False
+            log.warning(f"{self._label} resets within the step, so it counts as SameStep.")
 
     def _call_step(self, actions: Any) -> Any:
-        core, space = self._core, self.spaces.actions.space
-        if not isinstance(actions, np.ndarray):
-            empty: Any = create_empty_array(space, self.num_envs)
-            actions = concatenate(space, actions, empty)
-        if isinstance(core, SyncVectorEnv) and self._mode is AutoresetMode.SAME_STEP:
-            # Its final_obs is the environment's own array, which the reset may overwrite.
-            originals, core.envs = core.envs, list(map(_KeepsLastObservation, core.envs))
-            try:
-                return self._env.step(actions)
-            finally:
-                core.envs = originals
-        if isinstance(core, AsyncVectorEnv):
-            return _step_watching_processes(self._env, core, actions)
-        return self._env.step(actions)
+        actions = _map_leaves(self._converter, actions)
+        if self._has_sub_envs:
+            return step_sub_envs(self._env, actions)
+        try:
+            return self._env.step(actions)
+        except (TypeError, AttributeError, RuntimeError) as error:
+            if cure := self._cure_for(error):
+                raise BadValue(f"nothing, but raised {summary(error)}. {cure}. That was") from error
+            raise
 
-    def _one_for_each_env(self, values: Any) -> np.ndarray:
-        array = np.asarray(values)
-        if array.size != self.num_envs:
-            raise BadValue(f"{array.size} rewards or end flags for {self.num_envs} environments")
+    def _cure_for(self, error: Exception) -> str | None:
+        """Return what to do about an error that comes from the actions' type or device."""
+        text, kind, device = str(error), self._action_type, self._actions_device
+        if kind == "torch" and "device" in text:
+            return (
+                f"Its actions were on {device}. They go to its attribute `device`, or else to the "
+                "observations' device"
+            )
+        if "ndarray" in text or "Tensor" in text or "ArrayImpl" in text:
+            return f"Its actions were {kind} arrays, and action_type chooses numpy, torch or jax"
+        return None
+
+    @cached_property
+    def _action_type(self) -> str:
+        chosen, example = self._settings.action_type or "auto", self._example
+        if chosen != "auto":
+            return chosen
+        if is_tensor(example):
+            own, is_on_cpu = "torch", example.device.type == "cpu"
+        elif type(example).__module__.startswith("jax"):
+            own, is_on_cpu = "jax", example.device.platform == "cpu"
+        else:
+            return "numpy"
+        return "numpy" if is_on_cpu and not isinstance(self._core, BatchedEnv) else own
+
+    @cached_property
+    def _actions_device(self) -> Any:
+        own = self._example.device if is_tensor(self._example) else "cpu"
+        return getattr(self._core, "device", None) or own
+
+    @cached_property
+    def _converter(self) -> Callable[[Any], Any]:
+        """The function that turns an array of actions into the simulator's kind."""
+        if self._action_type == "numpy":
+            return to_numpy
+        try:
+            library = importlib.import_module(self._action_type)
+        except ImportError:
+            raise InputError(
+                f"action_type is {self._action_type}, which is not installed."
+            ) from None
+        if self._action_type == "jax":
+            return lambda actions: library.numpy.asarray(to_numpy(actions))
+        return lambda actions: library.as_tensor(actions).to(self._actions_device)
+
+    def _one_for_each_env(self, values: Any) -> Any:
+        array = values if is_tensor(values) else np.asarray(values)
+        if math.prod(array.shape) != self.num_envs:
+            raise BadValue(
+                f"rewards or end flags of shape {tuple(array.shape)}, where {self.num_envs:,} "
+                f"environments must give ({self.num_envs},),"
+            )
         return array.ravel()
 
     def _read_rewards(self, rewards: np.ndarray, has_stepped: np.ndarray) -> None:
@@ -184,39 +248,117 @@ class GymVecEnv(VecEnv):
         for index in self._checking(np.flatnonzero(has_stepped).tolist()):
             self._step.rewards[index] = contract.as_reward(rewards[index])
 
-    def _observe(self, observations: Any, info: Any, renewed: Iterable[int]) -> None:
-        """Take in all observations, and the action masks of the `renewed` environments."""
+    def _observe(self, observations: Any, rows: np.ndarray, wanted: Any = True) -> None:
+        """Encode a batch of observations into `rows`, and check the `wanted` ones."""
         codec = self.spaces.observations
-        is_flat = isinstance(codec.space, gym.spaces.Box) and len(codec.space.shape) == 1
-        if is_flat and _is_numbers(observations, self.observations.shape):
-            self.observations[...] = observations
+        codec.write_batch(observations, rows)
+        if not np.isfinite(rows[:, : codec.numbers]).all():
+            for index in self._checking(np.flatnonzero(wanted & np.ones(len(rows), bool)).tolist()):
+                codec.check_finite(rows[index])
+
+    def _read_fields(self, info: Any, ended: np.ndarray, has_stepped: np.ndarray) -> None:
+        last_info = self._last_info(info)
+        for key, field in self._step.info_keys.fields.items():
+            if not (field.key_setting or key in info or key in last_info):
+                continue
+            pairs = zip(self._column(last_info, key), self._column(info, key), strict=True)
+            values, is_given = (np.where(ended, *pair) for pair in pairs)
+            is_plain = values.dtype.kind in "biuf"
+            if is_plain and field.key_setting:
+                is_usable = is_given & (values >= 0) & (values < contract.LARGEST_REWARD)
+                is_plain = (is_usable | ~has_stepped).all()
+            if is_plain:
+                self._step.fields[field.name] = np.where(is_given, values, field.default)
+                continue
+            for index in self._checking(np.flatnonzero(has_stepped).tolist()):
+                own = _info_of(
+                    last_info if ended[index] else info, index, self._step.info_keys.fields
+                )
+                self._step.read_fields(index, own)
+
+    def _column(self, info: Any, key: str) -> tuple[np.ndarray, np.ndarray]:
+        """Return a key's value for each environment, or its one for all, and which have it."""
+        values = to_numpy(info[key]) if key in info else np.zeros(())
+        if values.size not in (1, self.num_envs):
+            raise BadValue(f"an info[{key!r}] that is not one number for each environment")
+        return np.broadcast_to(values.ravel(), self.num_envs), self._is_given(info, key)
+
+    def _last_info(self, info: Any) -> Any:
+        # In same-step mode, the `info` of an episode that has ended is already the reset's.
+        return info.get("final_info", info) if self._mode is AutoresetMode.SAME_STEP else info
+
+    def _end_episodes(self, ended: np.ndarray, terminated: np.ndarray, info: Any) -> None:
+        """Record the last observation and `info` of the episodes that ended in this step."""
+        step = self._step
+        step.mark(ended, Ending.TRUNCATED)
+        step.mark(ended & terminated, Ending.TERMINATED)
+        if self._mode is not AutoresetMode.SAME_STEP:
+            step.last_observations[...] = self.observations
+        elif (finals := finals_in(info)) is None:  # the step's own observations stay
+            self._has_lost_last |= (ended & ~terminated).any()
+        elif getattr(finals, "dtype", None) is np.dtype(object) or isinstance(finals, list):
+            self._read_separate_finals(finals, ended, terminated)
         else:
-            separate = list(iterate(self._batched_space, observations))
-            if len(separate) != self.num_envs:
-                raise BadValue(f"{len(separate)} observations for {self.num_envs} environments")
-            for index in self._checking(range(self.num_envs)):
-                codec.write(separate[index], self.observations[index])
-        if not np.isfinite(self.observations[:, : codec.numbers]).all():
-            for index in self._checking(range(self.num_envs)):
-                codec.check_finite(self.observations[index])
+            self._observe(finals, step.last_observations, ended)
+        step.logged = self._logged(self._last_info(info), ended)
 
+    def _read_separate_finals(self, finals: Any, ended: np.ndarray, terminated: np.ndarray) -> None:
+        rows = self._step.last_observations
+        for index in self._checking(np.flatnonzero(ended).tolist()):
+            last = self.spaces.observations.encode(finals[index])
+            is_suspect = not (terminated[index] or isinstance(self._core, SyncVectorEnv))
+            first, previous = self.observations[index].tobytes(), rows[index].tobytes()
+            if is_suspect and last.tobytes() == first != previous:
+                self._tell_once(
+                    "A truncated episode's final_obs equals the next episode's first observation. "
+                    "If the environment reuses its array, same-step autoreset has overwritten it: "
+                    "return a copy, or use another autoreset mode."
+                )
+            rows[index] = last
+
+    def _logged(self, info: Any, ended: np.ndarray) -> list[tuple[int, str, float]]:
+        logged: list[tuple[int, str, float]] = []
+        for key in self._step.info_keys.logged:
+            values, is_given = self._column(info, key)
+            rows = np.flatnonzero(ended & is_given)
+            if values.dtype.kind in "biuf":
+                numbers = values[rows].astype(np.float64).tolist()
+                logged += zip(rows.tolist(), [key] * len(rows), numbers, strict=True)
+                continue
+            for index in self._checking(rows.tolist()):
+                logged += [(index, *x) for x in contract.info_numbers({key: values[index]}, (key,))]
+        return logged
+
+    def _read_masks(self, info: Any, wanted: Any = None, keeps_others: bool = False) -> None:
+        """Take in the `wanted` environments' masks. A finished game's may allow no move."""
         key = contract.mask_key(info) if self.spaces.actions.options else None
-        if self._ask_for_masks and not key:
-            self._masks = list(self._ask_for_masks())
-        elif key or self.invalid is not None:
-            for index in renewed:
-                self._masks[index] = _info_of(info, index, [key]).get(key) if key else None
+        if not (key or self._ask_for_masks or self.invalid is not None):
+            return
+        if self.invalid is None:
+            self.invalid = np.zeros((self.num_envs, self.spaces.actions.options), bool)
+        rows = np.arange(self.num_envs) if wanted is None else np.flatnonzero(wanted)
+        self.invalid[rows if keeps_others else ...] = False
+        if not (key or self._ask_for_masks):
+            return
+        if not key:
+            info = {(key := "masks"): self._ask_for_masks()}
+        rows, masks = rows[self._is_given(info, key)[rows]], info[key]
+        masks = to_numpy(masks)[rows] if hasattr(masks, "shape") else None
+        if (invalid := invalid_actions_of_batch(self.spaces.actions, masks)) is not None:
+            self.invalid[rows] = invalid
+            return
+        for index in self._checking(rows.tolist()):
+            self._set_mask(index, _info_of(info, index, [key])[key])
 
-    def _apply_masks(self) -> None:
-        if self.invalid is not None or any(mask is not None for mask in self._masks):
-            for index in self._checking(range(self.num_envs)):
-                self._set_mask(index, self._masks[index])
+    def _is_given(self, info: Any, key: str) -> np.ndarray:
+        return np.broadcast_to(to_numpy(info.get(f"_{key}", key in info)), self.num_envs)
 
     def _mask_source(self) -> Any:
         """Find the outermost `action_masks`: a vector wrapper's, the core's or the sub-envs'."""
         layer, core = self._env, self._core
         while isinstance(layer, gym.vector.VectorWrapper) and not hasattr(layer, "action_masks"):
             layer = layer.env
+        layer = layer.simulator if isinstance(layer, BatchedEnv) else layer
         if hasattr(layer, "action_masks"):
             return lambda: contract.called(layer.action_masks)
         have_it = core.call("has_wrapper_attr", "action_masks") if self._has_sub_envs else ()
@@ -224,17 +366,36 @@ class GymVecEnv(VecEnv):
             raise BadValue("action_masks() from some environments only; all or none must have it,")
         return (lambda: core.call("action_masks")) if any(have_it) else None
 
-    def _final_observations(self, info: Any) -> Any:
-        if "final_obs" not in info:
-            raise BadValue("no info['final_obs'] at an episode's end, in same-step autoreset mode")
-        finals = info["final_obs"]
-        if getattr(finals, "dtype", None) == np.dtype(object) or isinstance(finals, list):
-            return finals
-        return list(iterate(self._batched_space, finals))
+    def _checking(self, indices: Iterable[int]) -> Iterator[int]:
+        """Yield the indices. An error in the loop's body is blamed on the one last yielded."""
+        for index in indices:
+            self._suspect = index
+            yield index
+        self._suspect = None
+
+    def _tell_once(self, text: str) -> None:
+        if text not in self._told:
+            self._told.add(text)
+            log.warning(text)
 
 
-def _is_numbers(values: Any, shape: tuple[int, ...]) -> bool:
-    return type(values) is np.ndarray and values.shape == shape and values.dtype.kind in "biuf"
+def finals_in(info: Any) -> Any:
+    """Return the last observations of a step in same-step mode, or None if it gives none."""
+    return next((info[key] for key in FINAL_KEYS if info.get(key) is not None), None)
+
+
+def _stays_truncated(endings: np.ndarray) -> bool:
+    """Return whether every long episode's time-out in `endings` [rows, steps] is repeated."""
+    timed_out = (endings[:, :-2] == RUNNING) & (endings[:, 1:-1] == Ending.TRUNCATED)
+    return bool(timed_out.any() and (endings[:, 2:][timed_out] == Ending.TRUNCATED).all())
+
+
+def _map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _map_leaves(function, each) for key, each in value.items()}
+    if isinstance(value, tuple):
+        return tuple(_map_leaves(function, each) for each in value)
+    return function(value)
 
 
 def _info_of(info: Mapping[str, Any], index: int, keys: Iterable[Any]) -> dict[Any, Any]:
@@ -251,61 +412,16 @@ def _info_of(info: Mapping[str, Any], index: int, keys: Iterable[Any]) -> dict[A
     return own
 
 
-def _autoreset_mode(env: Any, label: str) -> AutoresetMode:
+def _autoreset_mode(env: Any, label: str) -> tuple[AutoresetMode, bool]:
+    """Return the mode, and whether that is certain. Simulators on a GPU reset within the step."""
     # Gymnasium writes the mode into metadata that all instances of a class share.
     mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
-    if mode is None:
-        log.warning(f"{label} declares no metadata['autoreset_mode']; assuming NextStep.")
+    is_known = mode is not None
+    if not is_known:
+        is_on_gpu = str(getattr(env.unwrapped, "device", "cpu")).startswith(("cuda", "mps"))
+        mode = AutoresetMode.SAME_STEP if is_on_gpu else AutoresetMode.NEXT_STEP
+        log.warning(f"{label} declares no metadata['autoreset_mode']; assuming {mode.value}.")
     try:
-        return AutoresetMode(mode or AutoresetMode.NEXT_STEP)
+        return AutoresetMode(mode), is_known or mode is AutoresetMode.SAME_STEP
     except ValueError:
         raise InputError(f"{label} has the unknown autoreset mode {mode!r}.") from None
-
-
-class _KeepsLastObservation(gym.Wrapper):
-    """Copies an episode's last observation, so that the reset cannot overwrite it."""
-
-    def step(self, action: Any) -> Any:
-        observation, reward, terminated, truncated, info = self.env.step(action)
-        if terminated or truncated:
-            observation, info = copy.deepcopy(observation), dict(info)
-        return observation, reward, terminated, truncated, info
-
-
-def _step_watching_processes(env: Any, core: AsyncVectorEnv, actions: Any) -> Any:
-    """Step an AsyncVectorEnv, and raise if one of its processes has died.
-
-    By itself it waits for ever for a dead process whose pipe another process holds open.
-    """
-
-    def died(index: int) -> BadValue:
-        return BadValue(f"nothing, as the process of environment {index} died,")
-
-    def step_wait(timeout: float | None = None) -> Any:
-        for index, process in enumerate(core.processes):
-            pipe = core.parent_pipes[index]
-            while not multiprocessing.connection.wait([pipe], 0.1) and process.is_alive():
-                pass
-            if not process.is_alive() and process.exitcode:
-                raise died(index)
-        try:
-            return type(core).step_wait(core, timeout)
-        except (EOFError, ConnectionError):  # a pipe closes a moment before its process has ended
-            for index, process in enumerate(core.processes):
-                process.join(0.1)
-                if process.exitcode:
-                    raise died(index) from None
-            raise
-
-    vars(core)["step_wait"] = step_wait
-    try:
-        return env.step(actions)
-    except BaseException:
-        # After half a step its pipes are out of turn, and its own close() would wait for ever.
-        for process in core.processes:
-            process.kill()
-            process.join()
-        core.closed = True
-        raise
-    finally:
-        del vars(core)["step_wait"]

@@ -1,4 +1,4 @@
-"""PettingZoo's parallel environments, whose agents share one policy."""
+"""PettingZoo's parallel environments, whose agents share a policy if their spaces are equal."""
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -10,10 +10,13 @@ import numpy as np
 
 from surestep.data.rollout_buffer import ABSENT, FAILED, RUNNING
 from surestep.envs import contract
+from surestep.envs.contract import InfoKeys
+from surestep.envs.groups import Groups
 from surestep.envs.vec_env import OnFailure, SeparateEnvs, VecStep
 from surestep.errors import USER_ERRORS, InputError, brief
 from surestep.spaces import Spaces
-from surestep.spaces.actions import Actions
+from surestep.spaces.actions import Actions, invalid_actions
+from surestep.spaces.observations import OWN_KEY, STATE_KEY
 from surestep.spaces.tree import BadValue
 
 
@@ -29,49 +32,51 @@ class AgentStep(NamedTuple):
 
 
 class MultiAgentEnv(gym.Env):
-    """A parallel environment as a Gymnasium one, with the spaces of one agent.
+    """A parallel environment as a Gymnasium one, with the spaces of its first agent.
 
     Agents are numbered as in `possible_agents`. An action is a dict by those numbers. An
     observation is a dict of `AgentStep`s, for the agents that acted and any that have just
     appeared. The episode terminates once no agent is left.
+
+    With `central_critic`, each agent's observation is a dict of its own and of the `state()`.
     """
 
-    def __init__(self, parallel: Any, label: str, max_steps: int | None) -> None:
+    def __init__(
+        self, parallel: Any, label: str, max_steps: int | None, central_critic: bool = False
+    ) -> None:
         self.parallel, self._max_steps, self._steps = parallel, max_steps, 0
         self.names = list(getattr(parallel, "possible_agents", None) or ())
         if not self.names:
             raise InputError(f"{label} has no possible_agents.")
         self._numbers = {name: number for number, name in enumerate(self.names)}
-        pairs = [(parallel.observation_space(x), parallel.action_space(x)) for x in self.names]
-        self.observation_space, self.action_space = pairs[0]
-        for name, pair in zip(self.names, pairs, strict=True):
-            if pair != pairs[0] and (mismatch := Spaces.of(*pairs[0]).mismatch(Spaces.of(*pair))):
-                raise InputError(
-                    f"The agents of {label} share one policy, so they need the same spaces, but "
-                    f"{name}'s {mismatch}. SuperSuit's wrappers can pad them; with `surestep "
-                    "serve`, each can name a policy of its own."
-                )
+        self._state_space = self._space_of_state(label) if central_critic else None
+        self._state: Any = None
+        spaces = {name: self._spaces_of(name) for name in self.names}
+        self.groups, first = Groups.of_agents(spaces), spaces[self.names[0]]
+        self.observation_space, self.action_space = first.observations.space, first.actions.space
         self.metadata = getattr(parallel, "metadata", {})
         self.render_mode = getattr(parallel, "render_mode", None)
         self.has_step_limit = max_steps is not None
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
-        observations, infos = contract.reset(self.parallel, seed)
+        observations, infos = contract.reset(self.parallel, seed, options)
         if not self.parallel.agents:
             raise BadValue("no agents")
         self._steps = 0
+        self._read_state()
         return self._new_agents(observations, infos, {}), {}
 
     def step(self, action: Any) -> Any:
         named = {self.names[number]: own for number, own in action.items()}
         observations, rewards, terminations, truncations, infos = self.parallel.step(named)
         self._steps += 1
+        self._read_state()
         is_at_limit, alive, steps = self._steps == self._max_steps, set(self.parallel.agents), {}
         for name in named:
             reward = contract.as_reward(_entry(rewards, name, "reward"))
             terminated = bool(_entry(terminations, name, "termination"))
             truncated = _entry(truncations, name, "truncation") or is_at_limit or name not in alive
-            seen = _seen_by(name, observations, infos)
+            seen = self._seen_by(name, observations, infos)
             steps[self._numbers[name]] = AgentStep(*seen, reward, terminated, bool(truncated))
         if not is_at_limit:
             steps |= self._new_agents(observations, infos, named)
@@ -89,16 +94,47 @@ class MultiAgentEnv(gym.Env):
         for name in names:
             if name not in self._numbers:
                 raise BadValue(f"the agent {brief(name)}, which is not in possible_agents,")
-        return {self._numbers[x]: AgentStep(*_seen_by(x, observations, infos)) for x in names}
+        return {self._numbers[x]: AgentStep(*self._seen_by(x, observations, infos)) for x in names}
+
+    def _seen_by(self, name: Any, observations: Any, infos: Any) -> tuple[Any, Any, Any]:
+        """Return an agent's observation, action mask and info. The mask may be in either."""
+        observation = _entry(observations, name, "observation")
+        info = infos.get(name) or {} if isinstance(infos, Mapping) else {}
+        mask = contract.mask_of(observation, None) if isinstance(observation, Mapping) else None
+        if self._state_space is not None:
+            observation = {OWN_KEY: observation, STATE_KEY: self._state}
+        return observation, contract.mask_of(info, None) if mask is None else mask, info
+
+    def _read_state(self) -> None:
+        if self._state_space is not None:
+            self._state = self.parallel.state()
+
+    def _spaces_of(self, name: Any) -> Spaces:
+        space = self.parallel.observation_space(name)
+        if self._state_space is not None:
+            space = gym.spaces.Dict({OWN_KEY: space, STATE_KEY: self._state_space})
+        return Spaces.of(space, self.parallel.action_space(name))
+
+    def _space_of_state(self, label: str) -> gym.Space:
+        """Return the declared `state_space`, or else a Box like a first state."""
+        space = getattr(self.parallel, "state_space", None)
+        if isinstance(space, gym.Space):
+            return space
+        try:
+            self.parallel.reset()
+            return gym.spaces.Box(-np.inf, np.inf, np.shape(self.parallel.state()))
+        except NotImplementedError:
+            raise InputError(f"central_critic needs state(), which {label} lacks.") from None
 
 
 class MultiAgentVecEnv(SeparateEnvs):
     """The `VecEnv` adapter for `MultiAgentEnv`s, with a row for each possible agent of each."""
 
     def __init__(
-        self, envs: Sequence[gym.Env], spaces: Spaces, info_keys: tuple[str, ...], autoreset: bool
+        self, envs: Sequence[gym.Env], groups: Groups, info_keys: InfoKeys, autoreset: bool
     ) -> None:
-        super().__init__(envs, spaces, agent_count(envs[0]), info_keys, autoreset)
+        super().__init__(envs, groups, info_keys, autoreset)
+        self._spaces = {agent: each.spaces for each in groups.values() for agent in each.agents}
         self._is_alive = np.zeros(len(self.observations), bool)
         self._is_over = np.zeros(len(envs), bool)
 
@@ -145,10 +181,13 @@ class MultiAgentVecEnv(SeparateEnvs):
                     self._step.end_episode(row, agent_step.terminated, self.observations[row], info)
 
     def _observe(self, row: int, agent_step: AgentStep) -> None:
-        self.observations[row] = self.spaces.observations.encode(agent_step.observation)
+        spaces, mask = self._spaces[row % self.rows_per_env], agent_step.mask
+        own = spaces.observations.encode(agent_step.observation)
+        self.observations[row, : len(own)] = own
         is_alive = not (agent_step.terminated or agent_step.truncated)
-        if self.spaces.actions.options:
-            self._set_mask(row, agent_step.mask if is_alive else None)
+        if spaces.actions.options:
+            has_mask = is_alive and mask is not None
+            self._set_invalid(row, invalid_actions(spaces.actions, mask) if has_mask else None)
         self._is_alive[row] = is_alive
 
 
@@ -171,23 +210,17 @@ def registered(name: str) -> Callable[..., Any] | None:
     return None
 
 
-def agent_count(env: gym.Env) -> int | None:
-    """Return the number of possible agents, or None for a single-agent environment."""
-    return len(env.unwrapped.names) if isinstance(env.unwrapped, MultiAgentEnv) else None
+def groups_of(env: Any, label: str) -> Groups:
+    """Return the policies that any kind of environment needs, with their spaces."""
+    if isinstance(env.unwrapped, MultiAgentEnv):
+        return env.unwrapped.groups
+    return Groups.of_one_agent(contract.spaces_of(env, label))
 
 
 def core_of(env: Any) -> Any:
     """Return the user's own object within all wrappers, which two environments must not share."""
     core = env.unwrapped
     return core.parallel if isinstance(core, MultiAgentEnv) else core
-
-
-def _seen_by(name: Any, observations: Any, infos: Any) -> tuple[Any, Any, Any]:
-    """Return an agent's observation, action mask and info. The mask may be in either."""
-    observation = _entry(observations, name, "observation")
-    info = infos.get(name) or {} if isinstance(infos, Mapping) else {}
-    mask = contract.mask_of(observation, None) if isinstance(observation, Mapping) else None
-    return observation, contract.mask_of(info, None) if mask is None else mask, info
 
 
 def _entry(values: Any, name: Any, what: str) -> Any:

@@ -1,8 +1,8 @@
 """`VecEnv`: the one interface through which surestep steps environments.
 
 Arrays go in and arrays come out, with a row for each environment. This file has the interface and
-the adapter for ordinary Gymnasium environments. `gym_vector.py` adapts Gymnasium's vector
-environments and EnvPool, and `multi_agent.py` adapts PettingZoo.
+the adapter for ordinary Gymnasium environments. `gym_vector.py` adapts vector environments and
+batched simulators, and `multi_agent.py` adapts PettingZoo.
 """
 
 from abc import ABC, abstractmethod
@@ -13,12 +13,13 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from surestep.data.batch import INFO_FIELDS, Ending
-from surestep.data.rollout_buffer import FAILED, RUNNING
+from surestep.data.batch import Ending
+from surestep.data.rollout_buffer import FAILED, RUNNING, RolloutBuffer
 from surestep.envs import contract
 from surestep.envs.checkpoint import EnvCheckpoint, EnvCheckpointer
+from surestep.envs.contract import InfoKeys
+from surestep.envs.groups import Groups
 from surestep.errors import USER_ERRORS
-from surestep.spaces import Spaces
 from surestep.spaces.actions import ActionCodec, Actions, invalid_actions
 from surestep.spaces.tree import BadValue
 
@@ -37,13 +38,14 @@ class VecStep:
         last_observations: [rows, observation_size]. Where an episode ended, its true last
             observation, from before the reset.
         fields: [rows] for each field of the schema that some row's `info` held in this step.
-        logged: A (row, key, value) for each of `info_keys` that an episode's last `info` held.
+        logged: A (row, key, value) for each logged key that an episode's last `info` held.
     """
 
-    def __init__(self, rows: int, observation_size: int, info_keys: tuple[str, ...]) -> None:
+    def __init__(self, rows: int, observation_size: int, info_keys: InfoKeys) -> None:
         self.rewards, self.endings = np.zeros(rows), np.zeros(rows, np.int8)
         self.last_observations = np.zeros((rows, observation_size), np.float32)
         self.has_endings, self.info_keys = False, info_keys
+        self.needs_fields = any(field.key_setting for field in info_keys.fields.values())
         self.fields: dict[str, np.ndarray] = {}
         self.logged: list[tuple[int, str, float]] = []
 
@@ -57,15 +59,15 @@ class VecStep:
 
     def read_fields(self, row: int, info: Any) -> None:
         """Take the schema's fields from one row's `info`."""
-        for each in INFO_FIELDS:
-            if each.name in info:
-                if each.name not in self.fields:
-                    self.fields[each.name] = np.full(len(self.rewards), each.default, each.dtype)
-                self.fields[each.name][row] = info[each.name]
+        for key, field in self.info_keys.fields.items():
+            if field.key_setting or key in info:
+                if field.name not in self.fields:
+                    self.fields[field.name] = np.full(len(self.rewards), field.default, field.dtype)
+                self.fields[field.name][row] = contract.field_value(info, key, field)
 
     def end_episode(self, row: int, terminated: Any, observation: np.ndarray, info: Any) -> None:
         """Record the end of one row's episode, with its last observation and `info`."""
-        self.logged += [(row, *each) for each in contract.info_numbers(info, self.info_keys)]
+        self.logged += [(row, *each) for each in contract.info_numbers(info, self.info_keys.logged)]
         self.last_observations[row] = observation
         self.mark(row, Ending.TERMINATED if terminated else Ending.TRUNCATED)
 
@@ -74,22 +76,22 @@ class VecEnv(ABC):
     """Environments that step in lockstep.
 
     Attributes:
-        spaces: Those of one environment, or of one agent.
+        groups: The agents of one environment, each of which has a row, by their policy.
+        spaces: Those of one environment, or of its first agent.
         num_envs: The number of environments.
-        agents: The possible agents of a multi-agent environment, each of which has a row. None
-            for other environments, which have one row each.
         observations: [rows, observation_size], what the next actions are chosen from. Each step
             overwrites it.
         invalid: [rows, options], True where an action mask rules an option out. None until the
             first mask is seen.
+        has_filler_steps: Whether a step may only reset an environment, and so be ABSENT.
     """
 
-    def __init__(
-        self, spaces: Spaces, num_envs: int, agents: int | None, info_keys: tuple[str, ...]
-    ) -> None:
-        self.spaces, self.num_envs, self.agents = spaces, num_envs, agents
-        self.rows_per_env = agents or 1
-        shape = num_envs * self.rows_per_env, spaces.observations.size
+    has_filler_steps = False
+
+    def __init__(self, groups: Groups, num_envs: int, info_keys: InfoKeys) -> None:
+        self.groups, self.spaces, self.num_envs = groups, groups.first_spaces, num_envs
+        self.rows_per_env = groups.rows_per_env
+        shape = num_envs * self.rows_per_env, groups.observation_size
         self.observations = np.zeros(shape, np.float32)
         self.invalid: np.ndarray | None = None
         self._step = VecStep(*shape, info_keys)
@@ -119,6 +121,17 @@ class VecEnv(ABC):
         """Return [num_envs], whether the step ended each environment's episode."""
         return step.endings > RUNNING
 
+    def episodes_under_way(self) -> np.ndarray:
+        """Return [num_envs], True where `reset` could not begin a new episode."""
+        return np.zeros(self.num_envs, bool)
+
+    def examine(self, buffer: RolloutBuffer, on_failure: OnFailure) -> list[tuple[int, str, float]]:
+        """Make the checks that wait for a full buffer, and return any further `VecStep.logged`."""
+        return []
+
+    def examine_endings(self, endings: np.ndarray, on_failure: OnFailure) -> None:  # noqa: B027
+        """Say what is amiss with the way that episodes ended, in `endings` [rows, steps]."""
+
     def rows_of(self, index: int) -> slice:
         return slice(index * self.rows_per_env, (index + 1) * self.rows_per_env)
 
@@ -127,9 +140,11 @@ class VecEnv(ABC):
 
     def _set_invalid(self, row: int, options: np.ndarray | None) -> None:
         if self.invalid is None and options is not None:
-            self.invalid = np.zeros((len(self.observations), len(options)), bool)
+            self.invalid = np.zeros((len(self.observations), self.groups.options), bool)
         if self.invalid is not None:
-            self.invalid[row] = False if options is None else options
+            self.invalid[row] = False
+            if options is not None:
+                self.invalid[row, : len(options)] = options
 
 
 class SeparateEnvs(VecEnv):
@@ -139,14 +154,9 @@ class SeparateEnvs(VecEnv):
     """
 
     def __init__(
-        self,
-        envs: Sequence[gym.Env],
-        spaces: Spaces,
-        agents: int | None,
-        info_keys: tuple[str, ...],
-        autoreset: bool,
+        self, envs: Sequence[gym.Env], groups: Groups, info_keys: InfoKeys, autoreset: bool
     ) -> None:
-        super().__init__(spaces, len(envs), agents, info_keys)
+        super().__init__(groups, len(envs), info_keys)
         self.envs, self._autoreset = list(envs), autoreset
         self.has_ended_an_episode = [False] * len(envs)
 
@@ -190,11 +200,11 @@ class SyncVecEnv(SeparateEnvs):
     """Ordinary Gymnasium environments, stepped one after another."""
 
     def __init__(
-        self, envs: Sequence[gym.Env], spaces: Spaces, info_keys: tuple[str, ...], autoreset: bool
+        self, envs: Sequence[gym.Env], groups: Groups, info_keys: InfoKeys, autoreset: bool
     ) -> None:
-        super().__init__(envs, spaces, None, info_keys, autoreset)
+        super().__init__(envs, groups, info_keys, autoreset)
         self._slots = list(map(_Slot, envs, self.observations))
-        self._numbers = self.observations[:, : spaces.observations.numbers]
+        self._numbers = self.observations[:, : self.spaces.observations.numbers]
         # Setting one item is several times faster through a memoryview than through NumPy.
         self._rewards: Any = self._step.rewards.data
 
@@ -209,7 +219,9 @@ class SyncVecEnv(SeparateEnvs):
                     reward = contract.as_reward(reward)
                 rewards[index] = reward
                 write(observation, slot.observation)
-                if info and self._autoreset:  # an evaluation records no fields
+                if (
+                    info or step.needs_fields
+                ) and self._autoreset:  # an evaluation records no fields
                     step.read_fields(index, info)
                 if terminated or truncated:
                     self._end_episode(index, terminated, info)

@@ -9,17 +9,21 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from surestep.agent import Agent, saving
+from surestep.agent import Agent, Agents, saving
 from surestep.config import merge, pick, read_config, setting_names
-from surestep.envs.contract import highest_level, spaces_of
-from surestep.envs.factory import EnvConfig, EnvFactory
+from surestep.envs.contract import highest_level
+from surestep.envs.factory import EnvFactory
+from surestep.envs.groups import Groups
+from surestep.envs.instances import EnvConfig
+from surestep.envs.multi_agent import groups_of
 from surestep.errors import InputError, brief, log
 from surestep.evaluation import rendering
+from surestep.nets.actor import Actor
 from surestep.rollout.evaluation import EPISODE_CAP, Episode, EvaluationRequest, play_episodes
+from surestep.rollout.grouped_actor import actor_for
 from surestep.settings.base import unknown_setting
 from surestep.settings.files import lost_object, written
 from surestep.settings.run import EnvSettings, EvalSettings, Operation
-from surestep.spaces import Spaces
 from surestep.storage.run_folder import SHARED_POLICY, RunFolder
 from surestep.util.machine import one_thread
 from surestep.workers import open_sampler
@@ -64,7 +68,7 @@ class Evaluation:
 
 
 def evaluate(
-    agent: Agent | str | os.PathLike[str],
+    agent: Agent | Agents | str | os.PathLike[str],
     env: Any = None,
     episodes: int | None = None,
     seed: int | None = None,
@@ -75,7 +79,7 @@ def evaluate(
     """Play whole episodes with the most likely action, and return their statistics.
 
     Args:
-        agent: An agent, an agent file or a run folder.
+        agent: An agent, an agent file or a run folder; or the dict of agents that `train` gave.
         env: Anything that `train` takes. The default is the environment that it was trained on.
         episodes: How many to play. The default is 10.
         seed: Decides where the episodes start. The default is 0.
@@ -87,14 +91,20 @@ def evaluate(
     if name := min(given.keys() - known, default=None):
         raise unknown_setting(name, known)
     options = pick(EvalSettings, given)
-    agent = opened_agent(agent, options)
-    env_factory = _env_factory(agent, pick(EnvSettings, given))
-    numbers, level = range(options.episodes), agent.curriculum_level
-    request = EvaluationRequest(agent.actor(), numbers, options.seed, options.stochastic, level)
+    agents = opened_agents(agent, options)
+    first = next(iter(agents.values()))
+    env_factory = recorded_env_factory(first, pick(EnvSettings, given))
+
+    def request_for(groups: Groups) -> EvaluationRequest:
+        actor, numbers = _actor_for(agents, groups, env_factory.label), range(options.episodes)
+        return EvaluationRequest(
+            actor, numbers, options.seed, options.stochastic, first.curriculum_level
+        )
+
     if options.workers == 1:
         with env_factory.reserved():
             path = Path(video) if video else None
-            played = _play_here(agent, env_factory, request, options.render, path)
+            played = _play_here(env_factory, request_for, options.render, path)
     elif options.render or video or env_factory.is_instance:
         raise InputError("Rendering, a video, or a ready-made environment needs workers = 1.")
     else:
@@ -102,12 +112,20 @@ def evaluate(
         with open_sampler(
             EnvConfig(env_factory, 0, options.seed), Operation(workers=workers)
         ) as sampler:
-            _check_fit(agent, sampler.spaces, env_factory)
-            played = sampler.play(request)
+            played = sampler.play(request_for(sampler.groups))
     result = Evaluation.of(played)
     if result.capped:
         log.warning(CAP_NOTICE)
     return result
+
+
+def opened_agents(run: Any, options: EvalSettings) -> Agents:
+    """Return the agents by their policies' names. A single agent or file has the shared one's."""
+    if isinstance(run, dict) and run:
+        return {name: opened_agent(agent, options) for name, agent in run.items()}
+    is_folder = isinstance(run, str | os.PathLike) and os.path.isdir(run)
+    names = RunFolder(run).saved_policies() if is_folder else []
+    return {name: opened_agent(run, options, name) for name in names or [SHARED_POLICY]}
 
 
 def opened_agent(run: Any, options: EvalSettings, policy: str = SHARED_POLICY) -> Agent:
@@ -129,9 +147,11 @@ def opened_agent(run: Any, options: EvalSettings, policy: str = SHARED_POLICY) -
     return agent
 
 
-def _env_factory(agent: Agent, given: EnvSettings) -> EnvFactory:
+def recorded_env_factory(agent: Agent, given: EnvSettings) -> EnvFactory:
     """Return the recorded environment with the user's changes, or another that the user gives."""
     recorded = agent.env_settings
+    if recorded.central_critic:
+        given = given.replace(central_critic=True)  # it is part of the agent's observation space
     changes = {name: getattr(given, name) for name in given.model_fields_set}
     if given.env is not None:
         env_factory = EnvFactory.of(given)
@@ -163,15 +183,29 @@ def _refuse_unnamed_code(recorded: EnvSettings, changes: dict[str, Any]) -> None
         )
 
 
-def _check_fit(agent: Agent, spaces: Spaces, env_factory: EnvFactory) -> None:
-    if mismatch := agent.spaces.mismatch(spaces):
-        raise InputError(f"The agent does not fit {env_factory.label}, whose {mismatch}.")
+def _actor_for(agents: Agents, groups: Groups, label: str) -> Actor:
+    """Return the actor for an environment's groups, once each has an agent that fits it."""
+    if len(groups) == 1 and (len(agents) == 1 or SHARED_POLICY in agents):
+        agents = {SHARED_POLICY: agents.get(SHARED_POLICY) or next(iter(agents.values()))}
+    if len(groups) == 1 and len(agents) > 1:
+        raise InputError(
+            f"{label} has one policy, and the run has {', '.join(agents)}: name one, such as "
+            f"policies/{min(agents)}.zip."
+        )
+    if agents.keys() != groups.keys():
+        raise InputError(
+            f"{label} needs an agent for each of {', '.join(groups)}. Pass their run folder, or a "
+            "dict with those keys."
+        )
+    for name, agent in agents.items():
+        if mismatch := agent.spaces.mismatch(groups[name].spaces):
+            raise InputError(f"The agent does not fit {label}, whose {mismatch}.")
+    return actor_for(groups, {name: agents[name].actor(len(groups) > 1) for name in groups})
 
 
 def _play_here(
-    agent: Agent,
     env_factory: EnvFactory,
-    request: EvaluationRequest,
+    request_for: Callable[[Groups], EvaluationRequest],
     render: bool,
     video: Path | None,
 ) -> list[Episode]:
@@ -185,10 +219,10 @@ def _play_here(
     with ExitStack() as stack:
         stack.callback(env_factory.release, env)
         stack.enter_context(one_thread())
-        _check_fit(agent, spaces_of(env, env_factory.label), env_factory)
+        request = request_for(groups_of(env, env_factory.label))
         show: Callable[[int], None] = lambda _: None  # noqa: E731
         if video:
             show = stack.enter_context(rendering.filming(env, video))
         elif render:
             show = partial(rendering.show_as_text, env)
-        return play_episodes(env, request, env_factory.label, show)
+        return play_episodes(env, request, env_factory, show)

@@ -12,12 +12,14 @@ from typing import Any
 
 import gymnasium as gym
 
-from surestep.agent import Agent
+from surestep.agent import Agents, agent_of
 from surestep.envs.contract import is_vector
 from surestep.envs.factory import EnvFactory
+from surestep.envs.multi_agent import groups_of
 from surestep.errors import EnvError, InputError, missing_extra, summary
 from surestep.reporting import Observer
 from surestep.rollout.evaluation import EvaluationRequest, play_episodes
+from surestep.rollout.grouped_actor import actor_for
 from surestep.storage.atomic import writing
 from surestep.storage.run_folder import MetricsRow
 from surestep.util.stopping import Stopper
@@ -26,9 +28,9 @@ VIDEO_SUFFIXES = (".mp4", ".mkv", ".mov", ".avi")
 WATCHING_MODES = ("human", "ansi")
 
 
-def make_rendering(env_factory: EnvFactory, modes: tuple[str, ...]) -> gym.Env:
+def make_rendering(env_factory: EnvFactory, modes: tuple[str, ...], index: int = 0) -> gym.Env:
     """Make an environment in the first of these render modes that it has."""
-    env = env_factory.make()
+    env = env_factory.make(index)
     if is_vector(env):
         env_factory.release(env)
         raise InputError("Rendering or a video needs one environment, not a VectorEnv.")
@@ -42,7 +44,7 @@ def make_rendering(env_factory: EnvFactory, modes: tuple[str, ...]) -> gym.Env:
         raise InputError(
             f"{env_factory.label} must have render_mode {' or '.join(modes)} for this.{hint}"
         )
-    return env_factory.make(render_mode=offered[0])
+    return env_factory.make(index, render_mode=offered[0])
 
 
 def show_as_text(env: gym.Env, _steps: int) -> None:
@@ -57,26 +59,23 @@ class EpisodeRenderer(Observer):
     """Shows an episode of the exploring policy after every `interval` updates, for `--render`."""
 
     def __init__(
-        self, env_factory: EnvFactory, agent: Agent, interval: int, stopper: Stopper
+        self, env_factory: EnvFactory, index: int, agents: Agents, interval: int, stopper: Stopper
     ) -> None:
-        self._env_factory, self._agent, self._interval, self._stopper = (
-            env_factory,
-            agent,
-            interval,
-            stopper,
-        )
-        self._env = make_rendering(env_factory, WATCHING_MODES)
+        self._env_factory, self._agents = env_factory, agents
+        self._interval, self._stopper = interval, stopper
+        self._env = make_rendering(env_factory, WATCHING_MODES, index)
 
     def on_row(self, row: MetricsRow) -> None:
-        agent, number = self._agent, self._agent.learner.updates
-        if number % self._interval == 0:
+        agent = agent_of(row, self._agents)
+        number, is_last_policy = agent.learner.updates, agent is [*self._agents.values()][-1]
+        if number % self._interval == 0 and is_last_policy:
+            actors = {name: each.actor() for name, each in self._agents.items()}
+            actor = actor_for(groups_of(self._env, self._env_factory.label), actors)
             episodes = range(number, number + 1)
-            request = EvaluationRequest(
-                agent.actor(), episodes, agent.seed, True, agent.curriculum_level
-            )
+            request = EvaluationRequest(actor, episodes, agent.seed, True, agent.curriculum_level)
             with self._stopper.interruptible():
                 play_episodes(
-                    self._env, request, self._env_factory.label, partial(show_as_text, self._env)
+                    self._env, request, self._env_factory, partial(show_as_text, self._env)
                 )
 
     def close(self) -> None:

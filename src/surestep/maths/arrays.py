@@ -25,14 +25,20 @@ def special(array: Array) -> Any:
     return sys.modules["torch"].special
 
 
+def is_tensor(values: Any) -> bool:
+    return hasattr(values, "detach")
+
+
 def as_array(values: Any) -> Array:
     """Return a tensor unchanged, and anything else as a NumPy array."""
-    return values if hasattr(values, "detach") else np.asarray(values)
+    return values if is_tensor(values) else np.asarray(values)
 
 
 def to_numpy(array: Array) -> np.ndarray:
     """Return the values as a NumPy array, which shares its memory with a tensor on the CPU."""
-    return array if isinstance(array, np.ndarray) else array.detach().cpu().numpy()
+    if isinstance(array, np.ndarray):
+        return array
+    return array.detach().cpu().numpy() if is_tensor(array) else np.asarray(array)
 
 
 def on_host(array: Array) -> np.ndarray:
@@ -40,11 +46,40 @@ def on_host(array: Array) -> np.ndarray:
     return to_numpy(array).astype(np.float64)
 
 
+def beside(model: Array, values: Array) -> Array:
+    """Return the values as the same kind of array as `model`, and on its device."""
+    if isinstance(model, np.ndarray):
+        return to_numpy(values)
+    torch = namespace(model)
+    if not is_tensor(values):
+        values = np.require(values, requirements=["C", "W"])  # as torch needs it
+    values = torch.as_tensor(values).detach()
+    is_too_precise = model.device.type == "mps" and values.dtype == torch.float64
+    return (values.float() if is_too_precise else values).to(model.device)
+
+
+def precise_beside(model: Array, values: Array) -> Array:
+    """Return a copy `beside` the model, in float64 if its device has that."""
+    values = beside(model, values)
+    if isinstance(values, np.ndarray):
+        return values.astype(np.float64)
+    torch = namespace(values)
+    return values.to(torch.float32 if values.device.type == "mps" else torch.float64, copy=True)
+
+
 def cast(array: Array, dtype: str) -> Array:
     """Convert to the dtype of that name, such as "int64", copying only if the dtype differs."""
     if isinstance(array, np.ndarray):
         return array.astype(dtype, copy=False)
     return array.to(getattr(namespace(array), dtype))
+
+
+def write_where(target: Array, values: Any, condition: Array) -> None:
+    """Copy the values where the condition holds, without waiting for a device."""
+    if isinstance(target, np.ndarray):
+        np.copyto(target, values, where=condition)
+    else:
+        target[...] = namespace(target).where(condition, values, target)
 
 
 class Tiles(dict[int, list[np.ndarray]]):

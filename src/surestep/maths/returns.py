@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from surestep.errors import InputError
-from surestep.maths.arrays import Array, as_array, to_numpy
+from surestep.maths.arrays import Array, as_array, beside, namespace, precise_beside, to_numpy
 from surestep.util.compiler import compiled
 
 # Retrace works on a table [rows, 5] with these columns, so a step's numbers share a cache line.
@@ -22,6 +22,7 @@ def gae(
     truncated: Array,
     gamma: float = 0.99,
     gae_lambda: float = 0.95,
+    durations: Array = None,
 ) -> Array:
     """Return generalised advantage estimates (Schulman et al. 2016, arXiv 1506.02438, eq. 16).
 
@@ -29,6 +30,7 @@ def gae(
         A[t] = delta[t] + gamma lambda A[t+1], where the sum stops at an episode's end
 
     The five arrays or tensors have one shape, [steps] or [steps, envs], and so has the result.
+    If `values` is a tensor, the sums are taken on its device, and nothing is read from there.
 
     Args:
         rewards: r[t].
@@ -39,28 +41,31 @@ def gae(
             the rest.
         gamma: The discount factor.
         gae_lambda: 0 gives the one-step TD error, and 1 the Monte Carlo advantage.
+        durations: How long each step lasts. Its gamma is then gamma to that power.
     """
     given = rewards, values, next_values, terminated, truncated
-    arrays = [to_numpy(as_array(each)) for each in given]
-    if len({array.shape for array in arrays}) > 1 or not arrays[0].ndim:
-        shapes = ", ".join(str(array.shape) for array in arrays)
+    arrays = list(map(as_array, given if durations is None else (*given, durations)))
+    if len({tuple(array.shape) for array in arrays}) > 1 or not arrays[0].ndim:
+        shapes = ", ".join(str(tuple(array.shape)) for array in arrays)
         raise InputError(f"gae takes five arrays of one shape, with steps first; got {shapes}.")
-    reward, value, next_value, ends, cuts = arrays
-    deltas = reward + gamma * np.where(ends, 0.0, next_value) - value
-    advantages = discounted_sums(deltas, gamma * gae_lambda * ~np.logical_or(ends, cuts))
-    return _like(values, advantages)
+    model, xp = arrays[1], namespace(arrays[1])
+    reward, value, next_value, ends, cuts = (beside(model, each) for each in arrays[:5])
+    discounts = gamma if durations is None else gamma ** precise_beside(model, durations)
+    deltas = reward + discounts * xp.where(ends != 0, 0.0, next_value) - value
+    goes_on = precise_beside(model, (ends == 0) & (cuts == 0))
+    return _like(values, discounted_sums(deltas, discounts * gae_lambda * goes_on))
 
 
-def discounted_sums(terms: np.ndarray, discounts: np.ndarray) -> np.ndarray:
+def discounted_sums(terms: Array, discounts: Array) -> Array:
     """Solve x[t] = terms[t] + discounts[t] x[t+1] along the first axis, with x = 0 past the end.
 
     Each pass doubles the steps that a sum covers, so log2(steps) array operations replace a loop.
     """
-    sums, discounts = terms.astype(np.float64), discounts.astype(np.float64)
-    reach = 1
-    while reach < len(sums):
+    sums, discounts = precise_beside(terms, terms), precise_beside(terms, discounts)
+    reach, can_look = 1, isinstance(sums, np.ndarray)  # a look at a device would wait for it
+    while reach < len(sums) and not (can_look and not discounts[:-reach].any()):
         sums[:-reach] += discounts[:-reach] * sums[reach:]
-        discounts[:-reach] *= discounts[reach:]
+        discounts[:-reach] = discounts[:-reach] * discounts[reach:]
         reach *= 2
     return sums
 
@@ -97,18 +102,22 @@ def retrace(
     for column, array in zip((REWARD, VALUE, RATIO, ADVANTAGE), arrays, strict=False):
         table[:steps, column] = array
     table[steps, VALUE], flags[:steps] = float(last_value), IS_STEP
-    rule = RetraceRule(1.0, float(gamma), float(trace_lambda))
+    rule = RetraceRule(1.0, float(gamma), float(trace_lambda), True, np.zeros(0, np.float32))
     retrace_backwards(table, flags, steps, steps, tuple(rule))
     return _like(values, table[:steps, TARGET].copy())
 
 
 class RetraceRule(NamedTuple):
-    """The constants of `retrace`. Without `uses_ratios`, the targets are those of TD(lambda)."""
+    """The constants of `retrace`. Without `uses_ratios`, the targets are those of TD(lambda).
+
+    `durations` [rows] are the powers of gamma. It is empty if every step lasts one unit.
+    """
 
     reward_scale: float
     gamma: float
     trace_lambda: float
-    uses_ratios: bool = True
+    uses_ratios: bool
+    durations: np.ndarray
 
 
 @compiled
@@ -140,6 +149,7 @@ def _retrace_step(
     gamma: float,
     trace_lambda: float,
     uses_ratios: bool,
+    durations: np.ndarray,
 ) -> float:
     """Apply the recursion of `retrace` to one row."""
     after = row + 1 if row + 1 < len(flags) else 0
@@ -151,13 +161,13 @@ def _retrace_step(
             if uses_ratios:
                 error = min(1.0, table[after, RATIO]) * (error - table[after, ADVANTAGE])
             future += trace_lambda * error
-        target += gamma * future
+        target += (gamma ** durations[row] if len(durations) else gamma) * future
     table[row, TARGET] = target
     return target
 
 
-def _like(given: Array, result: np.ndarray) -> Array:
-    """Return the result as a tensor on the same device, if a tensor was given."""
+def _like(given: Array, result: Array) -> Array:
+    """Return the result as a tensor of the same type and device, if a tensor was given."""
     if not hasattr(given, "new_tensor"):
         return result
-    return (given if given.is_floating_point() else given.float()).new_tensor(result)
+    return beside(given, result).to((given if given.is_floating_point() else given.float()).dtype)

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from surestep.maths.arrays import Array, namespace, on_host, precise_beside
+
 
 @dataclass(frozen=True)
 class RunningMeanStd:
@@ -18,7 +20,7 @@ class RunningMeanStd:
         """Return the statistics of no rows, which leave values as they are."""
         return cls(0.0, np.zeros(shape), np.ones(shape))
 
-    def including(self, rows: np.ndarray, share: float | None = None) -> "RunningMeanStd":
+    def including(self, rows: Array, share: float | None = None) -> "RunningMeanStd":
         """Return the statistics with more rows merged in (Chan, Golub and LeVeque 1979).
 
         With w for the new rows' share of the weight, and d for their mean less the old mean:
@@ -28,10 +30,11 @@ class RunningMeanStd:
 
         The rows weigh by their number, unless `share` gives w.
         """
-        rows = rows.astype(np.float64)
+        rows, xp = precise_beside(rows, rows), namespace(rows)
+        mean, variance = on_host(rows.mean(0)), on_host(xp.var(rows, 0, correction=0))
         count, share = self.count + len(rows), self.share_of(len(rows), share)
-        shift = rows.mean(axis=0) - self.mean
-        variance = (1 - share) * (self.variance + share * shift**2) + share * rows.var(axis=0)
+        shift = mean - self.mean
+        variance = (1 - share) * (self.variance + share * shift**2) + share * variance
         return RunningMeanStd(count, self.mean + share * shift, variance)
 
     def share_of(self, rows: int, share: float | None = None) -> float:
@@ -49,15 +52,16 @@ class RunningMeanStd:
         return cls(float(state["count"]), state["mean"], state["variance"])
 
 
-def standardized(advantages: np.ndarray) -> np.ndarray:
+def standardized(advantages: Array) -> Array:
     """Return (A - mean(A)) / std(A), or zeros if the advantages differ by rounding alone."""
-    mean, std = advantages.mean(), advantages.std()
+    xp = namespace(advantages)
+    mean, std = advantages.mean(), xp.std(advantages, correction=0)
     if std <= 1e-5 * abs(mean):  # a float32 critic gives equal rows unequal last bits
-        return np.zeros_like(advantages)
+        return xp.zeros_like(advantages)
     return (advantages - mean) / std
 
 
-def explained_variance(values: np.ndarray, targets: np.ndarray) -> float | None:
+def explained_variance(values: Array, targets: Array) -> float | None:
     """Return 1 - var(targets - values) / var(targets), or None if the targets do not vary."""
     variance = targets.var()
     return float(1 - (targets - values).var() / variance) if variance > 0 else None

@@ -39,6 +39,7 @@ class Actor:
         is_central: Whether the network must run in the learner's process, where the device is.
         previous: With `see_previous`, widens each observation by the previous step.
         noise_process: Correlates the exploration noise in time. The network then has no state.
+        is_batched: Whether actions come as a vector environment takes them, and not row by row.
     """
 
     policy_function: PolicyFunction
@@ -47,6 +48,7 @@ class Actor:
     is_central: bool = False
     previous: PreviousStep | None = None
     noise_process: NoiseProcess | None = None
+    is_batched: bool = False
 
     def act(
         self,
@@ -84,7 +86,8 @@ class Actor:
             samples = distribution.sample(parameters, noise)
         if self.previous:
             states = self.previous.states_after(states, observations, samples)
-        return ActorOutput(self.codec.decode(samples), samples, parameters, states)
+        decode = self.codec.decode_batch if self.is_batched else self.codec.decode
+        return ActorOutput(decode(samples), samples, parameters, states)
 
     def initial_states(self, rows: int) -> np.ndarray:
         return np.zeros((rows, self.state_size), np.float32)

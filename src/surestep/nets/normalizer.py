@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from surestep.maths.arrays import Tiles
+from surestep.maths.arrays import Array, Tiles, beside, on_host, precise_beside
 from surestep.maths.statistics import RunningMeanStd
 from surestep.nets.network import StateDict
 from surestep.settings.algorithms import Algorithm
@@ -41,7 +41,7 @@ class Normalizer:
         self._zero_shares = np.zeros(view.codec.numbers)
         self._freeze(RunningMeanStd.empty(view.codec.numbers))
 
-    def update(self, rows: np.ndarray, share: float | None = None) -> None:
+    def update(self, rows: Array, share: float | None = None) -> None:
         """Merge flat observations [batch, whole_size] into the statistics, and renew `read`.
 
         `share` is the weight of the batch in the new statistics. By default, the weight is the
@@ -56,7 +56,7 @@ class Normalizer:
             rows = self.view.narrow(rows)[:, :numbers]
             share = self._stats.share_of(len(rows), share)
             if self._mute_sparse:
-                change = (rows == 0).mean(axis=0) - self._zero_shares
+                change = on_host(precise_beside(rows, rows == 0).mean(0)) - self._zero_shares
                 self._zero_shares = self._zero_shares + share * change
             self._freeze(self._stats.including(rows, share))
         elif self._pixel_stats:
@@ -145,6 +145,7 @@ class FrozenNormalizer:
         constants = np.where(scaled, stats.mean, 0), factor, -limit, limit
         self.constants = [constant.astype(np.float32) for constant in constants]
         self._tiles = Tiles(*self.constants) if scaled.any() else None
+        self._on_device: list[Array] = []
 
     def __call__(
         self, rows: np.ndarray, standardize: Standardize = None
@@ -154,6 +155,8 @@ class FrozenNormalizer:
         The numbers are float32 [batch, numbers]. The pixels are bytes [batch, pixels], or None if
         the view has no uint8 image.
         """
+        if not isinstance(rows, np.ndarray):
+            return self._of_tensor(rows), None
         rows, pixels = self._view.narrow(rows), None
         if self._numbers is not None:
             rows, pixels = rows[:, : self._numbers], rows[:, self._numbers :].view(np.uint8)
@@ -165,3 +168,11 @@ class FrozenNormalizer:
             return standardize(rows, *self.constants), pixels
         mean, inverse_std, low, high = self._tiles[len(rows)]
         return np.minimum(np.maximum((rows - mean) * inverse_std, low), high), pixels
+
+    def _of_tensor(self, rows: Array) -> Array:
+        """Standardise observations without images on their device, which keeps the constants."""
+        if not self._on_device:
+            columns = self._view.narrow(np.arange(rows.shape[1])[None])[0]
+            self._on_device = [beside(rows, each) for each in (columns, *self.constants)]
+        columns, mean, inverse_std, low, high = self._on_device
+        return ((rows[:, columns] - mean) * inverse_std).clamp(low, high)

@@ -90,6 +90,14 @@ class Policy:
         process = self._noise_process()
         return Actor(function, self.actions, self.state_size, is_central, None, process)
 
+    def actor_on_device(self) -> Actor:
+        """Return a frozen copy that acts on tensors of the network's device."""
+        from surestep.nets.torch.actor import DeviceActor
+
+        network = self._torch_network
+        function = network.snapshot_on_device(self.normalizer.read)
+        return DeviceActor(function, self.actions, self.state_size, device=network.device)
+
     def _noise_process(self) -> NoiseProcess | None:
         return self._exploration(self.distribution) if self._exploration else None
 
@@ -113,7 +121,7 @@ class Policy:
         """
         inputs = Inputs(*self.normalizer.read(observations, self.standardize))
         if invalid is not None and invalid.any():
-            inputs.invalid = np.hstack([np.zeros((len(invalid), self._heads), bool), invalid])
+            inputs.invalid = np.pad(invalid, ((0, 0), (self._heads, 0))) if self._heads else invalid
         if self.spec.state_size:
             inputs.states = states
             if first_rows is not None:

@@ -7,19 +7,24 @@ environments are divided among processes.
 import math
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
 from surestep.data.rollout_buffer import ABSENT, FAILED, RUNNING, RolloutBuffer
 from surestep.envs import contract
+from surestep.envs.attributes import Attributes
 from surestep.envs.checkpoint import MAX_REPLAY_SECONDS, EnvCheckpoint, NotRestored
-from surestep.envs.factory import EnvConfig, EnvInstances, as_vec_env
 from surestep.envs.heartbeat import Monitor
+from surestep.envs.instances import EnvConfig, EnvInstances, as_vec_env
+from surestep.envs.on_device import DeviceVecEnv
 from surestep.envs.vec_env import SeparateEnvs, SyncVecEnv, VecStep
-from surestep.errors import USER_ERRORS, EnvError, summary
+from surestep.errors import USER_ERRORS, EnvError, InputError, summary
+from surestep.maths.arrays import Array, beside, write_where
 from surestep.nets.actor import Actor
 from surestep.rollout.evaluation import Episode, EvaluationRequest, play_episodes
+from surestep.settings.run import MAX_ENVS
 from surestep.spaces.actions import ActionCodec
 from surestep.util.seeds import Purpose, draw_reset_seed, rng_for
 
@@ -37,6 +42,7 @@ class RolloutRequest:
         steps_left: The most steps that the batch may hold.
         restarts_left: How many failed environments may still be replaced.
         first_t: The time step to begin at. It is later for a worker that replaces a lost one.
+        attributes: What is to be set on each environment first.
     """
 
     actor: Actor
@@ -45,6 +51,7 @@ class RolloutRequest:
     steps_left: float = math.inf
     restarts_left: int = 0
     first_t: int = 0
+    attributes: Attributes = field(default_factory=dict)
 
     def step_number(self, t: int, index: int, envs: int, rows_per_env: int) -> int:
         """Return the number within the run of one environment's step, for a message."""
@@ -58,7 +65,7 @@ class RolloutResult:
     Attributes:
         time_steps: How much of the buffer's time axis is filled.
         checkpoints: One for each environment. None for an environment that cannot be restored.
-        logged: An (environment, key, value) for each logged `info` value at an episode's end.
+        logged: A (row, key, value) for each logged `info` value at an episode's end.
         failures: A message for each environment that was replaced.
         level: The highest curriculum level.
     """
@@ -75,7 +82,8 @@ class Collector:
 
     Args:
         config: The run's environments.
-        indices: Which of them this collector makes. With none, it only evaluates.
+        indices: Which of them this collector makes. With none, it only evaluates, on the
+            environment whose number is `indices.start`.
         monitor: Is told of each step, for `step_timeout`.
         salt: Gives other random numbers than a lost predecessor had.
     """
@@ -88,10 +96,10 @@ class Collector:
         salt: tuple[int, ...] = (),
     ) -> None:
         self.config, self.indices, self._salt = config, indices, salt
-        self._instances = EnvInstances(config.factory, monitor)
+        self._instances = EnvInstances(monitor)
         try:
-            envs = self._instances.make_many(len(indices))
-            self.env = as_vec_env(envs, config.label, config.info_keys)
+            envs = self._make_envs()
+            self.env = as_vec_env(envs, config.factory, config.info_keys)
         except BaseException:
             self.close()
             raise
@@ -99,13 +107,21 @@ class Collector:
         self.is_vector = not isinstance(self.env, SeparateEnvs)
         self._evaluation_env = None if indices else envs[0]
         self.first_env = envs[0]
-        self._states = np.zeros((len(self.env.observations), 0), np.float32)
-        self._unstarted = set(range(self.env.num_envs))
+        self._states: Array = np.zeros((len(self.env.observations), 0), np.float32)
+        self._unstarted = {0} if self.is_vector else set(range(self.env.num_envs))
         self._failures_in_a_row = [0] * self.env.num_envs
+
+    def keep_beside(self, model: Array) -> None:
+        """Keep a vector environment's steps on a tensor's device. This comes before the first."""
+        config = self.config
+        arguments = self.first_env, config.factory.settings, config.label, config.info_keys
+        self.env, self._states = DeviceVecEnv(model, *arguments), beside(model, self._states)
 
     def collect(self, buffer: RolloutBuffer, request: RolloutRequest) -> RolloutResult:
         """Fill a cleared buffer, which has a row for each row of this collector's `VecEnv`."""
-        env, actor, result = self.env, request.actor, RolloutResult(buffer.steps)
+        env, result = self.env, RolloutResult(buffer.steps)
+        actor = replace(request.actor, is_batched=True) if self.is_vector else request.actor
+        has_fillers = env.has_filler_steps  # the buffer then has room for them
         first_row = None if self.is_vector else self.indices.start * env.rows_per_env
         observations, states, actions = buffer["observations"], buffer["states"], buffer["actions"]
         behaviour, rewards, progress = buffer["behaviour"], buffer["rewards"], buffer.progress.data
@@ -127,7 +143,7 @@ class Collector:
             rewards[:, t] = step.rewards
             for name, values in step.fields.items():
                 buffer[name][:, t] = values
-            is_full = self.is_vector and _has_enough(buffer, t, step, request)
+            is_full = has_fillers and _has_enough(buffer, t, step, request)
             if step.has_endings:
                 self._end_segments(buffer, t, step, result)
             if is_full:
@@ -135,15 +151,20 @@ class Collector:
 
         result.time_steps = t + 1
         buffer.cut(t, env.observations, self._states)
+        result.logged += env.examine(buffer, on_failure)
         self._finish(buffer, result)
         return result
 
     def play(self, request: EvaluationRequest) -> list[Episode]:
         """Play evaluation episodes on an environment apart from those that train."""
+        factory = self.config.eval_factory or self.config.factory
         if self._evaluation_env is None:
-            self._evaluation_env = self._instances.make()
+            made = 1 if self.is_vector else self.config.envs
+            self._evaluation_env = self._instances.make(factory, made + request.share)
+        if self.config.eval_factory is None:
+            self._instances.set_attributes(self._evaluation_env, request.attributes)
         try:
-            return play_episodes(self._evaluation_env, request, self.config.label)
+            return play_episodes(self._evaluation_env, request, factory)
         except EnvError:
             self._instances.release(self._evaluation_env)
             self._evaluation_env = None
@@ -167,12 +188,26 @@ class Collector:
                 reasons[index] = f"it raised {summary(error)}"
             else:
                 self._unstarted.discard(index)
+                self._instances.note_attributes(self.env.envs[index], checkpoint.latest_attributes)
                 self._size_states(len(checkpoint.policy_state))
                 self._states[index] = checkpoint.policy_state
         return reasons
 
     def close(self) -> None:
         self._instances.close()
+
+    def _make_envs(self) -> list[Any]:
+        """Make this collector's environments, or one vector environment if the user gave that."""
+        factory, indices = self.config.factory, self.indices
+        first = self._instances.make(factory, indices.start)
+        if contract.is_vector(first):
+            return [first]
+        if self.config.envs > MAX_ENVS:
+            raise InputError(
+                f"envs must be at most {MAX_ENVS:,}, except within a batched simulator; got "
+                f"{self.config.envs:,}."
+            )
+        return [first, *(self._instances.make(factory, index) for index in indices[1:])]
 
     def _noise(self, request: RolloutRequest, steps: int) -> Iterator[tuple[int, np.ndarray]]:
         """Yield each time step with its exploration noise, [rows, noise_size].
@@ -184,7 +219,10 @@ class Collector:
         rows = len(self.env.observations)
         if self.is_vector:
             rng = rng_for(seed, Purpose.ACTIONS, request.steps_before)
-            return ((t, draw(rng, rows)) for t in range(steps))
+            noises = (draw(rng, rows) for _ in range(steps))
+            if isinstance(self.env, DeviceVecEnv):  # in one copy, for which no step has to wait
+                noises = beside(self._states, np.stack(list(noises)))
+            return enumerate(noises)
         first_row = self.indices.start * self.env.rows_per_env
         rngs = (
             rng_for(seed, Purpose.ACTIONS, row, request.steps_before, *self._salt)
@@ -199,17 +237,21 @@ class Collector:
         """Record how step `t` ended segments, and clear the recurrent state of their rows."""
         buffer.endings[:, t] = step.endings
         buffer.end_segments(t, step.endings > RUNNING, step.last_observations, self._states)
-        if self._states.size:
-            self._states[step.endings != RUNNING] = 0
-        for row, key, value in step.logged:
-            if step.endings[row] != ABSENT:
-                result.logged.append(
-                    (self.indices.start + row // self.env.rows_per_env, key, value)
-                )
+        if self._states.shape[1]:
+            write_where(self._states, 0, (step.endings != RUNNING)[:, None])
+        first_row = self.indices.start * self.env.rows_per_env
+        result.logged += [
+            (first_row + row, key, value)
+            for row, key, value in step.logged
+            if step.endings[row] != ABSENT
+        ]
 
     def _start(self, request: RolloutRequest, result: RolloutResult) -> None:
         """Begin the first episode of each environment that has none yet."""
         self._size_states(request.actor.state_size)
+        if request.attributes:
+            for env in self.env.envs if isinstance(self.env, SeparateEnvs) else [self.first_env]:
+                self._instances.set_attributes(env, request.attributes)
         if self._unstarted and self.is_vector:
 
             def fail(index: int | None, error: BaseException, _in_reset: bool) -> None:
@@ -270,14 +312,16 @@ class Collector:
             result.failures.append(str(failure))
             self._instances.release(self.env.envs[index])
             try:
-                return self.env.replace_env(index, self._instances.make())
+                successor = self._instances.make(self.config.factory, self.indices[index])
+                self._instances.set_attributes(successor, request.attributes)
+                return self.env.replace_env(index, successor)
             except EnvError as next_failure:
                 failure = next_failure
 
     def _finish(self, buffer: RolloutBuffer, result: RolloutResult) -> None:
         """Add the environments' checkpoints and their curriculum level to a rollout's result."""
         env = self.env
-        result.checkpoints = [None] * env.num_envs
+        result.checkpoints = [] if self.is_vector else [None] * env.num_envs
         for index in range(0 if self.is_vector else env.num_envs):
             if FAILED not in buffer.endings[env.rows_of(index)]:
                 self._failures_in_a_row[index] = 0
@@ -291,7 +335,7 @@ class Collector:
 
     def _size_states(self, size: int) -> None:
         if self._states.shape[1] != size:
-            self._states = np.zeros((len(self._states), size), np.float32)
+            self._states = beside(self._states, np.zeros((len(self._states), size), np.float32))
 
     def _step_number(self, index: int, t: int, request: RolloutRequest) -> int:
         return request.step_number(t, self.indices[index], self.config.envs, self.env.rows_per_env)

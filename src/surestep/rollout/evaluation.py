@@ -1,15 +1,20 @@
 """Playing whole episodes, for evaluation, on any kind of environment."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from surestep.data.rollout_buffer import ABSENT, RUNNING
 from surestep.envs import contract
-from surestep.envs.factory import as_vec_env
+from surestep.envs.attributes import Attributes
+from surestep.envs.contract import InfoKeys
+from surestep.envs.factory import EnvFactory
+from surestep.envs.groups import Groups
+from surestep.envs.instances import as_vec_env
 from surestep.envs.vec_env import VecEnv
+from surestep.errors import InputError
 from surestep.nets.actor import Actor
 from surestep.util.seeds import Purpose, draw_reset_seed, rng_for
 
@@ -21,7 +26,9 @@ EPISODE_CAP = 10_000
 class EvaluationRequest:
     """Episodes to play. An episode's number decides its seed, whichever worker plays it.
 
-    `level` is the curriculum level to play at, if the environment has a curriculum.
+    `level` is the curriculum level to play at, if the environment has a curriculum. `attributes`
+    are those of the environments that train. `share` is the number of the worker that plays. The
+    environment must fit any `groups`.
     """
 
     actor: Actor
@@ -29,10 +36,15 @@ class EvaluationRequest:
     seed: int
     stochastic: bool = False
     level: int | None = None
+    attributes: Attributes = field(default_factory=dict)
+    groups: Groups | None = None
+    share: int = 0
 
     def shares(self, count: int) -> list["EvaluationRequest"]:
         """Divide the episodes in advance. First come, first served would favour short episodes."""
-        return [replace(self, episodes=self.episodes[slot::count]) for slot in range(count)]
+        return [
+            replace(self, episodes=self.episodes[slot::count], share=slot) for slot in range(count)
+        ]
 
 
 @dataclass(frozen=True)
@@ -52,14 +64,20 @@ def in_order(shares: Iterable[list[Episode]]) -> list[Episode]:
 
 
 def play_episodes(
-    env: Any, request: EvaluationRequest, label: str, show: Callable[[int], None] = lambda _: None
+    env: Any,
+    request: EvaluationRequest,
+    factory: EnvFactory,
+    show: Callable[[int], None] = lambda _: None,
 ) -> list[Episode]:
     """Play the requested episodes on one environment, or on one vector environment.
 
     Episodes are played in rounds of one for each environment, so that short ones are not favoured.
     `show` is told the episode's steps so far, after the reset and after each step.
     """
-    vec_env = as_vec_env([env], label, autoreset=False)
+    vec_env, label = as_vec_env([env], factory, InfoKeys(), autoreset=False), factory.label
+    if request.groups and (mismatch := request.groups.mismatch(vec_env.groups)):
+        raise InputError(f"The agent cannot be evaluated on {label}, whose {mismatch}.")
+    request = replace(request, actor=replace(request.actor, is_batched=contract.is_vector(env)))
     size, numbers = vec_env.num_envs, request.episodes
     rounds = (numbers[first : first + size] for first in range(0, len(numbers), size))
     return in_order(
@@ -72,7 +90,8 @@ def _play_round(
 ) -> list[Episode]:
     """Play one episode in each of the first environments, and ignore the others.
 
-    A multi-agent episode's return is the mean over its agents' episodes, as in training.
+    A multi-agent episode's return is the mean over its agents' episodes, as in training. An
+    environment that cannot be reset first finishes the episode that it is in.
     """
     actor, numbers, rows = request.actor, request.episodes, len(env.observations)
     rng = rng_for(request.seed, Purpose.EVALUATION, numbers[0])
@@ -93,6 +112,8 @@ def _play_round(
 
     states, progress = actor.initial_states(rows), np.zeros(rows, np.int64).data
     returns, agent_episodes = np.zeros(env.num_envs), np.zeros(env.num_envs)
+    # The step at which each environment's episode began, or -1 until it has.
+    began = -env.episodes_under_way().astype(np.int64)
     playing, episodes = np.arange(env.num_envs) < len(numbers), []
     while playing.any():
         noise = actor.noise(rng if request.stochastic else None, rows)
@@ -107,8 +128,11 @@ def _play_round(
         counted = step.endings != ABSENT if length == cap else step.endings > RUNNING
         agent_episodes += counted.reshape(env.num_envs, -1).sum(1)
         finished = env.finished(step)
-        for index in np.flatnonzero(playing & (finished | (length == cap))):
-            reward = float(returns[index] / agent_episodes[index])
-            episodes.append(Episode(numbers[index], reward, length, not finished[index], level))
+        begins = finished & (began < 0)
+        began[begins], returns[begins], agent_episodes[begins] = length, 0, 0
+        for index in np.flatnonzero(playing & ((finished & ~begins) | (length == cap))):
+            reward = float(returns[index] / max(agent_episodes[index], 1))
+            steps = length - max(int(began[index]), 0)
+            episodes.append(Episode(numbers[index], reward, steps, not finished[index], level))
             playing[index] = False
     return episodes

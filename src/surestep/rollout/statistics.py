@@ -7,10 +7,12 @@ from typing import Any, Self
 
 import numpy as np
 
+from surestep.maths.arrays import to_numpy
 from surestep.maths.distributions import Beta, Gaussian
 from surestep.rollout.sampler import Rollout
 from surestep.spaces.actions import ActionCodec
 
+MOST_SAMPLED = 16_384  # of a batch's steps, for the means of exploration
 # A sample counts as on a bound that it can only approach from 1% of the half-range away.
 _EDGES = {"squashed": (-np.arctanh(0.99), np.arctanh(0.99)), "beta": (0.005, 0.995)}
 
@@ -33,7 +35,9 @@ class EpisodeStatistics:
         self.steps += len(batch)
         self.reward += float(batch.rewards.sum())
         with np.errstate(all="ignore"):
-            for key, mean in _exploration(codec, batch.actions, batch.behaviour).items():
+            sample = slice(None, None, -(-len(batch) // MOST_SAMPLED) | 1)  # odd: across the times
+            steps = to_numpy(batch.actions[sample]), to_numpy(batch.behaviour[sample])
+            for key, mean in _exploration(codec, *steps).items():
                 before = self.exploration.get(key, mean)
                 self.exploration[key] = before + (mean - before) * len(batch) / self.steps
         self.episodes += len(rollout.episode_returns)

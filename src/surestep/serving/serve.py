@@ -16,7 +16,7 @@ import numpy as np
 from surestep.agent import Agent
 from surestep.config import merge, pick, setting_names
 from surestep.errors import InputError, Interrupted, log
-from surestep.evaluation import Evaluation, opened_agent
+from surestep.evaluation import Evaluation, opened_agent, opened_agents
 from surestep.rollout.evaluation import EPISODE_CAP, Episode
 from surestep.serving.batcher import EpisodeSlot, InferenceBatcher
 from surestep.serving.service import Service
@@ -207,14 +207,10 @@ def act_for_clients(given: dict[str, Any], quiet: bool) -> ServedEvaluation | No
 
 def _load_agents(policy: Any, options: EvalSettings) -> dict[str | None, Agent]:
     """Return the agents by policy name. A single agent or file, under None, serves any name."""
-    if isinstance(policy, dict) and policy:
-        return {name: opened_agent(agent, options) for name, agent in policy.items()}
-    if not (isinstance(policy, str | os.PathLike) and os.path.isdir(policy)):
-        return {None: opened_agent(policy, options)}
-    names = RunFolder(policy).saved_policies() or [
-        SHARED_POLICY
-    ]  # if none, loading gives the error
-    return {name: opened_agent(policy, options, name) for name in names}
+    is_folder = isinstance(policy, str | os.PathLike) and os.path.isdir(policy)
+    if is_folder or (isinstance(policy, dict) and policy):
+        return dict(opened_agents(policy, options).items())
+    return {None: opened_agent(policy, options)}
 
 
 def _await_episodes(

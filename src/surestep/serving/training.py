@@ -7,12 +7,16 @@ import numpy as np
 
 from surestep.agent import Agent
 from surestep.config import RunConfig
+from surestep.data.batch import fields_by_key
+from surestep.envs.contract import field_value
 from surestep.nets.actor import Actor
 from surestep.rollout.sampler import Rollout
 from surestep.rollout.trajectories import TrajectoryBuilder
 from surestep.serving.batcher import EpisodeSlot, InferenceBatcher
+from surestep.serving.protocol import Refused
 from surestep.serving.service import Service
 from surestep.spaces import Spaces
+from surestep.spaces.tree import BadValue
 from surestep.storage.atomic import write_atomically
 from surestep.training.trainer import RunOptions, Trainer
 from surestep.util.machine import keep_freed_memory, one_thread
@@ -33,6 +37,9 @@ class LearningBatcher(InferenceBatcher):
         super().__init__(agent, rng)
         self._budget, self._trajectories = budget, TrajectoryBuilder()
         self._reported: dict[str, list[float]] = {}
+        self._fields = {
+            key: x for key, x in fields_by_key(agent.algorithm).items() if x.key_setting
+        }
 
     @property
     def is_due(self) -> bool:
@@ -50,14 +57,27 @@ class LearningBatcher(InferenceBatcher):
     ) -> None:
         if not self._budget.left:
             return
-        self._budget.left -= 1
         assert slot.decision is not None
-        self._trajectories.record(
-            slot, slot.decision, reward, next_observation, terminated, truncated
-        )
+        outcome = reward, next_observation, terminated, truncated
+        self._trajectories.record(slot, slot.decision, *outcome, self._take_fields(slot))
+        self._budget.left -= 1
         if terminated or truncated:
             for name, value in slot.reports.items():
                 self._reported.setdefault(name, []).append(value)
+
+    def _take_fields(self, slot: EpisodeSlot) -> dict[str, float]:
+        """Return the reports that a setting asks for with every step, such as its duration."""
+        fields = {}
+        for key, field in self._fields.items():
+            if key not in slot.reports:
+                raise Refused(
+                    f"sent a step without first reporting {key!r}, which {field.key_setting} names"
+                )
+            try:
+                fields[field.name] = field_value({key: slot.reports.pop(key)}, key, field)
+            except BadValue as error:
+                raise Refused(f"reported {error}".rstrip(",")) from None
+        return fields
 
     def noise(self, actor: Actor, rows: int) -> np.ndarray:
         assert self._rng is not None
@@ -125,9 +145,6 @@ class ServedTrainer(Trainer):
         """Make the agent of a policy that a client names for the first time."""
         agent = self.new_agent(spaces, policy)
         self.check_sizes(agent)
-        agent.learner.check_replay_fits(
-            sum(x.learner.check_replay_fits() for x in self.agents.values())
-        )
         self.agents[policy] = agent
         self._thread_limits.enter_context(one_thread())  # again: the agent may have imported torch
         return LearningBatcher(agent, self._rng, self._budget)

@@ -14,6 +14,7 @@ from surestep.settings.base import (
     PositiveCount,
     PositiveNumber,
     Settings,
+    Text,
     Widths,
     setting,
     within,
@@ -69,6 +70,12 @@ class Algorithm(Settings):
     default_envs: ClassVar[int] = 16
 
     gamma: Fraction = setting(0.995, "Discount factor per environment step.")
+    duration_key: Text | None = setting(
+        None,
+        "For steps of unequal length: a step lasts info[KEY] units, and is discounted by gamma to "
+        "that power. Default: every step lasts one unit.",
+        "KEY",
+    )
     batch_size: PositiveCount = setting(
         2048,
         "Environment steps collected for each update, rounded down to a multiple of envs and at "
@@ -154,6 +161,18 @@ class Algorithm(Settings):
     def policy_layers(self) -> tuple[int, ...]:
         """The widths of all the hidden layers between the observation and the action."""
         return self.hidden
+
+    def for_envs(self, envs: int, steps_per_env: int | None) -> Self:
+        """Return these settings with the sizes that follow the number of environments filled in."""
+        if steps_per_env is None:
+            return self
+        size = envs * steps_per_env
+        if "batch_size" in self.model_fields_set and self.batch_size != size:
+            raise InputError(
+                f"steps_per_env = {steps_per_env} makes batches of {size:,} steps with {envs:,} "
+                f"envs, but batch_size is {self.batch_size:,}. Give only one of them."
+            )
+        return self.replace(batch_size=size)
 
     def resolved(self, task: Task) -> Self:
         """Return these settings with the defaults that depend on the task filled in."""

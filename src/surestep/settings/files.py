@@ -25,6 +25,8 @@ from surestep.settings.base import AMBIGUOUS_THOUSANDS
 
 MAX_FILE_BYTES = 256 * 1024
 MAX_NESTING = 16
+# The settings that hold keywords for the user's own code.
+KEYWORD_TABLES = "env_args", "eval_env_args", "reset_options"
 _JSON_SUFFIXES = ".json", ".json5", ".jsonc"
 
 
@@ -146,8 +148,8 @@ def to_toml(values: dict[str, Any]) -> str:
 
 def written_settings(values: dict[str, Any]) -> dict[str, Any]:
     """Return the settings in a form that TOML and JSON can hold, without those that are None."""
-    if "env_args" in values:
-        values = {**values, "env_args": {k: tagged(v) for k, v in values["env_args"].items()}}
+    for name in filter(values.__contains__, KEYWORD_TABLES):
+        values = {**values, name: {key: tagged(each) for key, each in values[name].items()}}
     return {name: written(value) for name, value in values.items() if value is not None}
 
 

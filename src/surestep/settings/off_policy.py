@@ -34,6 +34,7 @@ class OffPolicyAlgorithm(Algorithm):
     """The settings of an algorithm that learns from a replay buffer."""
 
     default_envs: ClassVar[int] = 1
+    chunks_follow_envs: ClassVar[bool] = True
 
     batch_size: PositiveCount = setting(
         256, "Samples in each minibatch from the replay buffer.", "N"
@@ -69,7 +70,9 @@ class OffPolicyAlgorithm(Algorithm):
     chunk_steps: PositiveCount = setting(
         100,
         "Environment steps that one snapshot of the policy collects. They are rounded to a "
-        "multiple of envs, and limited to the steps that lead to 500 gradient steps.",
+        "multiple of envs, and limited to the steps that lead to 1,000 gradient steps. Except in "
+        "soft-trpo and sac, the default grows from six environments on, to 4 times the square of "
+        "their number.",
         "N",
     )
     normalize_rewards: bool = setting(True, "Divide rewards by their root mean square.")
@@ -86,6 +89,18 @@ class OffPolicyAlgorithm(Algorithm):
         "Scale of the output layer's initial weights for value estimates. The weights for the "
         "policy's outputs start at 0.",
     )
+
+    def for_envs(self, envs: int, steps_per_env: int | None) -> Self:
+        if steps_per_env is not None:
+            raise InputError(
+                f"{self.name} collects chunks, not batches, so it takes chunk_steps in place of "
+                "steps_per_env."
+            )
+        if "chunk_steps" in self.model_fields_set or not self.chunks_follow_envs:
+            return self
+        # A chunk waits for its slowest environment. The more there are, the more steps it takes
+        # to even out their times: this many lose about an eighth, if steps vary by half their mean.
+        return self.replace(chunk_steps=max(self.chunk_steps, 4 * envs**2))
 
     def resolved(self, task: Task) -> Self:
         squashes = task.has_bounds and self.network_output == "features"

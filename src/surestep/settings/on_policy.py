@@ -19,6 +19,8 @@ from surestep.settings.base import (
 )
 
 Epochs = Annotated[Count, within(0, 1000)]
+# With many environments, a batch grows so that each takes this many steps.
+USUAL_BATCH, LEAST_STEPS_PER_ENV = Algorithm.model_fields["batch_size"].default, 8
 CRITIC_SETTINGS = "critic_hidden", "critic_activation"
 
 
@@ -30,7 +32,7 @@ class OnPolicyAlgorithm(Algorithm):
         None,
         "Lower gamma and gae_lambda from their defaults if observations change much in one step, "
         "or if actions have many dimensions. Default: on for bounded Box actions without a "
-        "recurrent layer, unless you set gamma or gae_lambda.",
+        "recurrent layer, unless you set gamma, gae_lambda or duration_key.",
     )
     value_target: Annotated[Literal["lambda", "monte_carlo", "one_step"], AnyCase] = setting(
         "lambda",
@@ -83,11 +85,25 @@ class OnPolicyAlgorithm(Algorithm):
         """Return the entropy's weight once that share of the run is done."""
         return self.entropy_bonus if progress < (self.entropy_until or 1) else 0.0
 
+    def for_envs(self, envs: int, steps_per_env: int | None) -> Self:
+        is_unset = steps_per_env is None and "batch_size" not in self.model_fields_set
+        if is_unset and envs * LEAST_STEPS_PER_ENV > self.batch_size:
+            steps_per_env = LEAST_STEPS_PER_ENV
+        settings = super().for_envs(envs, steps_per_env)
+        growth = min(settings.batch_size, envs * LEAST_STEPS_PER_ENV) / USUAL_BATCH
+        sizes = settings.sizes_for_larger_batch(growth) if growth > 1 else {}
+        return settings.replace(**{x: sizes[x] for x in sizes.keys() - self.model_fields_set})
+
+    def sizes_for_larger_batch(self, growth: float) -> dict[str, Any]:
+        """Return the defaults for batches that the environments make this many times larger."""
+        return {"critic_minibatch": round(self.critic_minibatch * growth**0.5)}
+
     def resolved(self, task: Task) -> Self:
         horizon, fields = {"gamma", "gae_lambda"}, type(self).model_fields
         fits, mute_sparse = self.fit_horizon, self.mute_sparse
         if fits is None:
-            fits = task.has_bounds and self.memory == "none" and not horizon & self.model_fields_set
+            is_chosen = horizon & self.model_fields_set or self.duration_key
+            fits = task.has_bounds and self.memory == "none" and not is_chosen
         # A run's recorded settings may have fit_horizon on. A new gamma beside them must win.
         if fits and any(getattr(self, name) != fields[name].default for name in horizon):
             log.warning("fit_horizon has no effect unless gamma and gae_lambda are the defaults.")
@@ -144,6 +160,10 @@ class TrustRegionSettings(Settings):
         "Amount by which the adaptive step rules change max_kl at a time. Default: 0.0005, or 0 "
         "if only batch_increment is given.",
     )
+
+    def sizes_for_larger_batch(self, growth: float) -> dict[str, Any]:
+        sizes: dict[str, Any] = super().sizes_for_larger_batch(growth)  # type: ignore[misc]
+        return sizes | {"fisher_fraction": round(self.fisher_fraction / growth**0.5, 4)}
 
     def trust_region_defaults(self, task: Task) -> dict[str, Any]:
         """Return the settings of this group whose defaults depend on the task or on each other."""
@@ -218,3 +238,7 @@ class PPO(OnPolicyAlgorithm):
         "End an update's epochs once a minibatch's KL divergence is over 1.5 times this value. "
         "Default: no early stop.",
     )
+
+    def sizes_for_larger_batch(self, growth: float) -> dict[str, Any]:
+        minibatch = round(self.minibatch * growth**0.5)
+        return super().sizes_for_larger_batch(growth) | {"minibatch": minibatch}

@@ -22,7 +22,9 @@ from surestep.settings.files import untagged
 from surestep.util.user_code import anchored
 
 MAX_ENVS = 4096
-ParallelCount = Annotated[Count, within(1, MAX_ENVS)]  # of environments, workers or simulators
+MAX_BATCHED_ENVS = 131_072  # within one batched simulator
+ParallelCount = Annotated[Count, within(1, MAX_ENVS)]  # of workers or simulators
+Keywords = dict[str, Annotated[Any, AfterValidator(untagged)]]
 # The defaults of the Atari settings, which apply only to Atari games.
 ATARI_STANDARD = {
     "atari_preprocessing": True,
@@ -55,7 +57,7 @@ class EnvSettings(Settings):
         "file.py:callable.",
         "ENV",
     )
-    env_args: dict[str, Annotated[Any, AfterValidator(untagged)]] = setting(
+    env_args: Keywords = setting(
         {},
         "A keyword argument of the environment. The value is read as TOML, or else as a string. "
         "Repeatable.",
@@ -66,6 +68,18 @@ class EnvSettings(Settings):
     )
     max_episode_steps: PositiveCount | None = setting(
         None, "Truncate episodes after this many steps. Default: the environment's own limit.", "N"
+    )
+    reset_options: Keywords = setting(
+        {}, "An entry of the options that every reset gets, read as env_args is. Repeatable.", "K=V"
+    )
+    action_type: Annotated[Literal["auto", "numpy", "torch", "jax"], AnyCase] | None = setting(
+        None,
+        "The arrays that a batched simulator gets as actions. Default: auto, which is the "
+        "observations' own type, but NumPy for a VectorEnv on the CPU.",
+        "auto|numpy|torch|jax",
+    )
+    central_critic: bool | None = setting(
+        None, "Let the critic also see a PettingZoo environment's state(). Default: off."
     )
     atari_preprocessing: bool | None = setting(
         None,
@@ -99,11 +113,14 @@ class Experiment(Settings):
         1_000_000, "Total environment steps of the run, rounded down to a multiple of envs.", "N"
     )
     seed: Seed = setting(0, "Seed of all the run's random numbers.", "S")
-    envs: ParallelCount | None = setting(
+    envs: Annotated[Count, within(1, MAX_BATCHED_ENVS)] | None = setting(
         None,
         "Number of parallel environments. Default: 16; 1 for an off-policy algorithm or an "
-        "environment instance; for a VectorEnv, its own number.",
+        "environment instance; for a batched simulator or a list of functions, its own number.",
         "E",
+    )
+    steps_per_env: PositiveCount | None = setting(
+        None, "Steps of each environment in one batch, as an alternative to batch_size.", "N"
     )
     network: Annotated[Any, AfterValidator(anchored)] = setting(
         None,
@@ -126,6 +143,18 @@ class Experiment(Settings):
     )
     eval_episodes: Annotated[Count, within(1, 1_000_000)] = setting(
         10, "Episodes in each evaluation that eval_every asks for.", "N"
+    )
+    eval_env: Annotated[Any, AfterValidator(anchored)] = setting(
+        None,
+        "The environment that eval_every evaluates on, with the same wrappers. Default: another "
+        "instance of the one that trains.",
+        "ENV",
+    )
+    eval_env_args: Keywords = setting(
+        {},
+        "A keyword argument of that environment. Without eval_env, it adds to env_args. "
+        "Repeatable.",
+        "K=V",
     )
     log_info: Annotated[tuple[str, ...], OneOrMany] = setting(
         (), "Log the mean of info[KEY] at episode ends as info/KEY. Repeatable.", "KEY"

@@ -39,6 +39,7 @@ class SoftSettings(Settings):
     # are those of all steps so far.
     normalize_rewards: ClassVar[bool] = True
     statistics_rate: ClassVar[float] = 0.0
+    chunks_follow_envs: ClassVar[bool] = False  # a stale policy would waste costly steps
 
     gamma: Fraction = redefault(Algorithm, "gamma", 0.99)
     batch_size: PositiveCount = redefault(OffPolicyAlgorithm, "batch_size", 128)
@@ -102,7 +103,7 @@ class SoftSettings(Settings):
         "uniform choice among the legal actions.",
     )
     hold_noise: bool = setting(
-        True, "Hold the exploration noise for a random number of steps, to find sparse rewards."
+        True, "Hold the exploration noise for many steps until a first reward is found."
     )
     hindsight: bool | None = setting(
         None,
@@ -152,7 +153,7 @@ class SoftTRPO(SoftSettings, OffPolicyAlgorithm):  # type: ignore[misc]
         "Limit on the mean KL divergence of a policy step, at the start of the run. Default: "
         f"{KL_PER_DIMENSION:.3g} for each action dimension.",
     )
-    final_kl_fraction: PositiveFraction = redefault(TRPO, "final_kl_fraction", 0.4)
+    final_kl_fraction: PositiveFraction = redefault(TRPO, "final_kl_fraction", 0.1)
     damping: NonNegative = redefault(TRPO, "damping", 0.1)
     cg_iterations: Annotated[Count, within(1, 1000)] = redefault(TRPO, "cg_iterations", 6)
     policy_batch_size: PositiveCount = setting(

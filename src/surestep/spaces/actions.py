@@ -87,12 +87,22 @@ class ActionCodec:
         """
         if self._only_leaf:
             return self._only_leaf.decode(samples)
-        leaf_columns = zip(self.leaves.values(), self._columns, strict=True)
-        decoded = [leaf.decode(samples[:, columns]) for leaf, columns in leaf_columns]
+        decoded = self._decoded_leaves(samples)
         return [
-            assemble(self.space, dict(zip(self.leaves, parts, strict=True)))
-            for parts in zip(*decoded, strict=True)
+            assemble(self.space, dict(zip(decoded, parts, strict=True)))
+            for parts in zip(*decoded.values(), strict=True)
         ]
+
+    def decode_batch(self, samples: np.ndarray) -> Any:
+        """Return the actions as a vector environment takes them: each leaf is one array."""
+        return assemble(
+            self.space,
+            {path: np.asarray(each) for path, each in self._decoded_leaves(samples).items()},
+        )
+
+    def _decoded_leaves(self, samples: np.ndarray) -> dict[Path, Actions]:
+        leaf_columns = zip(self.leaves.items(), self._columns, strict=True)
+        return {path: leaf.decode(samples[:, columns]) for (path, leaf), columns in leaf_columns}
 
     def initial_parameters(self, std: float) -> np.ndarray:
         """Return the distribution parameters of an untrained policy, [parameter_size].
@@ -158,7 +168,9 @@ class ContinuousActions:
         if self._is_flat:
             return actions
         actions = (np.rint(actions) if self.rounds else actions).astype(self.space.dtype)
-        return [action.reshape(self.space.shape) for action in actions]
+        actions = actions.reshape(len(actions), *self.space.shape)
+        # An item of a flat array would be a scalar, which a Box does not contain.
+        return actions if self.space.shape else [actions[row, ...] for row in range(len(actions))]
 
 
 class DiscreteActions:
@@ -207,6 +219,19 @@ def invalid_actions(codec: ActionCodec, mask: Any) -> np.ndarray:
             raise BadValue(f"an action mask of {flat.size} entries, for {codec.options} options")
         parts = np.split(flat, np.cumsum([leaf.options for leaf in leaves.values()])[:-1])
     return np.concatenate(list(map(_invalid_in_leaf, leaves.values(), parts, leaves)))
+
+
+def invalid_actions_of_batch(codec: ActionCodec, masks: Any) -> np.ndarray | None:
+    """Return [batch, options] at once for a plain array of masks, or None if it is anything else.
+
+    `invalid_actions` then reads each mask, and says what is wrong with any.
+    """
+    if not (isinstance(masks, np.ndarray) and masks.shape[1:] == (codec.options,)):
+        return None
+    invalid = masks == 0
+    counts = np.concatenate([leaf.dimensions.counts for leaf in codec.discrete_leaves.values()])
+    allows_none = np.logical_and.reduceat(invalid, np.cumsum(counts) - counts, 1).any()
+    return invalid if (invalid | (masks == 1)).all() and not allows_none else None
 
 
 def _invalid_in_leaf(leaf: DiscreteActions, mask: Any, path: Path) -> np.ndarray:

@@ -9,7 +9,7 @@ observation is a row.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import gymnasium as gym
 import numpy as np
@@ -29,6 +29,8 @@ from surestep.spaces.tree import (
 
 # An array whose height or width is smaller than this is not taken for an image.
 MIN_SIDE = 8
+# With `central_critic`, an observation is a dict of the agent's own and of the global state.
+OWN_KEY, STATE_KEY = "own_observation", "global_state"
 
 
 class ObservationCodec:
@@ -66,6 +68,11 @@ class ObservationCodec:
             for leaf in self.leaves:
                 leaf.write(part_of(observation, leaf.path, "an observation"), row)
 
+    def write_batch(self, observations: Any, rows: np.ndarray) -> None:
+        """Encode observations whose arrays have a leading batch axis into `rows` [batch, size]."""
+        for leaf in self.leaves:
+            leaf.write(part_of(observations, leaf.path, "an observation"), rows)
+
     def encode(self, observation: Any) -> np.ndarray:
         """Return a new flat observation [size]. Raise BadValue if the observation is malformed."""
         row = np.zeros(self.size, np.float32)
@@ -93,6 +100,7 @@ class View:
 
     The setting `critic_only` hides keys of a Dict observation from the policy. Rollouts store the
     whole observation, and a view selects the visible columns. `codec` describes those columns.
+    If STATE_KEY is hidden beside OWN_KEY, the view is that of the agent's own observation space.
 
     Args:
         whole: The codec of the whole observation.
@@ -100,35 +108,46 @@ class View:
     """
 
     def __init__(self, whole: ObservationCodec, hidden_keys: Sequence[str] = ()) -> None:
-        known = key_names(whole.space)
+        space = whole.space
+        root: Path = ()
+        if STATE_KEY in hidden_keys and has_global_state(space):
+            space, root = cast(gym.spaces.Dict, space)[OWN_KEY], (OWN_KEY,)
+            hidden_keys = [key for key in hidden_keys if key != STATE_KEY]
+        known = key_names(space)
         key = next((key for key in hidden_keys if key not in known), None)
         if key is not None:
-            hint = nearest(key, known) or f" The space is {brief(whole.space, 200)}."
+            hint = nearest(key, known) or f" The space is {brief(space, 200)}."
             raise InputError(f"critic_only names {brief(key)}, which is no observation key.{hint}")
         self.codec, self.whole_size = whole, whole.size
-        self._columns: np.ndarray | None = None
-        if hidden_keys:
-            space = without(whole.space, hidden_keys)
-            if not any(key_names(space)):
+        self.columns: np.ndarray | None = None
+        if hidden_keys or root:
+            space = without(space, hidden_keys)
+            if hidden_keys and not any(key_names(space)):
                 raise InputError("critic_only leaves the policy nothing to see.")
             self.codec = ObservationCodec(space)
             columns = {leaf.path: leaf.columns for leaf in whole.leaves}
-            self._columns = np.r_[*(columns[leaf.path] for leaf in self.codec.leaves)]
+            self.columns = np.r_[*(columns[*root, *leaf.path] for leaf in self.codec.leaves)]
 
     def narrow(self, rows: np.ndarray) -> np.ndarray:
         """Return the visible columns [batch, codec.size] of `rows` [batch, whole_size]."""
-        return rows if self._columns is None else rows.take(self._columns, axis=1)
+        if self.columns is None:
+            return rows
+        return rows.take(self.columns, 1) if isinstance(rows, np.ndarray) else rows[:, self.columns]
 
     def encode(self, observation: Any) -> np.ndarray:
         """Return a whole flat observation [whole_size], with 0 in the hidden columns.
 
         The observation does not need to have the hidden keys.
         """
-        if self._columns is None:
-            return self.codec.encode(observation)
-        row = np.zeros(self.whole_size, np.float32)
-        row[self._columns] = self.codec.encode(observation)
-        return row
+        return self.widen(self.codec.encode(observation))
+
+    def widen(self, visible: np.ndarray) -> np.ndarray:
+        """Return flat observations [..., whole_size] of the visible columns, with 0 elsewhere."""
+        if self.columns is None:
+            return visible
+        rows = np.zeros((*visible.shape[:-1], self.whole_size), np.float32)
+        rows[..., self.columns] = visible
+        return rows
 
 
 @dataclass(frozen=True)
@@ -175,8 +194,11 @@ class Leaf:
         self.columns = slice(0)  # the codec assigns the real columns
 
     def write(self, value: Any, row: np.ndarray) -> None:
-        """Check the leaf's value, and write it into the leaf's columns of a flat observation."""
-        row[self.columns] = self._flattened(value)
+        """Check the leaf's value, and write it into the leaf's columns of a flat observation.
+
+        The value and `row` may both have a leading batch axis.
+        """
+        row[..., self.columns] = self._flattened(value, row)
 
     def decode(self, columns: np.ndarray) -> np.ndarray:
         """Return the values [batch, *shape] that `write` turned into columns [batch, width]."""
@@ -186,17 +208,24 @@ class Leaf:
         """Return whether two leaves' columns mean the same. Bounds and dtypes may differ."""
         return type(other) is type(self) and other.shape == self.shape
 
-    def _flattened(self, value: Any) -> np.ndarray:
+    def check_shape(self, shape: tuple[int, ...], batch: tuple[int, ...]) -> None:
+        """Raise BadValue unless `shape` is the leaf's, after any batch axis."""
+        if tuple(shape) != (expected := (*batch, *self.shape)):
+            cure = f": {batch[0]:,} environments must give {expected}" if batch else ""
+            raise self.error(
+                f"of shape {tuple(shape)}, where its space has shape {self.shape}{cure}"
+            )
+
+    def _flattened(self, value: Any, row: np.ndarray) -> np.ndarray:
         """Return a value as a flat array. Raise BadValue if its type or its shape is wrong."""
         try:
-            array = to_numpy(value) if hasattr(value, "detach") else np.asarray(value)
+            array = to_numpy(value)
         except (TypeError, ValueError):
             array = np.asarray(None)
         if array.dtype.kind not in "biuf":
             raise self.error(f"that is not an array of numbers: {brief(value)}")
-        if array.shape != self.shape:
-            raise self.error(f"of shape {array.shape}, where its space has shape {self.shape}")
-        return array.ravel()
+        self.check_shape(array.shape, row.shape[:-1])
+        return array.reshape(*row.shape[:-1], self.count)
 
     def error(self, problem: str) -> BadValue:
         """Return the error for a bad value of this leaf. `problem` completes "an observation"."""
@@ -211,10 +240,10 @@ class Bits(Leaf):
     """A MultiBinary leaf, with one column of 0 or 1 for each bit."""
 
     def write(self, value: Any, row: np.ndarray) -> None:
-        bits = self._flattened(value)
+        bits = self._flattened(value, row)
         if not ((bits == 0) | (bits == 1)).all():
             raise self._outside_space(value)
-        row[self.columns] = bits
+        row[..., self.columns] = bits
 
 
 class OneHot(Leaf):
@@ -227,12 +256,12 @@ class OneHot(Leaf):
         self.width = int(self._dimensions.counts.sum())
 
     def write(self, value: Any, row: np.ndarray) -> None:
-        indices = self._flattened(value) - self._dimensions.starts
+        indices = self._flattened(value, row) - self._dimensions.starts
         if not ((indices >= 0) & (indices < self._dimensions.counts) & (indices % 1 == 0)).all():
             raise self._outside_space(value)
-        one_hot = row[self.columns]
+        one_hot = row[..., self.columns]
         one_hot[...] = 0
-        one_hot[self._offsets + indices.astype(np.int64)] = 1
+        np.put_along_axis(one_hot, self._offsets + indices.astype(np.int64), 1, -1)
 
     def decode(self, columns: np.ndarray) -> np.ndarray:
         indices = np.nonzero(columns)[1].reshape(len(columns), -1) - self._offsets
@@ -254,16 +283,21 @@ class Pixels(Leaf):
         self.brightest = max(1, int(space.high.max()))
 
     def write(self, value: Any, row: np.ndarray) -> None:
-        pixels = self._flattened(value)
+        pixels = self._flattened(value, row)
         if pixels.dtype != np.uint8:
             with np.errstate(invalid="ignore"):
                 given, pixels = pixels, pixels.astype(np.uint8)
             if (given != pixels).any():
                 raise self.error(f"of {given.dtype} values that do not fit its space's uint8")
-        row[self.columns].view(np.uint8)[: self.count] = pixels
+        row[..., self.columns].view(np.uint8)[..., : self.count] = pixels
 
     def decode(self, columns: np.ndarray) -> np.ndarray:
         return super().decode(np.ascontiguousarray(columns).view(np.uint8)[:, : self.count])
+
+
+def has_global_state(space: gym.Space) -> bool:
+    """Return whether a space is one that `central_critic` makes."""
+    return isinstance(space, gym.spaces.Dict) and set(space) == {OWN_KEY, STATE_KEY}
 
 
 def _make_leaf(path: Path, space: gym.Space) -> Leaf:

@@ -17,7 +17,7 @@ from typing import Any, Literal, get_args
 from surestep.errors import InputError, as_path, brief
 from surestep.storage.atomic import PARTIAL_FILES, write_atomically, writing
 
-SHARED_POLICY = ""  # the name of a run's default policy; the clients of `serve` may name others
+SHARED_POLICY = ""  # the name of a run's default policy; a run with several names them
 POLICY_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}")
 
 
@@ -48,6 +48,10 @@ class RunFolder:
         if policy and not POLICY_NAME.fullmatch(policy):
             raise InputError(f"{self.path} names a policy {brief(policy)}, which is no file name.")
         return self.policies / f"{policy}.zip" if policy else self.agent
+
+    def best_of(self, policy: str) -> Path:
+        """Return the path of a policy's best agent: best.zip, or best/policies/NAME.zip."""
+        return RunFolder(self._root / "best").agent_of(policy) if policy else self.best
 
     def saved_policies(self) -> list[str]:
         """Return the names of the policies that have an agent file, with the shared one first."""

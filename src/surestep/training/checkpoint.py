@@ -11,6 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from surestep.agent import Agent, Agents
+from surestep.envs.attributes import Attributes
 from surestep.envs.checkpoint import EnvCheckpoint, EnvState
 from surestep.rollout.statistics import EpisodeStatistics
 from surestep.storage.archive import Archive, damaged_if_unusable
@@ -29,6 +30,7 @@ class RunState:
         unfinished_row: The last update's row, if a stop came before its evaluation was done.
         episode_statistics: Those since each policy's last row.
         spent: The seconds of each activity.
+        env_attributes: What callbacks have set on the environments.
         replay_files: What the last checkpoint has of each replay buffer.
     """
 
@@ -42,6 +44,7 @@ class RunState:
     unfinished_row: MetricsRow | None = None
     episode_statistics: dict[str, EpisodeStatistics] = field(default_factory=dict)
     spent: SecondsByActivity = field(default_factory=dict)
+    env_attributes: Attributes = field(default_factory=dict)
     replay_files: dict[str, Listing] = field(default_factory=dict)
 
     def state_dict(self) -> dict[str, Any]:
@@ -56,6 +59,7 @@ class RunState:
             "unfinished_row": self.unfinished_row,
             "tallies": {name: each.state_dict() for name, each in self.episode_statistics.items()},
             "spent": self.spent,
+            "env_attributes": self.env_attributes,
         }
 
     @classmethod
@@ -73,6 +77,7 @@ class RunState:
             unfinished_row=state.get("unfinished_row"),
             episode_statistics={k: EpisodeStatistics.from_state_dict(v) for k, v in stored.items()},
             spent=state.get("spent", {}),
+            env_attributes=state.get("env_attributes", {}),
         )
 
 
@@ -117,6 +122,7 @@ def _store_env(checkpoint: EnvCheckpoint, archive: Archive, prefix: str) -> dict
         "seed": checkpoint.seed,
         "length": checkpoint.length,
         "reward": checkpoint.reward,
+        "attributes": list(checkpoint.attributes.items()),
     }
     arrays = {
         "observation": checkpoint.observation,
@@ -148,4 +154,5 @@ def _load_env(metadata: dict[str, Any], arrays: dict[str, np.ndarray]) -> EnvChe
         actions=arrays.get("actions"),
         length=metadata["length"],
         reward=metadata["reward"],
+        attributes=dict(metadata.get("attributes", ())),
     )

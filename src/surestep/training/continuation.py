@@ -20,11 +20,11 @@ from surestep.settings.serving import Serving, drop_unused_by_serve
 from surestep.storage.run_folder import RunFolder
 from surestep.training.checkpoint import RunState, read_checkpoint
 from surestep.training.logger import save_agents
-from surestep.training.trainer import RunOptions, RunResult, Trainer
+from surestep.training.trainer import RunOptions, RunResult, Trainer, shared_settings
 from surestep.util.stopping import Reason
 
 # The user's code may have moved, or may never have had a name.
-_MAY_MOVE = ["env", "env_args", "wrappers", "network", "algo"]
+_MAY_MOVE = ["env", "env_args", "wrappers", "eval_env", "eval_env_args", "network", "algo"]
 
 
 def continue_run(
@@ -151,7 +151,7 @@ def _read_checkpoint(folder: RunFolder, config: RunConfig) -> tuple[Agents, RunS
     device = present_device(config.operation.device)
     agents, state = read_checkpoint(folder.checkpoint, network, config.algorithm, device)
     agent = next(iter(agents.values()))
-    saved = {**dict(agent.algorithm), "seed": agent.seed, "fast": agent.fast}
+    saved = {**shared_settings(agents), "seed": agent.seed, "fast": agent.fast}
     saved["envs"] = len(state.env_checkpoints)
     for name, value in config.values().items():
         if name in saved and value not in (None, saved[name]):

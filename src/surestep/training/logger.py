@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 
-from surestep.agent import Agent, Agents
+from surestep.agent import Agents
 from surestep.config import RunConfig
 from surestep.diagnostics.history import Histories
 from surestep.diagnostics.rules import Diagnosis
@@ -16,6 +16,7 @@ from surestep.reporting.tensorboard import TensorBoardWriter
 from surestep.storage.archive import Archive
 from surestep.storage.atomic import write_atomically
 from surestep.storage.run_folder import (
+    SHARED_POLICY,
     Activity,
     MetricsLog,
     MetricsRow,
@@ -54,9 +55,10 @@ class RunLogger:
         self.folder = folder
         metrics = MetricsLog(folder.metrics, self._state.metrics_bytes)
         self._metrics = stack.enter_context(closing(metrics))
-        if folder.best.exists():  # after a kill, it may be newer than the checkpoint
+        best = folder.best_of(next(iter(self._agents), SHARED_POLICY))
+        if best.exists():  # after a kill, it may be newer than the checkpoint
             with suppress(InputError):
-                self._state.best_return = Archive.read(folder.best).metadata.get("eval_return")
+                self._state.best_return = Archive.read(best).metadata.get("eval_return")
         write_atomically(folder.settings, settings_toml.encode())
         self._observers.append(Curve(folder, self._config))
         self._histories.add_logged(folder)
@@ -98,11 +100,13 @@ class RunLogger:
             for observer in self._observers:
                 observer.on_save()
 
-    def save_best(self, agent: Agent, eval_return: float) -> None:
+    def save_best(self, eval_return: float) -> None:
+        """Keep the agents as the best so far."""
         if self.folder:
-            archive = agent.to_archive()
-            archive.metadata["eval_return"] = eval_return
-            archive.write(self.folder.best)
+            for name, agent in self._agents.items():
+                archive = agent.to_archive()
+                archive.metadata["eval_return"] = eval_return
+                archive.write(self.folder.best_of(name))
 
 
 def save_agents(folder: RunFolder, agents: Agents) -> None:

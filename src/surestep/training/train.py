@@ -1,37 +1,19 @@
-"""The public function `train`, and the trainer for environments that surestep steps itself."""
+"""The public function `train`: from keywords or flags to a run."""
 
 import os
 from collections.abc import Callable
-from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any
 
 from surestep.agent import Agent
-from surestep.agent.sizes import task_of
-from surestep.config import RunConfig, gather, pick
-from surestep.envs.contract import goal_reward_of, spaces_of, vector_size
-from surestep.envs.factory import EnvConfig, EnvFactory
-from surestep.errors import EnvError, InputError, Interrupted, log
-from surestep.evaluation import CAP_NOTICE, Evaluation
-from surestep.evaluation.rendering import EpisodeRenderer
-from surestep.rollout.collector import RolloutRequest
-from surestep.rollout.evaluation import EvaluationRequest
+from surestep.config import RunConfig, gather
+from surestep.errors import InputError
 from surestep.settings.algorithms import Algorithm
-from surestep.settings.off_policy import OffPolicyAlgorithm
-from surestep.settings.run import EnvSettings
-from surestep.settings.soft import SoftSettings
-from surestep.spaces import Spaces
-from surestep.spaces.goals import GoalReward
-from surestep.storage.run_folder import SHARED_POLICY, MetricsRow, RunFolder
+from surestep.storage.run_folder import RunFolder
 from surestep.training.continuation import continue_run
+from surestep.training.env_trainer import EnvTrainer
 from surestep.training.trainer import Callback, RunOptions, RunResult, Trainer
 from surestep.training.warm_start import with_inherited_settings
-from surestep.util.machine import keep_freed_memory, one_thread
-from surestep.util.stopping import Stop
-from surestep.workers import open_sampler
-
-# A shorter time limit waits for the start, so that even such a job leaves a run to resume.
-SHORT_JOB_SECONDS = 30
 
 MakeTrainer = Callable[[RunConfig, RunOptions], Trainer]
 
@@ -53,11 +35,11 @@ def train(
     quiet: bool = False,
     **settings: Any,
 ) -> Agent:
-    """Train an agent, and return it.
+    """Train an agent, and return it. Agents with different spaces give a dict of agents by name.
 
     Args:
-        env: A Gymnasium id, "file.py:callable", a function that makes an environment, one
-            environment, or a VectorEnv.
+        env: A Gymnasium id, "file.py:callable", a function that makes an environment, a list of
+            such functions, one environment, a VectorEnv, or a batched simulator.
         algo: Settings such as `TRPO(max_kl=0.02)`, or a name such as "ppo". The default is TRPO.
         steps: The run's total of environment steps, such as 500_000 or "1M".
         seed: The source of all randomness.
@@ -116,197 +98,3 @@ def print_settings(make_trainer: MakeTrainer, given: dict[str, Any]) -> Any:
     agent, text = resolve_settings(make_trainer, given)
     print(text, end="")
     return agent
-
-
-class EnvTrainer(Trainer):
-    """Trains one agent on environments that a sampler steps."""
-
-    def __init__(self, config: RunConfig, options: RunOptions) -> None:
-        self.env_factory = EnvFactory.of(config.env)
-        super().__init__(
-            replace(config, env=self.env_factory.settings), options, self.env_factory.label
-        )
-        default_envs = 1 if self.env_factory.is_instance else config.algorithm.default_envs
-        self.envs = config.experiment.envs or default_envs
-        self._restarts = 0
-        if self.env_factory.is_instance:
-            self._settle_envs(vector_size(self.config.env.env))
-
-    def dry_run(self) -> tuple[Agent, str]:
-        env = self.env_factory.make()
-        try:
-            spaces = spaces_of(env, self.label)
-            self._settle_envs(vector_size(env))
-            goal_reward = goal_reward_of(env) if self._wants_goal_reward(spaces) else None
-        finally:
-            self.env_factory.release(env)
-        return self._prepare_agent(spaces, goal_reward), self.settings_toml()
-
-    def open(self, stack: ExitStack) -> None:
-        """Make the environments, then the agent, and then the run folder."""
-        operation = self.config.operation
-        stack.enter_context(self.env_factory.reserved())
-        try:
-            by_time_limit = (operation.max_time or 0) >= SHORT_JOB_SECONDS
-            with self.stopper.interruptible(by_time_limit=by_time_limit):
-                self._open_sampler_and_agent(stack)
-        except Stop as stop:
-            agent = self.options.checkpoint and self.agents[SHARED_POLICY]
-            raise Interrupted(
-                f"Stopped by {stop.reason.value} before training began.", agent
-            ) from None
-        renderers = []
-        if operation.render:
-            interval = operation.log_interval or 1
-            renderer = EpisodeRenderer(self.env_factory, self.agent, interval, self.stopper)
-            renderers.append(stack.enter_context(closing(renderer)))
-        self.open_logger(stack, *renderers)
-
-    def collect_and_learn(self) -> None:
-        steps_before, steps_left = self.state.steps, self.total - self.state.steps
-        steps = min(max(1, self.agent.learner.steps_wanted() // self.envs) * self.envs, steps_left)
-        with self.stopper.interruptible():
-            actor = self.agent.actor_for_collecting(self._acts_on_cpu)
-            request = RolloutRequest(actor, steps_before, steps, steps_left, self._restarts_left)
-            rollout = self.sampler.collect(request, self._learn_while_collecting)
-        for failure in rollout.failures:
-            self._go_on_after(EnvError(failure), "Its episode is dropped, and it starts anew.")
-        self.learn(SHARED_POLICY, rollout, rollout.steps >= steps_left, self.sampler.submit)
-
-    def complete_row(self, row: MetricsRow) -> None:
-        """Evaluate the agent if that is due, and keep it as best.zip if it is the best so far."""
-        experiment, state, agent = self.config.experiment, self.state, self.agent
-        every = experiment.eval_every
-        if not every:
-            return
-        if state.steps // every == state.evaluated_at // every and state.steps < self.total:
-            return
-        actor, episodes = agent.actor(self._acts_on_cpu), range(experiment.eval_episodes)
-        request = EvaluationRequest(actor, episodes, experiment.seed, level=agent.curriculum_level)
-        try:
-            with self.stopwatch.timing("evaluating"), self.stopper.interruptible():
-                result = Evaluation.of(self.sampler.play(request))
-        except EnvError as error:
-            self._go_on_after(error, "This evaluation is skipped.")
-            return
-        if result.capped:
-            self.warn_once(CAP_NOTICE)
-        row["eval_return"], state.evaluated_at = result.mean, state.steps
-        if state.best_return is None or result.mean > state.best_return:
-            self.logger.save_best(agent, result.mean)
-            state.best_return = result.mean
-
-    def steps_so_far(self) -> int:
-        return self.state.steps + self.sampler.steps_in_flight()
-
-    def advice_after_failure(self) -> str:
-        operation = self.config.operation
-        if self.sampler.is_vector:
-            return "Where surestep makes the environments itself, --on-env-error restart goes on."
-        if operation.on_env_error == "stop":
-            return "To drop such episodes and go on, pass --on-env-error restart."
-        return (
-            "Restarting did not help: it failed too many times in a row, or more than "
-            f"--max-env-restarts ({operation.max_env_restarts}) in all."
-        )
-
-    def _open_sampler_and_agent(self, stack: ExitStack) -> None:
-        experiment, operation = self.config.experiment, self.config.operation
-        env_config = EnvConfig(self.env_factory, self.envs, experiment.seed, experiment.log_info)
-        overlaps = isinstance(self.config.algorithm, OffPolicyAlgorithm)
-        self.sampler = stack.enter_context(open_sampler(env_config, operation, overlaps=overlaps))
-        self._settle_envs(self.sampler.config.envs if self.sampler.is_vector else None)
-        self.agent = self._prepare_agent(self.sampler.spaces, self._goal_reward(stack))
-        self._acts_on_cpu = bool(operation.cluster)  # a Ray node need not have the device
-        self.total -= self.total % self.envs
-        stack.enter_context(one_thread())  # only now, since the agent may just have imported torch
-        keep_freed_memory()
-        if self.state.steps:
-            self.sampler.restore(self.state.env_checkpoints, self.agent.actor(self._acts_on_cpu))
-        else:
-            self.state.env_checkpoints = (None,) * self.envs
-
-    def _wants_goal_reward(self, spaces: Spaces) -> bool:
-        """Return whether the run would replay with hindsight, if it had `compute_reward`."""
-        algorithm, task = self.config.algorithm, task_of(spaces, has_goal_reward=True)
-        return isinstance(algorithm, SoftSettings) and bool(algorithm.resolved(task).hindsight)
-
-    def _goal_reward(self, stack: ExitStack) -> GoalReward | None:
-        """Return any `compute_reward`. If workers have the environments, this makes one more."""
-        if not self._wants_goal_reward(self.sampler.spaces):
-            return None
-        env = self.sampler.local_env
-        if env is None:
-            env = self.env_factory.make()
-            stack.callback(self.env_factory.release, env)
-        return goal_reward_of(env)
-
-    def _prepare_agent(self, spaces: Spaces, goal_reward: GoalReward | None) -> Agent:
-        """Return the checkpoint's agent or a new one, and take over its resolved settings."""
-        if agent := self.agents.get(SHARED_POLICY):
-            agent.relabel_goals_by(goal_reward)
-        else:
-            agent = self.agents[SHARED_POLICY] = self.new_agent(spaces, compute_reward=goal_reward)
-        if mismatch := agent.spaces.mismatch(spaces):
-            raise InputError(f"The run does not fit {self.label}, whose {mismatch}.")
-        self.check_sizes(agent)
-        self.config = replace(self.config, algorithm=agent.algorithm)
-        agent.env_settings = pick(EnvSettings, dict(self.config.env) | self.options.names_to_record)
-        agent.env_is_trusted = True
-        return agent
-
-    def _settle_envs(self, vector_envs: int | None) -> None:
-        """Fix the number of environments, and refuse the settings that they cannot serve."""
-        experiment, operation = self.config.experiment, self.config.operation
-        has_workers = (operation.workers or 1) > 1
-        if vector_envs:
-            self.envs = vector_envs
-            if name := _first_in_use(
-                (f"envs = {experiment.envs}", experiment.envs not in (None, vector_envs)),
-                (f"workers = {operation.workers}", has_workers),
-                ("step_timeout", operation.step_timeout),
-                ("ray", operation.cluster),
-                ("on_env_error = restart", operation.on_env_error == "restart"),
-            ):
-                raise InputError(
-                    f"{self.label} is a VectorEnv, which runs its own {vector_envs} environments. "
-                    f"For {name}, pass a function that makes one environment."
-                )
-        if self.env_factory.is_instance and (
-            name := _first_in_use(
-                ("envs", self.envs > (vector_envs or 1)),
-                ("workers", has_workers),
-                ("eval_every", experiment.eval_every),
-                ("render", operation.render),
-                ("step_timeout", operation.step_timeout),
-                ("ray", operation.cluster),
-            )
-        ):
-            raise InputError(
-                f"{name} needs further instances of the environment. "
-                "Pass a function that makes it, in place of the instance."
-            )
-        if experiment.steps < self.envs:
-            raise InputError(f"steps must be at least envs ({self.envs}); got {experiment.steps}.")
-        self.config = replace(self.config, experiment=experiment.replace(envs=self.envs))
-
-    def _learn_while_collecting(self) -> None:
-        with self.stopper.shielded(), self.changing_agents(), self.stopwatch.timing("learning"):
-            self.agent.learn_while_collecting()
-
-    @property
-    def _restarts_left(self) -> int:
-        operation = self.config.operation
-        allowed = operation.max_env_restarts if operation.on_env_error == "restart" else 0
-        return allowed - self._restarts
-
-    def _go_on_after(self, failure: EnvError, consequence: str) -> None:
-        """Count an environment's failure and say so, or raise it if no restart is left."""
-        if self._restarts_left <= 0:
-            raise failure
-        self._restarts += 1
-        log.warning(f"{failure} {consequence}")
-
-
-def _first_in_use(*settings: tuple[str, object]) -> str | None:
-    return next((name for name, is_used in settings if is_used), None)

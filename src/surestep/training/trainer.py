@@ -22,6 +22,7 @@ from surestep.reporting.console import Progress
 from surestep.reporting.tensorboard import require_tensorboard
 from surestep.rollout.sampler import Rollout
 from surestep.rollout.statistics import EpisodeStatistics
+from surestep.settings.algorithms import Algorithm
 from surestep.settings.files import to_toml
 from surestep.spaces import Spaces
 from surestep.spaces.goals import GoalReward
@@ -75,8 +76,8 @@ class RunResult:
         if self.reason in SIGNALS:
             # Returning would let a script's next run start as if this one had finished.
             message = f"Stopped by {self.reason.value} at step {self.state.steps:,}."
-            raise Interrupted(message, _one_or_all(self.agents))
-        return _one_or_all(self.agents)
+            raise Interrupted(message, one_or_all(self.agents))
+        return one_or_all(self.agents)
 
 
 class Trainer(ABC):
@@ -122,7 +123,7 @@ class Trainer(ABC):
         """Return the run's steps, with those of the batch under way. Any thread may ask."""
 
     @abstractmethod
-    def dry_run(self) -> tuple[Agent | None, str]:
+    def dry_run(self) -> tuple[Agent | Agents | None, str]:
         """Return the untrained agent, if the spaces are known, and the settings as TOML."""
 
     def complete_row(self, row: MetricsRow) -> None:  # noqa: B027
@@ -222,10 +223,14 @@ class Trainer(ABC):
             self.logger.write_to(folder, self.settings_toml(), stack)
 
     def new_agent(
-        self, spaces: Spaces, policy: str = SHARED_POLICY, compute_reward: GoalReward | None = None
+        self,
+        spaces: Spaces,
+        policy: str = SHARED_POLICY,
+        compute_reward: GoalReward | None = None,
+        algorithm: Algorithm | None = None,
     ) -> Agent:
         """Make an agent for these spaces, with the weights of `init` if that is given."""
-        experiment, algorithm = self.config.experiment, self.config.algorithm
+        experiment, algorithm = self.config.experiment, algorithm or self.config.algorithm
         warm_start = None if experiment.init is None else WarmStart.of(experiment.init, policy)
         if warm_start:
             warm_start.check_spaces(spaces, self.label)
@@ -244,11 +249,14 @@ class Trainer(ABC):
             warm_start.copy_weights_to(agent)
         return agent
 
-    def check_sizes(self, agent: Agent) -> None:
+    def check_sizes(self, agent: Agent, envs: int = 1) -> None:
         """Warn if the run is too short to learn, and refuse it if it does not fit in memory."""
         steps = self.config.experiment.steps
         agent.learner.warn_if_run_is_short(steps)
-        refuse_if_too_large(agent.algorithm, agent.spaces, min(agent.learner.steps_wanted(), steps))
+        batch_size = min(max(agent.learner.steps_wanted(), envs), steps)
+        refuse_if_too_large(agent.algorithm, agent.spaces, batch_size, envs, agent.device)
+        others = (each for each in self.agents.values() if each is not agent)
+        agent.learner.check_replay_fits(sum(each.learner.check_replay_fits() for each in others))
 
     def settings_toml(self) -> str:
         return to_toml(self.config.values() | self.options.names_to_record)
@@ -265,7 +273,7 @@ class Trainer(ABC):
                 self.warn_once(f"Episodes ended without {key!r} in their info.")
         totals = self.state.steps, time.monotonic() - self._started, self.state.episodes
         row = statistics.row(*totals, metrics, [*keys, *statistics.infos])
-        if self.config.serving:
+        if self.config.serving or policy:
             row.pop("policy", None)  # a user's learner cannot change whose row it is
         return {"policy": policy} | row if policy else row
 
@@ -290,9 +298,15 @@ class Trainer(ABC):
             else ""
         )
         error.args = (f"{error}\n{kept}{self.advice_after_failure()}".strip(),)
-        error.agent = _one_or_all(self.agents)
+        error.agent = one_or_all(self.agents)
 
 
-def _one_or_all(agents: Agents) -> Any:
-    """Return the one agent of most runs, or all by name if clients named their policies."""
+def one_or_all(agents: Agents) -> Any:
+    """Return the one agent of most runs, or all by name if they have several policies."""
     return agents if agents.keys() - {SHARED_POLICY} else agents.get(SHARED_POLICY)
+
+
+def shared_settings(agents: Agents) -> dict[str, Any]:
+    """Return the algorithm's settings, apart from defaults that the policies resolved unalike."""
+    first, *others = (dict(agent.algorithm) for agent in agents.values())
+    return {name: value for name, value in first.items() if all(x[name] == value for x in others)}

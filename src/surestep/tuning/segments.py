@@ -202,6 +202,7 @@ def _read_run_files(folder: Path) -> Files:
     """
     run = RunFolder(folder)
     paths = [run.settings, run.metrics, *files_in(folder / FOLDER), run.checkpoint, run.agent]
+    paths += [*folder.glob("policies/*.zip"), *folder.glob("best/policies/*.zip")]
     paths += [run.best, run.curve, run.timing]
     existing = [path for path in (*paths, log_of(folder)) if path.is_file()]
     return {str(path.relative_to(folder.parent)): path.read_bytes() for path in existing}

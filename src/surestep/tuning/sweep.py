@@ -27,7 +27,8 @@ from surestep.settings.sweeping import SweepSettings
 from surestep.storage.atomic import write_atomically
 from surestep.storage.run_folder import RunFolder
 from surestep.storage.sweep_state import NUMBERED_PREFIX, SweepState, Trial
-from surestep.training.train import EnvTrainer, start_run
+from surestep.training.env_trainer import EnvTrainer
+from surestep.training.train import start_run
 from surestep.training.trainer import Callback, RunOptions
 from surestep.tuning.ranking import Sweep, ranking_of, score_of_trial
 from surestep.tuning.segments import (

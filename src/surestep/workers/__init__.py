@@ -1,9 +1,9 @@
 """Placing a run's collectors: in the calling process, in worker processes, or on a Ray cluster."""
 
 from contextlib import suppress
+from dataclasses import replace
 
-from surestep.envs.contract import is_vector
-from surestep.envs.factory import EnvConfig
+from surestep.envs.instances import EnvConfig
 from surestep.errors import InputError, log
 from surestep.rollout.sampler import LocalSampler, Sampler, fitting_workers
 from surestep.settings.run import Operation
@@ -18,11 +18,16 @@ def open_sampler(config: EnvConfig, operation: Operation, *, overlaps: bool = Fa
     A vector environment always runs in the calling process, and keeps its own size. `overlaps`
     says that the learner works while a batch is collected, so that even one worker is a help.
     """
-    if not is_vector(config.factory.settings.env):
-        with suppress(IsVector):  # only calling a function tells what it makes
-            if operation.cluster:
-                return _open_on_ray(config, operation)
-            return _open_here(config, operation.workers, operation.step_timeout, overlaps)
+    if config.factory.may_be_batched and not operation.cluster and operation.workers in (None, 1):
+        # This spares the workers a try, for which each would start a whole simulator.
+        sampler = LocalSampler(replace(config, envs=1))
+        if sampler.is_vector:
+            return sampler
+        sampler.close()
+    with suppress(IsVector):  # only calling a function tells what it makes
+        if operation.cluster:
+            return _open_on_ray(config, operation)
+        return _open_here(config, operation.workers, operation.step_timeout, overlaps)
     return LocalSampler(config)
 
 

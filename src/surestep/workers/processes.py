@@ -11,11 +11,12 @@ import numpy as np
 
 from surestep.data.rollout_buffer import FAILED, BufferLayout, RolloutBuffer
 from surestep.envs.checkpoint import EnvCheckpoint
-from surestep.envs.factory import EnvConfig
-from surestep.errors import EnvError
+from surestep.envs.instances import EnvConfig
+from surestep.errors import EnvError, InputError
 from surestep.nets.actor import Actor
 from surestep.rollout.collector import MAX_FAILURES_IN_A_ROW, RolloutRequest, RolloutResult
 from surestep.rollout.evaluation import Episode, EvaluationRequest, in_order
+from surestep.rollout.grouped_actor import GroupedActor
 from surestep.rollout.sampler import Meanwhile, Result, Sampler
 from surestep.spaces.actions import ActionCodec
 from surestep.util.user_code import pickled
@@ -137,6 +138,8 @@ class ProcessSampler(Sampler):
         self._actor = actor
         if self._can_send_actors is None:
             self._can_send_actors = not actor.is_central and _can_be_pickled(actor)
+        if isinstance(actor, GroupedActor) and not self._can_send_actors:
+            raise InputError("The networks cannot be sent to worker processes. Use one worker.")
         return (
             actor if self._can_send_actors else replace(actor, policy_function=infer_in_the_parent)
         )

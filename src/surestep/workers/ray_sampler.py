@@ -21,7 +21,7 @@ from typing import Any
 from surestep import __version__
 from surestep.data.rollout_buffer import RolloutBuffer
 from surestep.envs.checkpoint import EnvCheckpoint
-from surestep.envs.factory import EnvConfig
+from surestep.envs.instances import EnvConfig
 from surestep.errors import EnvError, InputError, brief, log, missing_extra, summary
 from surestep.rollout.collector import MAX_FAILURES_IN_A_ROW, RolloutRequest, RolloutResult
 from surestep.rollout.evaluation import Episode, EvaluationRequest, in_order
@@ -106,8 +106,9 @@ class RaySampler(Sampler):
         cpus = TOKEN_CPUS if operation.ray_cpus is None else operation.ray_cpus
         fitting = fitting_workers(config.envs, max(int(cores / max(cpus, 1)), 1))
         self._indices = self._shares(min(operation.workers or fitting, config.envs))
+        factories = *config.factory.members, config.factory, config.eval_factory or config.factory
         code_bundle = CodeBundle.of(
-            [config.factory.settings.env, *config.factory.settings.wrappers]
+            [name for each in factories for name in (each.settings.env, *each.settings.wrappers)]
         )
         setup = Setup(
             __version__, code_bundle, pickled_config, operation.step_timeout, self._board_name

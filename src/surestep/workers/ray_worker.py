@@ -15,10 +15,10 @@ from threadpoolctl import threadpool_limits
 
 from surestep import __version__
 from surestep.data.rollout_buffer import BufferLayout
+from surestep.envs.groups import Groups
 from surestep.envs.heartbeat import Alarm
 from surestep.errors import InputError
 from surestep.rollout.collector import RolloutRequest, RolloutResult
-from surestep.rollout.sampler import EnvDescription
 from surestep.util.machine import keep_freed_memory, one_thread_environment
 from surestep.util.user_code import CodeBundle
 from surestep.workers import worker
@@ -50,7 +50,7 @@ class RayWorker(worker.Worker):
     def __init__(self, indices: range) -> None:
         super().__init__()
         self._indices, self._incarnation = indices, uuid.uuid4().hex
-        self._description: EnvDescription | None = None
+        self._description: Groups | None = None
         self._layout: BufferLayout | None = None
         self._under_way: tuple[int, float] | None = (
             None  # the steps before that batch, and its start
@@ -66,7 +66,7 @@ class RayWorker(worker.Worker):
 
         return Reply(self._incarnation, *worker.attempt(opened_and_called))
 
-    def describe(self) -> EnvDescription | None:
+    def describe(self) -> Groups | None:
         return self._description
 
     def collect_packed(
@@ -74,7 +74,7 @@ class RayWorker(worker.Worker):
     ) -> tuple[dict[str, np.ndarray], RolloutResult]:
         """Fill a buffer of this worker's own, and return its arrays."""
         env = self.collector.env
-        sizes = request.actor.step_sizes(env.spaces.observations.size)
+        sizes = request.actor.step_sizes(env.groups.observation_size)
         if (layout := BufferLayout(len(env.observations), time_steps, sizes)) != self._layout:
             self._layout, self._buffer = layout, layout.allocate()
         self._buffer.clear()
@@ -89,7 +89,7 @@ class RayWorker(worker.Worker):
         super().close()
         self._scratch.cleanup()
 
-    def _open(self, setup: Setup) -> EnvDescription:
+    def _open(self, setup: Setup) -> Groups:
         if setup.version != __version__:
             raise InputError(f"A node has surestep {__version__}, and not {setup.version}.")
         worker.is_worker = True

@@ -17,11 +17,11 @@ import numpy as np
 
 from surestep.data.rollout_buffer import BufferLayout, RolloutBuffer
 from surestep.envs.checkpoint import EnvCheckpoint
+from surestep.envs.groups import Groups
 from surestep.envs.heartbeat import Heartbeat, Monitor
 from surestep.errors import InputError, SurestepError, summary
 from surestep.rollout.collector import Collector, RolloutRequest, RolloutResult
 from surestep.rollout.evaluation import Episode, EvaluationRequest
-from surestep.rollout.sampler import EnvDescription
 from surestep.spaces.actions import ActionCodec
 from surestep.util.machine import keep_freed_memory
 from surestep.util.user_code import moved_folders, pickled
@@ -58,9 +58,7 @@ class Worker:
         self._mapped: tuple[Region, BufferLayout] | None = None
         self._buffer: RolloutBuffer
 
-    def open(
-        self, pickled_config: bytes, indices: range, heartbeat: Region | None
-    ) -> EnvDescription:
+    def open(self, pickled_config: bytes, indices: range, heartbeat: Region | None) -> Groups:
         """Make this worker's share of the environments."""
         monitor = Heartbeat(heartbeat.map()) if heartbeat else None
         return self._open_collector(pickled_config, indices, monitor)
@@ -98,12 +96,12 @@ class Worker:
         indices: range,
         monitor: Monitor | None,
         salt: tuple[int, ...] = (),
-    ) -> EnvDescription:
+    ) -> Groups:
         self.collector = Collector(received(pickled_config), indices, monitor, salt)
         if self.collector.is_vector:
             self.collector.close()
             raise IsVector(f"{self.collector.config.label} makes a vector environment.")
-        return EnvDescription(self.collector.env.spaces, self.collector.env.agents)
+        return self.collector.env.groups
 
 
 def infer_in_the_parent(observations: np.ndarray, states: np.ndarray, first_row: int | None) -> Any:

@@ -181,7 +181,7 @@ class OffPolicyLearner(BaseLearner):
         next_values = self.state_values(
             self.targets or self.networks, next_observations, next_states
         )
-        discounts = replay.goes_on(rows) * np.float32(self.settings.gamma)
+        discounts = replay.discounts(rows, self.settings.gamma)
         rewards = replay.rewards(rows) / self.reward_scale.scale
         return self.array(rewards) + self.array(discounts) * next_values
 

@@ -74,6 +74,7 @@ class ReFERReplay(ReplayStrategy):
         self._is_reverse = settings.kl_direction == "reverse"
         trace_lambda = 0.0 if settings.returns == "one_step" else settings.trace_lambda
         self._retrace = settings.gamma, trace_lambda, settings.returns != "gae"
+        self._has_durations = settings.duration_key is not None
         self._recent: list[ImportanceStatistics] = []
         self._clear_metrics()
 
@@ -204,7 +205,8 @@ class ReFERReplay(ReplayStrategy):
             self.replay.numbers[part, VALUE] = to_numpy(values)
 
     def _retrace_rule(self) -> tuple:
-        return tuple(RetraceRule(1 / self._learner.reward_scale.scale, *self._retrace))
+        durations = self.replay.durations[: None if self._has_durations else 0]
+        return tuple(RetraceRule(1 / self._learner.reward_scale.scale, *self._retrace, durations))
 
     def _clear_metrics(self) -> None:
         self._samples, self._kl_sum, self._ratio_min, self._ratio_max = 0, 0.0, math.inf, 0.0

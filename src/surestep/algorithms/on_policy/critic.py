@@ -15,7 +15,7 @@ from surestep.algorithms.on_policy.horizon import Horizon
 from surestep.algorithms.reward_scaling import ReturnScale
 from surestep.data.batch import Batch
 from surestep.errors import InputError
-from surestep.maths.arrays import on_host, to_numpy
+from surestep.maths.arrays import Array, namespace, on_host, precise_beside
 from surestep.maths.statistics import explained_variance
 from surestep.nets.factory import NetworkFactory
 from surestep.nets.network import Inputs, Network, Optimizer, StateDict, minibatches
@@ -36,8 +36,8 @@ MAX_LINEAR_INPUTS = 2048
 class Prediction(NamedTuple):
     """The values of a batch's observations [steps] and of its last observations [segments]."""
 
-    values: np.ndarray
-    last_values: np.ndarray
+    values: Array
+    last_values: Array
     inputs: Inputs  # kept for the fit
 
 
@@ -87,7 +87,10 @@ class Critic(ABC):
         inputs = self.inputs(batch.observations, batch.states, batch.times)
         last_times = batch.times[batch.last_rows] + 1
         last_inputs = self.inputs(batch.last_observations, batch.last_states, last_times)
-        return Prediction(self.values(inputs), self.values(last_inputs), inputs)
+        values, last_values = (
+            precise_beside(batch.actions, self.values(each)) for each in (inputs, last_inputs)
+        )
+        return Prediction(values, last_values, inputs)
 
     def value_targets(
         self, batch: Batch, prediction: Prediction, advantages: np.ndarray
@@ -103,7 +106,7 @@ class Critic(ABC):
     def unscaled_values(self, observations: np.ndarray, states: np.ndarray) -> np.ndarray:
         """Return V(s) in the environment's own reward units."""
         inputs = self.inputs(observations, states, np.zeros(len(states)))
-        return self.values(inputs) * self.reward_scale.scale
+        return on_host(self.values(inputs)) * self.reward_scale.scale
 
     def metrics(self, prediction: Prediction, targets: np.ndarray) -> Metrics:
         horizon = {"gamma": self.gamma} if self.settings.fit_horizon else {}
@@ -123,8 +126,8 @@ class Critic(ABC):
         """Return the critic's features. `times` counts each step's predecessors in its episode."""
 
     @abstractmethod
-    def values(self, inputs: Inputs) -> np.ndarray:
-        """Return V(s) [steps] in float64, in the critic's unit of reward."""
+    def values(self, inputs: Inputs) -> Array:
+        """Return V(s) [steps], in the critic's unit of reward."""
 
     @abstractmethod
     def start_fit(
@@ -150,11 +153,11 @@ class NetworkCritic(Critic):
     def inputs(self, observations: np.ndarray, states: np.ndarray, times: np.ndarray) -> Inputs:
         vectors, pixels = self.normalizer.read(observations)
         if self._memory_size:
-            vectors = np.hstack([vectors, states[:, : self._memory_size]])
+            vectors = namespace(vectors).hstack([vectors, states[:, : self._memory_size]])
         return Inputs(vectors, pixels).converted(self.network.array)
 
-    def values(self, inputs: Inputs) -> np.ndarray:
-        return to_numpy(self.network.forward(inputs))[:, 0].astype(np.float64)
+    def values(self, inputs: Inputs) -> Array:
+        return self.network.forward(inputs)[:, 0]
 
     def start_fit(
         self, inputs: Inputs, targets: np.ndarray, update: int, context: UpdateContext
@@ -243,7 +246,7 @@ class LBFGSFit(_Fit):
         """Return the loss and its gradient."""
         self.network.set_weights(self.network.array(weights))
         linear = self.network.linearize(self.inputs)
-        errors = on_host(linear.outputs) - self.targets[:, None]
+        errors = on_host(linear.outputs) - on_host(self.targets)[:, None]
         gradient = on_host(linear.vjp(self.network.array(errors * (2 / len(errors)))))
         loss = np.mean(errors**2) + self.l2 * (weights @ weights)
         return float(loss), gradient + 2 * self.l2 * weights

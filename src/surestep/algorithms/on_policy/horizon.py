@@ -8,6 +8,7 @@ gamma and lambda are raised to a power of at least 1, which divides the horizon 
 import numpy as np
 
 from surestep.data.batch import Batch
+from surestep.maths.arrays import to_numpy
 from surestep.nets.network import StateDict
 from surestep.settings.on_policy import OnPolicyAlgorithm
 from surestep.spaces import Spaces
@@ -39,7 +40,7 @@ class Horizon:
         """Choose the power from the batch's observations and from the size of an action."""
         follows = np.ones(len(batch), bool)
         follows[batch.first_rows] = False
-        change = change_in_a_step(batch.observations[:, self._columns], follows)
+        change = change_in_a_step(to_numpy(batch.observations)[:, self._columns], follows)
         by_change = min(change / USUAL_CHANGE, MAX_POWER)
         self._set_power(max(by_change, self._action_dimensions**2 / USUAL_SQUARED_DIMENSIONS))
 

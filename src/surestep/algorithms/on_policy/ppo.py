@@ -8,13 +8,14 @@ The critic is a network of its own, and is fitted as for TRPO.
 """
 
 import math
+from functools import partial
 
 import numpy as np
 
 from surestep.algorithms.learner import BaseLearner, Metrics, Stateful
 from surestep.algorithms.on_policy.critic import make_critic
 from surestep.data.batch import Batch
-from surestep.maths.arrays import Array, namespace, on_host
+from surestep.maths.arrays import Array, namespace, precise_beside
 from surestep.maths.statistics import standardized
 from surestep.nets.factory import NetworkFactory
 from surestep.nets.network import Inputs, minibatches
@@ -27,6 +28,7 @@ class PPOLearner(BaseLearner):
     """PPO with the clipped objective and generalised advantage estimation."""
 
     settings: PPO
+    takes_batches_on_device = True
 
     def __init__(self, settings: PPO, spaces: Spaces, factory: NetworkFactory) -> None:
         super().__init__(settings, spaces, factory)
@@ -56,8 +58,8 @@ class PPOLearner(BaseLearner):
             self.policy.network,
             self.policy.distribution,
         )
-        inputs = self.policy.inputs(batch)
-        behaviour, actions = on_host(batch.behaviour), on_host(batch.actions)
+        inputs, precise = self.policy.inputs(batch), partial(precise_beside, batch.actions)
+        behaviour, actions = precise(batch.behaviour), precise(batch.actions)
         old_log_prob = distribution.log_prob(behaviour, actions)
         columns = [network.array(each) for each in (actions, old_log_prob, advantages)]
         rng = rng_for(self.seed, Purpose.POLICY_MINIBATCHES, self.updates)
@@ -72,11 +74,11 @@ class PPOLearner(BaseLearner):
                 shrink = settings.max_gradient_norm / max(norm, settings.max_gradient_norm)
                 self.optimizer.step(gradient * shrink, learning_rate)
 
-        new = on_host(network.forward(inputs))
-        ratios = np.exp(distribution.log_prob(new, actions) - old_log_prob)
+        new = precise(network.forward(inputs))
+        ratios = namespace(new).exp(distribution.log_prob(new, actions) - old_log_prob)
         return {
             "kl": float(distribution.kl(behaviour, new).mean()),
-            "clip_fraction": float((abs(ratios - 1) > settings.clip_range).mean()),
+            "clip_fraction": float(precise(abs(ratios - 1) > settings.clip_range).mean()),
             "entropy": float(distribution.entropy(behaviour).mean()),
         }
 
@@ -105,5 +107,6 @@ class PPOLearner(BaseLearner):
     def _estimated_kl(self, inputs: Inputs, actions: Array, old_log_prob: Array) -> float:
         """Estimate KL(pi_old || pi) from the minibatch's actions, as mean(r - 1 - log r)."""
         outputs = self.policy.network.forward(inputs)
-        log_ratios = on_host(self.policy.distribution.log_prob(outputs, actions) - old_log_prob)
-        return float((np.expm1(log_ratios) - log_ratios).mean())
+        log_ratios = self.policy.distribution.log_prob(outputs, actions) - old_log_prob
+        log_ratios = precise_beside(log_ratios, log_ratios)
+        return float((namespace(log_ratios).expm1(log_ratios) - log_ratios).mean())

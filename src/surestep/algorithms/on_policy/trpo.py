@@ -11,13 +11,15 @@ gradient F^-1 g, which is scaled to the KL limit and then shrunk until the measu
 that limit and L has improved.
 """
 
+from functools import partial
+
 import numpy as np
 
 from surestep.algorithms.learner import BaseLearner, Metrics, Stateful
 from surestep.algorithms.on_policy.critic import make_critic
 from surestep.algorithms.on_policy.step_rules import STEP_RULES
 from surestep.data.batch import Batch
-from surestep.maths.arrays import Array, on_host
+from surestep.maths.arrays import Array, beside, namespace, precise_beside
 from surestep.maths.fisher import LinearizedPolicy, fisher_product
 from surestep.maths.statistics import standardized
 from surestep.maths.trust_region import TrustRegion, trust_region_step
@@ -37,7 +39,7 @@ class TRPOLearner(BaseLearner):
     """TRPO with generalised advantage estimation."""
 
     settings: TRPO
-    uses_line_search = True
+    uses_line_search = takes_batches_on_device = True
 
     def __init__(self, settings: TRPO, spaces: Spaces, factory: NetworkFactory) -> None:
         super().__init__(settings, spaces, factory)
@@ -168,8 +170,9 @@ class PolicySurrogate:
         self.fisher_product = fisher_product(LinearizedPolicy(sampled, self._distribution))
 
         # The line search compares small differences of large sums, so it measures in float64.
+        self._precise = partial(precise_beside, batch.actions)
         self._old, self._actions, behaviour, self._advantages = map(
-            on_host, (self._linear.outputs, batch.actions, batch.behaviour, advantages)
+            self._precise, (self._linear.outputs, batch.actions, batch.behaviour, advantages)
         )
         self._behaviour_log_prob = self._distribution.log_prob(behaviour, self._actions)
         self.ratios = self._ratios(self._old)
@@ -180,7 +183,7 @@ class PolicySurrogate:
 
     def measure(self, parameters: Array) -> tuple[float, float]:
         """Return L(w) - L(w_old) and the mean KL(pi_old || pi_w), at other weights w."""
-        new = on_host(self._network.forward(self._inputs, parameters))
+        new = self._precise(self._network.forward(self._inputs, parameters))
         improvement = ((self._ratios(new) - self.ratios) * self._advantages).mean()
         if self._entropy_bonus:
             entropy = self._distribution.entropy(new).mean()
@@ -194,10 +197,10 @@ class PolicySurrogate:
     def half_gradients(self) -> list[Array]:
         """Return the parts of the gradient that come from the batch's first and second half."""
         whole = self._gradient_at_outputs()
-        first = whole * (np.arange(len(whole)) < len(whole) // 2)[:, None]
+        first = whole * beside(whole, np.arange(len(whole)) < len(whole) // 2)[:, None]
         return [self._linear.vjp(self._network.array(half)) for half in (first, whole - first)]
 
-    def _gradient_at_outputs(self) -> np.ndarray:
+    def _gradient_at_outputs(self) -> Array:
         """Return the gradient of L in the distributions' parameters, [steps, parameter_size]."""
         weights = self.ratios * self._advantages / len(self.ratios)
         gradient = weights[:, None] * self._distribution.score(self._old, self._actions)
@@ -206,6 +209,6 @@ class PolicySurrogate:
             gradient += self._entropy_bonus / len(weights) * entropy_gradient
         return gradient
 
-    def _ratios(self, outputs: np.ndarray) -> np.ndarray:
+    def _ratios(self, outputs: Array) -> Array:
         log_prob = self._distribution.log_prob(outputs, self._actions)
-        return np.exp(log_prob - self._behaviour_log_prob)
+        return namespace(log_prob).exp(log_prob - self._behaviour_log_prob)

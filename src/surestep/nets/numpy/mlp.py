@@ -22,6 +22,7 @@ from surestep.maths.arrays import Tiles
 from surestep.nets.network import Concurrency, Inputs, Linearization, Read, StateDict, in_float32
 from surestep.nets.spec import LAYER_NORM_EPSILON, MLPShape
 
+ROWS_IN_CACHE = 1024
 # Each layer's weight matrix [outputs, inputs] and bias [outputs].
 Layers = list[tuple[np.ndarray, np.ndarray]]
 
@@ -161,7 +162,8 @@ class NumpyInference:
 
     BLAS picks its kernel by the shapes, so a sample's last bits could depend on the batch's size,
     and with it on the number of workers. Each sample is therefore a matrix product of its own: the
-    activations have the shape [batch, 1, width].
+    activations have the shape [batch, 1, width]. A large batch that is never divided among workers
+    takes whole products instead, in parts that stay in the CPU's cache.
     """
 
     def __init__(self, network: NumpyMLP, read: Read) -> None:
@@ -178,14 +180,22 @@ class NumpyInference:
         self, observations: np.ndarray, states: np.ndarray, first: int | None
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return the outputs [batch, output_size], and the states unchanged."""
-        hidden, biases = self._read(observations)[0][:, None], self._biases[len(states)]
+        inputs = self._read(observations)[0]
+        if first is not None or len(inputs) <= Tiles.MAX_ROWS:
+            return self._outputs(inputs[:, None], self._biases[len(inputs)])[:, 0], states
+        biases, starts = self._biases.constants, range(0, len(inputs), ROWS_IN_CACHE)
+        return np.vstack(
+            [self._outputs(inputs[x : x + ROWS_IN_CACHE], biases) for x in starts]
+        ), states
+
+    def _outputs(self, hidden: np.ndarray, biases: list[np.ndarray]) -> np.ndarray:
         for weight, bias in zip(self._hidden_weights, biases):  # noqa: B905
             hidden = hidden @ weight + bias
             if self._has_layer_norm:
-                hidden -= hidden.mean(2, keepdims=True)
-                hidden /= np.sqrt((hidden * hidden).mean(2, keepdims=True) + LAYER_NORM_EPSILON)
+                hidden -= hidden.mean(-1, keepdims=True)
+                hidden /= np.sqrt((hidden * hidden).mean(-1, keepdims=True) + LAYER_NORM_EPSILON)
             hidden = _activate(self._activation, hidden)
-        return (hidden @ self._last_weight + biases[-1])[:, 0], states
+        return hidden @ self._last_weight + biases[-1]
 
 
 class NumpyAdam:

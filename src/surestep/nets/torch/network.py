@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from surestep.errors import InputError, summary
-from surestep.maths.arrays import to_numpy
+from surestep.maths.arrays import beside, to_numpy
 from surestep.maths.torch_policy import assign, flat_gradient, flatten, pieces
 from surestep.nets.actor import PolicyFunction
 from surestep.nets.network import Concurrency, Inputs, Linearization, Read, StateDict, in_float32
@@ -69,7 +69,9 @@ class TorchNetwork:
         self._twin, self._sees_images, self._is_fast_cnn = twin, sees_images, is_fast_cnn
         self._has_torch_rnn = any(isinstance(each, nn.RNNBase) for each in module.modules())
 
-    def array(self, values: np.ndarray) -> Tensor:
+    def array(self, values: np.ndarray | Tensor) -> Tensor:
+        if isinstance(values, Tensor):
+            return values.to(self.device, torch.float32 if values.is_floating_point() else None)
         return torch.from_numpy(np.ascontiguousarray(in_float32(values))).to(self.device)
 
     def get_weights(self) -> Tensor:
@@ -145,6 +147,10 @@ class TorchNetwork:
             return NumpyMLP(self._twin, to_numpy(self.get_weights())).snapshot(read)
         tile = 1 if self._sees_images and not self._is_fast_cnn else TILE
         return CPUInference(self.frozen_module("cpu"), read, tile)
+
+    def snapshot_on_device(self, read: Read) -> PolicyFunction:
+        """Return a frozen copy that takes and gives tensors on this network's device."""
+        return DeviceInference(self.frozen_module(self.device), read, self)
 
     def state_dict(self) -> StateDict:
         entries = self.module.state_dict().items()
@@ -345,8 +351,8 @@ class DeviceInference:
     def __call__(
         self, observations: np.ndarray, states: np.ndarray, first: int | None
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Return the outputs [batch, output_size] and the next states [batch, state_size]."""
-        inputs = Inputs(*self._read(observations), states if states.size else None)
+        """Return the outputs and the next states, as the same kind of array as was given."""
+        inputs = Inputs(*self._read(observations), states if states.shape[1] else None)
         with self._network.exact_kernels():
             outputs, next_states = self._module(inputs.converted(self._network.array))
-        return to_numpy(outputs), to_numpy(next_states) if states.size else states
+        return beside(states, outputs), beside(states, next_states) if states.shape[1] else states

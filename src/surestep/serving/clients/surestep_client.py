@@ -131,16 +131,24 @@ class Policy:
         self._unused_numbers = itertools.count()
 
     def act(
-        self, observation: Any, reward: float = 0, agent: Hashable = 0, mask: Any = None
+        self,
+        observation: Any,
+        reward: float = 0,
+        agent: Hashable = 0,
+        mask: Any = None,
+        report: Mapping[str, float] | None = None,
     ) -> Any:
-        """The next action. An agent's first call begins its episode."""
-        return self.act_all({agent: observation}, {agent: reward}, {agent: mask})[agent]
+        """The next action. An agent's first call begins its episode, and its report is ignored."""
+        return self.act_all({agent: observation}, {agent: reward}, {agent: mask}, {agent: report})[
+            agent
+        ]
 
     def act_all(
         self,
         observations: Mapping[Any, Any],
         rewards: Mapping[Any, float] | None = None,
         masks: Mapping[Any, Any] | None = None,
+        reports: Mapping[Any, Mapping[str, float] | None] | None = None,
     ) -> dict[Any, Any]:
         """The actions of several agents, in one round trip."""
         rewards, masks = rewards or {}, masks or {}
@@ -149,11 +157,17 @@ class Policy:
                 raise ValueError(f"rewards has none for the agent {agent!r}, which has acted.")
         for agent in masks.keys() - observations.keys():
             raise ValueError(f"masks has one for the agent {agent!r}, which has no observation.")
+        told = [
+            frame
+            for agent, report in (reports or {}).items()
+            if agent in self._agents
+            for frame in self._reports_of(agent, report)
+        ]
         steps = [
             self._step_of(agent, 0, rewards.get(agent, 0), observation, masks.get(agent))
             for agent, observation in observations.items()
         ]
-        replies, space = iter(self._server.ask(steps)), self._spaces["action"]
+        replies, space = iter(self._server.ask(told + steps)[len(told) :]), self._spaces["action"]
         return {
             agent: _shaped(space, iter(self._action.unpack(next(replies))))
             for agent in observations
@@ -171,11 +185,7 @@ class Policy:
         if agent not in self._agents:
             raise ValueError(f"The agent {agent!r} has no episode to end. Pass agent= as to act.")
         last = self._step_of(agent, _TRUNCATED if truncated else _TERMINATED, reward, observation)
-        who = self._number, self._agents[agent]
-        reports = [
-            (_REPORT, struct.pack("<IId", *who, value) + name.encode())
-            for name, value in (report or {}).items()
-        ]
+        reports = self._reports_of(agent, report)
         del self._agents[agent]
         self._server.ask([*reports, last])
 
@@ -183,6 +193,15 @@ class Policy:
         """Give an episode up with no last step. It counts as truncated."""
         if agent in self._agents:
             self._server.ask([(_LEAVE, struct.pack("<II", self._number, self._agents.pop(agent)))])
+
+    def _reports_of(
+        self, agent: Hashable, report: Mapping[str, float] | None
+    ) -> list[tuple[int, bytes]]:
+        who = self._number, self._agents[agent]
+        return [
+            (_REPORT, struct.pack("<IId", *who, value) + name.encode())
+            for name, value in (report or {}).items()
+        ]
 
     def _step_of(
         self, agent: Hashable, flags: int, reward: float, observation: Any, mask: Any = None

@@ -7,19 +7,20 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
+from surestep.checking.batched import examine_batched, random_actor
+from surestep.checking.findings import Checkup as Checkup
+from surestep.checking.findings import Finding as Finding
 from surestep.config import merge, pick, setting_names
 from surestep.envs import contract
 from surestep.envs.factory import EnvFactory
-from surestep.envs.multi_agent import AgentStep, agent_count
-from surestep.errors import EnvError, InputError, brief, log
-from surestep.nets.actor import Actor
+from surestep.envs.multi_agent import AgentStep, groups_of
+from surestep.errors import EnvError, brief, log
 from surestep.rollout.sampler import fitting_workers
 from surestep.settings.base import unknown_setting
 from surestep.settings.run import CheckSettings, EnvSettings
@@ -28,8 +29,6 @@ from surestep.spaces.goals import goal_leaves
 from surestep.spaces.tree import BadValue, name_of, part_of
 from surestep.util.machine import one_thread, usable_cores
 
-LARGE, TINY = 1e6, 1e-6
-WIDE_BOUNDS = 1e4
 REPEATED_STEPS = 1000
 PATIENCE_SECONDS = 5.0
 SLOW_SECONDS = 0.005
@@ -39,56 +38,11 @@ SOFT_SECONDS, LARGE_SECONDS = 0.001, 0.1
 MOST_WAITING_WORKERS = 64
 
 
-@dataclass(frozen=True)
-class Finding:
-    """One thing that is wrong with an environment."""
-
-    name: str
-    is_fault: bool  # or else a warning: training works, but may suffer
-    text: str
-
-
-@dataclass
-class Checkup:
-    """The result of `check`.
-
-    Attributes:
-        findings: The faults and warnings.
-        steps: The random steps that were taken.
-        episodes: The episodes that ended in them.
-        step_seconds: The mean time of a step, resets included.
-        envs: The recommended setting for TRPO on this machine.
-        workers: Likewise.
-        user_traceback: That of an exception in the environment's code.
-        algo: The recommended algorithm, for steps that take this long and for any goals.
-        preset: The recommended preset for its size, or None for its defaults.
-    """
-
-    findings: list[Finding] = field(default_factory=list)
-    steps: int = 0
-    episodes: int = 0
-    step_seconds: float | None = None
-    envs: int | None = None
-    workers: int | None = None
-    user_traceback: str | None = None
-    algo: str | None = None
-    preset: str | None = None
-
-    @property
-    def passed(self) -> bool:
-        return not any(finding.is_fault for finding in self.findings)
-
-    def note(self, name: str, text: str, *, is_fault: bool = False) -> None:
-        """Add a finding, unless there is one of that name already."""
-        if all(finding.name != name for finding in self.findings):
-            self.findings.append(Finding(name, is_fault, text))
-
-
 def check(env: Any, **settings: Any) -> Checkup:
     """Try an environment with random actions, and return what was found.
 
     Args:
-        env: Anything that `train` takes, but a VectorEnv.
+        env: Anything that `train` takes. Of a list, the first function is tried.
         **settings: Any other flag of `surestep check`, as a keyword.
     """
     given, known = merge({"env": env}, settings), setting_names(EnvSettings, CheckSettings)
@@ -104,11 +58,12 @@ class _RandomPlay:
 
     def __init__(self, env: gym.Env, label: str, checkup: Checkup) -> None:
         self._env, self._label, self._checkup = env, label, checkup
-        self.spaces, self._size = contract.spaces_of(env, label), agent_count(env)
-        even = np.float32(self.spaces.actions.initial_parameters(1.0))
-        self._actor = Actor(lambda _, x, __: (np.tile(even, (len(x), 1)), x), self.spaces.actions)
-        self._rows = np.zeros((self._size or 1, self.spaces.observations.size), np.float32)
-        self._invalid = np.zeros((len(self._rows), self.spaces.actions.options), bool)
+        groups = groups_of(env, label)
+        self.spaces, self._is_multi_agent = groups.first_spaces, groups.is_multi_agent
+        self._spaces = {agent: each.spaces for each in groups.values() for agent in each.agents}
+        self._actor = random_actor(groups)
+        self._rows = np.zeros((groups.rows_per_env, groups.observation_size), np.float32)
+        self._invalid = np.zeros((len(self._rows), groups.options), bool)
         self._kept: list[tuple[Any, Any, Any]] = []  # (observation, path, its copy), last step
         self.steps = self.episodes = self.truncations = self.rewarded = 0
         self.lengths: set[int] = set()
@@ -130,7 +85,11 @@ class _RandomPlay:
                 actions = actor.act(self._rows, states, self._invalid, noise).actions
                 self.steps += 1
                 with self._timed(f"at step {self.steps:,}"):
-                    action = {key: actions[key] for key in agents} if self._size else actions[0]
+                    action = (
+                        {key: actions[key] for key in agents}
+                        if self._is_multi_agent
+                        else actions[0]
+                    )
                     observation, reward, terminated, truncated, info = self._env.step(action)
                 outcomes = self._outcomes(observation, info, reward, terminated, truncated)
         self.episodes += 1
@@ -156,7 +115,7 @@ class _RandomPlay:
 
     def _outcomes(self, observation: Any, info: Any, reward: Any = 0.0, *ends: Any) -> Any:
         """Return an `AgentStep` for each agent, from the result of a step or a reset."""
-        if self._size:
+        if self._is_multi_agent:
             return observation
         with contract.reporting_errors(self._label, self._when):
             if not isinstance(info, dict):
@@ -170,13 +129,18 @@ class _RandomPlay:
 
     def _inspect(self, outcomes: dict[int, AgentStep]) -> bytes:
         """Check one step's observations, and return them with the rewards as bytes."""
-        codec, kept, record = self.spaces.observations, [], b""
+        kept, record = [], b""
         for agent, outcome in outcomes.items():
+            codec, actions, mask = (
+                self._spaces[agent].observations,
+                self._spaces[agent].actions,
+                outcome.mask,
+            )
             with contract.reporting_errors(self._label, self._when), np.errstate(over="ignore"):
-                row = self._rows[agent] = codec.encode(outcome.observation)
-                if self.spaces.actions.options and not (outcome.terminated or outcome.truncated):
-                    mask, actions = outcome.mask, self.spaces.actions
-                    self._invalid[agent] = False if mask is None else invalid_actions(actions, mask)
+                row = codec.encode(outcome.observation)
+                if actions.options and not (outcome.terminated or outcome.truncated):
+                    invalid = False if mask is None else invalid_actions(actions, mask)
+                    self._invalid[agent, : actions.options] = invalid
             self.largest_number = max(self.largest_number, abs(row[: codec.numbers]).max(initial=0))
             self.largest_reward = max(self.largest_reward, abs(outcome.reward))
             self.rewarded += outcome.reward > 0
@@ -216,7 +180,14 @@ def examine(env_factory: EnvFactory, steps: int, seconds: float, seed: int, core
     """Run all the checks, with at most that many random steps or seconds."""
     checkup = Checkup()
     try:
-        with _random_play(env_factory, checkup) as (play, has_limit):
+        first = env_factory.make()
+        if contract.is_vector(first):
+            try:
+                examine_batched(first, env_factory, steps, seconds, seed, checkup)
+            finally:
+                env_factory.release(first)
+            return checkup
+        with _random_play(env_factory, checkup, first) as (play, has_limit):
             _play_until(play, steps, time.monotonic() + seconds, seed)
             checkup.steps, checkup.episodes = play.steps, play.episodes
             _check_limits_and_scales(play, has_limit, checkup)
@@ -238,11 +209,12 @@ def examine(env_factory: EnvFactory, steps: int, seconds: float, seed: int, core
 
 
 @contextmanager
-def _random_play(env_factory: EnvFactory, checkup: Checkup) -> Iterator[tuple[_RandomPlay, bool]]:
-    env, done = env_factory.make(), threading.Event()
+def _random_play(
+    env_factory: EnvFactory, checkup: Checkup, env: Any = None
+) -> Iterator[tuple[_RandomPlay, bool]]:
+    """Play on an environment that the factory has made, or on a new one, and release it."""
+    env, done = env_factory.make() if env is None else env, threading.Event()
     try:
-        if contract.is_vector(env):
-            raise InputError(f"{env_factory.label} is a VectorEnv. Check one of its environments.")
         play = _RandomPlay(env, env_factory.label, checkup)
         threading.Thread(target=_warn_of_a_hang, args=(play, done), daemon=True).start()
         yield play, contract.has_time_limit(env)
@@ -282,20 +254,7 @@ def _check_limits_and_scales(play: _RandomPlay, has_limit: bool, checkup: Checku
             "Every step pays, and nothing truncates an episode, so a good policy may never end "
             "one. Pass --max-episode-steps.",
         )
-    scales = []
-    if play.largest_number > LARGE or 0 < play.largest_number < TINY:
-        scales.append(f"the largest observation is {play.largest_number:.3g}")
-    if play.largest_reward > LARGE or 0 < play.largest_reward < TINY:
-        scales.append(f"the largest reward is {play.largest_reward:.3g}")
-    for box in play.spaces.actions.continuous_leaves.values():
-        if box.scale.max() > WIDE_BOUNDS:
-            scales.append(f"actions range over {2 * box.scale.max():.3g}, and exploration will too")
-    if scales:
-        checkup.note(
-            "wild scale",
-            f"In random play, {'; '.join(scales)}. Observations and rewards are standardised, but "
-            "a few huge values drown the rest. Check the units.",
-        )
+    checkup.note_scales(play.largest_number, play.largest_reward, play.spaces)
 
 
 def _recommend(play: _RandomPlay, cores: int, checkup: Checkup) -> None:
@@ -352,7 +311,10 @@ def _check_sharing(
     with (
         suppress(EnvError),
         _random_play(env_factory, checkup) as (one, _),
-        _random_play(env_factory, checkup) as (two, _),
+        _random_play(env_factory, checkup, (env_factory.members or [env_factory])[0].make(1)) as (
+            two,
+            _,
+        ),
     ):
         steps = zip(alone, one.episode(seed, seed), two.episode(seed + 1, seed), strict=False)
         if all(expected == step for expected, step, _ in steps):

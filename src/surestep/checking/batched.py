@@ -1,0 +1,68 @@
+"""`check` for a vector environment or a batched simulator, stepped by training's adapter."""
+
+import time
+from typing import Any
+
+import numpy as np
+
+from surestep.checking.findings import Checkup
+from surestep.data.rollout_buffer import RUNNING
+from surestep.envs import contract
+from surestep.envs.contract import InfoKeys
+from surestep.envs.factory import EnvFactory
+from surestep.envs.groups import Groups
+from surestep.envs.instances import as_vec_env
+from surestep.nets.actor import Actor
+from surestep.rollout.grouped_actor import actor_for
+from surestep.spaces import Spaces
+
+MOST_CALLS = 1000  # of `step`
+
+
+def random_actor(groups: Groups, is_batched: bool = False) -> Actor:
+    """Return an actor that spreads its actions evenly, whatever it sees."""
+
+    def of(spaces: Spaces) -> Actor:
+        even = np.float32(spaces.actions.initial_parameters(1.0))
+        return Actor(
+            lambda _, x, __: (np.tile(even, (len(x), 1)), x), spaces.actions, is_batched=is_batched
+        )
+
+    return actor_for(groups, {name: of(group.spaces) for name, group in groups.items()})
+
+
+def examine_batched(
+    made: Any, factory: EnvFactory, steps: int, seconds: float, seed: int, checkup: Checkup
+) -> None:
+    """Take at most that many random steps in every environment, and note what is found."""
+    env, calls = as_vec_env([made], factory, InfoKeys()), 0
+    actor, rng, count = random_actor(env.groups, True), np.random.default_rng(seed), env.num_envs
+
+    def fail(index: int | None, error: BaseException, in_reset: bool) -> None:
+        who = factory.label if index is None else f"Environment {index} of {factory.label}"
+        raise contract.env_error(
+            error, who, "in its reset" if in_reset else f"at step {calls:,}"
+        ) from error
+
+    env.reset(seed, fail)
+    progress, endings, largest, spent = np.zeros(count, np.int64), [], np.zeros(2), 0.0
+    deadline = time.monotonic() + seconds
+    while calls < min(steps, MOST_CALLS) and (not calls or time.monotonic() < deadline):
+        noise, calls = actor.noise(rng, count), calls + 1
+        actions = actor.act(
+            env.observations, actor.initial_states(count), env.invalid, noise
+        ).actions
+        start = time.perf_counter()
+        step = env.step(actions, fail, progress)
+        spent += time.perf_counter() - start
+        numbers = env.observations[:, : env.spaces.observations.numbers]
+        largest = np.maximum(largest, [abs(numbers).max(initial=0), abs(step.rewards).max()])
+        endings.append(step.endings.copy())
+    env.examine_endings(np.stack(endings, 1), fail)
+
+    checkup.steps, checkup.episodes = int(progress.sum()), int(np.sum(np.array(endings) > RUNNING))
+    if not (checkup.episodes or env.has_time_limit()):
+        checkup.note("no time limit", f"No episode ended in {calls:,} steps of each environment.")
+    checkup.note_scales(float(largest[0]), float(largest[1]), env.spaces)
+    checkup.step_seconds = spent / checkup.steps
+    checkup.envs, checkup.workers, checkup.algo = count, 1, "trpo"

@@ -1,0 +1,72 @@
+"""What `check` returns."""
+
+from dataclasses import dataclass, field
+
+from surestep.spaces import Spaces
+
+LARGE, TINY = 1e6, 1e-6
+WIDE_BOUNDS = 1e4
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One thing that is wrong with an environment."""
+
+    name: str
+    is_fault: bool  # or else a warning: training works, but may suffer
+    text: str
+
+
+@dataclass
+class Checkup:
+    """The result of `check`.
+
+    Attributes:
+        findings: The faults and warnings.
+        steps: The random steps that were taken.
+        episodes: The episodes that ended in them.
+        step_seconds: The mean time of a step, resets included.
+        envs: The recommended setting for TRPO on this machine.
+        workers: Likewise.
+        user_traceback: That of an exception in the environment's code.
+        algo: The recommended algorithm, for steps that take this long and for any goals.
+        preset: The recommended preset for its size, or None for its defaults.
+    """
+
+    findings: list[Finding] = field(default_factory=list)
+    steps: int = 0
+    episodes: int = 0
+    step_seconds: float | None = None
+    envs: int | None = None
+    workers: int | None = None
+    user_traceback: str | None = None
+    algo: str | None = None
+    preset: str | None = None
+
+    @property
+    def passed(self) -> bool:
+        return not any(finding.is_fault for finding in self.findings)
+
+    def note(self, name: str, text: str, *, is_fault: bool = False) -> None:
+        """Add a finding, unless there is one of that name already."""
+        if all(finding.name != name for finding in self.findings):
+            self.findings.append(Finding(name, is_fault, text))
+
+    def note_scales(self, largest_number: float, largest_reward: float, spaces: Spaces) -> None:
+        """Warn of observations, rewards or actions that are very large or very small."""
+        scales = []
+        if largest_number > LARGE or 0 < largest_number < TINY:
+            scales.append(f"the largest observation is {largest_number:.3g}")
+        if largest_reward > LARGE or 0 < largest_reward < TINY:
+            scales.append(f"the largest reward is {largest_reward:.3g}")
+        for box in spaces.actions.continuous_leaves.values():
+            if box.scale.max() > WIDE_BOUNDS:
+                scales.append(
+                    f"actions range over {2 * box.scale.max():.3g}, and exploration will too"
+                )
+        if scales:
+            self.note(
+                "wild scale",
+                f"In random play, {'; '.join(scales)}. Observations and rewards are standardised, "
+                "but a few huge values drown the rest. Check the units.",
+            )
