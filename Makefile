@@ -7,7 +7,7 @@ MARO_FILES := $(MARO)/pyproject.toml $(wildcard $(MARO)/src/*/*.py)
 DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
 .PHONY: demo test test-slow lint format benchmark benchmark-replay benchmark-scaling
-.PHONY: benchmark-soft scoreboard scoreboard-few-steps soak maro-demo maro-test
+.PHONY: benchmark-soft scoreboard scoreboard-few-steps soak gpu-check maro-demo maro-test
 
 demo: .venv/installed-demo
 	$(BIN)/surestep train HalfCheetah-v5 --steps 1M --out $(DEMO)
@@ -31,7 +31,9 @@ format: .venv/installed
 	$(BIN)/ruff format .
 	$(BIN)/python -m tests.settings_tables
 
+# pip has compiled the peers. An editable install may have no bytecode.
 benchmark: .venv/installed $(PEERS)/installed
+	$(BIN)/python -m compileall -q src
 	$(BIN)/python -m benchmarks.speed --peers $(PEERS) $(ARGS)
 
 benchmark-replay: .venv/installed $(PEERS)/installed
@@ -51,6 +53,11 @@ scoreboard: .venv/installed $(PEERS)/installed
 
 soak: .venv/installed
 	$(BIN)/python -m benchmarks.soak $(ARGS)
+
+gpu-check: .venv/installed
+	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'PyTorch sees no CUDA device.'"
+	$(BIN)/python -m pytest -q -m gpu
+	$(BIN)/python -m benchmarks.batched_speed --device cuda --rounds 1
 
 maro-demo: .venv-maro/installed .venv/installed-demo
 	$(BIN)/surestep serve --launch ".venv-maro/bin/surestep-maro client" --copies 2 \

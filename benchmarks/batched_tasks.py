@@ -11,12 +11,15 @@ class BatchedTask:
 
     num_actions: int
     max_episode_length: int
+    default_envs: int
+    state_size: int
 
-    def __init__(self, num_envs: int, device: str, state_size: int) -> None:
+    def __init__(self, num_envs: int | None = None, device: str = "cpu") -> None:
+        num_envs = num_envs or self.default_envs
         self.num_envs, self.device, self.cfg = num_envs, device, {}
         self.generator = torch.Generator(device)
         self.episode_length_buf = torch.zeros(num_envs, dtype=torch.long, device=device)
-        self.state = torch.zeros(num_envs, state_size, device=device)
+        self.state = torch.zeros(num_envs, self.state_size, device=device)
         self.reset(seed=0)
 
     def reset(self, seed: int | None = None) -> tuple[torch.Tensor, dict]:
@@ -49,11 +52,8 @@ class BatchedTask:
 class Pendulum(BatchedTask):
     """Gymnasium's Pendulum-v1, with the same equations, starts and rewards."""
 
-    num_actions, max_episode_length = 1, 200
+    num_actions, max_episode_length, default_envs, state_size = 1, 200, 4096, 2
     action_space = gym.spaces.Box(-2, 2, (1,))
-
-    def __init__(self, num_envs: int = 4096, device: str = "cpu") -> None:
-        super().__init__(num_envs, device, state_size=2)
 
     def first_states(self) -> torch.Tensor:
         angle, speed = super().first_states().unbind(1)
@@ -78,11 +78,8 @@ class Reach(BatchedTask):
     Each step costs the distance that is left. Keeping still gets -52, and a straight run -4.
     """
 
-    num_actions, max_episode_length = 2, 50
+    num_actions, max_episode_length, default_envs, state_size = 2, 50, 8192, 4
     action_space = gym.spaces.Box(-1, 1, (2,))
-
-    def __init__(self, num_envs: int = 8192, device: str = "cpu") -> None:
-        super().__init__(num_envs, device, state_size=4)
 
     def move(self, actions: torch.Tensor) -> torch.Tensor:
         point, goal = self.state.split(2, 1)

@@ -13,8 +13,7 @@ from typing import Any
 import gymnasium as gym
 
 import surestep as ss
-from benchmarks.measure import measure
-from benchmarks.speed import print_table
+from benchmarks.measure import measure, print_table
 from surestep.util.machine import usable_cores
 
 TUNED = {"preset": "tape-tuned"}

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from benchmarks.measure import print_table
 from benchmarks.scoreboard import (
     EPISODES,
     RESULTS,
@@ -22,7 +23,6 @@ from benchmarks.scoreboard import (
     result_of,
     run_missing,
 )
-from benchmarks.speed import print_table
 from surestep.settings.algorithms import built_in_algorithm
 from surestep.util.formatting import figure
 from surestep.util.machine import usable_cores

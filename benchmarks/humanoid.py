@@ -12,8 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 import surestep as ss
-from benchmarks.measure import ROOT
-from benchmarks.speed import print_table
+from benchmarks.measure import ROOT, print_table
 from surestep.reporting.curve import REFER_TITLES
 from surestep.storage.run_folder import read_rows
 

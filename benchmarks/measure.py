@@ -1,4 +1,4 @@
-"""Timing a command from its start, and watching the memory of all its processes."""
+"""Timing a command from its start, watching its processes' memory, and printing the figures."""
 
 import os
 import statistics
@@ -7,7 +7,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -68,3 +68,9 @@ def in_turns(runs: dict[str, Callable[[], float]], rounds: int) -> dict[str, flo
     speeds = [{name: run() for name, run in runs.items()} for _ in range(rounds)]
     print(speeds, file=sys.stderr)
     return {name: statistics.harmonic_mean([each[name] for each in speeds]) for name in runs}
+
+
+def print_table(header: list[str], rows: Iterable[list[str]]) -> None:
+    for row in (header, ["---"] * len(header), *rows):
+        print(f"| {' | '.join(row)} |")
+    print(flush=True)

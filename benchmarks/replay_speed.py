@@ -12,8 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks.measure import in_turns, measure
-from benchmarks.speed import print_table
+from benchmarks.measure import in_turns, measure, print_table
 
 TASK, WARMUP = "HalfCheetah-v5", 2000
 

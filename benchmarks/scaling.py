@@ -18,11 +18,11 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 
 import surestep as ss
 from benchmarks import sleeper
-from benchmarks.measure import in_turns
-from benchmarks.speed import print_table
+from benchmarks.measure import in_turns, print_table
 from surestep.algorithms.learner import UpdateContext
 from surestep.rollout.collector import RolloutRequest
 from surestep.serving.client_files import CLIENTS, write_client
@@ -68,6 +68,21 @@ def sleeping(address: str, rounds: int) -> None:
         one, many = way(1), way(16)
         rows.append([name, f"{one:,.0f}", f"{many:,.0f}", f"{many / one:.1f}x"])
     print_table(["10 ms a step", "Steps/s with 1", "With 16", "Ratio"], rows)
+
+
+def uneven(address: str, rounds: int) -> None:
+    def busy_share(algo: str, seed: int) -> float:
+        with tempfile.TemporaryDirectory() as folder:
+            run = {"envs": 16, "workers": 16, "steps": 16 * 1024, "seed": seed, "quiet": True}
+            ss.train(f"{sleeper.__file__}:Uneven", algo, env_args={"folder": folder}, **run)
+            sleeps = np.vstack([np.loadtxt(file) for file in Path(folder).iterdir()])
+        return np.diff(sleeps).sum() / (run["workers"] * np.ptp(sleeps))
+
+    rows = [
+        [algo, "; ".join(f"{busy_share(algo, seed):.1%}" for seed in range(rounds))]
+        for algo in ("trpo", "vracer")
+    ]
+    print_table(["16 uneven simulators", "Share of the time that they are busy"], rows)
 
 
 def hopper(address: str, rounds: int) -> None:
@@ -141,7 +156,7 @@ def client(address: str, rounds: int) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (sleeping, hopper, learner, client)}
+    parts = {part.__name__: part for part in (sleeping, hopper, learner, uneven, client)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--rounds", type=int, default=3)
@@ -149,12 +164,12 @@ def main() -> None:
     if "SURESTEP_TEST_NAMESPACE" not in os.environ:
         command = in_a_namespace(sys.executable, "-m", "benchmarks.scaling", *sys.argv[1:])
         sys.exit(subprocess.call(command) if command else "`unshare` cannot make a namespace here.")
-    if on_ray := [name for name in args.only if name != "client"]:
+    if on_ray := [name for name in args.only if parts[name] not in (uneven, client)]:
         with two_nodes() as nodes:
             for name in on_ray:
                 parts[name](nodes.address, args.rounds)
-    if "client" in args.only:
-        client("", args.rounds)
+    for name in (name for name in args.only if name not in on_ray):
+        parts[name]("", args.rounds)
 
 
 if __name__ == "__main__":

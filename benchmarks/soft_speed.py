@@ -12,9 +12,8 @@ from pathlib import Path
 from typing import Any
 
 import surestep as ss
-from benchmarks.measure import measure
+from benchmarks.measure import measure, print_table
 from benchmarks.replay_speed import TASK, ours, speeds_of
-from benchmarks.speed import print_table
 
 SIZES = {
     "surestep's": {"hidden": [128, 128], "critic_hidden": [192, 192], "batch_size": 128},

@@ -11,8 +11,9 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
+from benchmarks import batched_speed
 from benchmarks.contests import CONTESTS, Contest, Result, run_surestep
-from benchmarks.measure import measure
+from benchmarks.measure import measure, print_table
 
 
 def compare(peers: Path, contest: Contest, rounds: int) -> tuple[list[list[str]], list[list[str]]]:
@@ -61,14 +62,8 @@ def memory_rows() -> Iterable[list[str]]:
         yield [f"{steps:,}", *(f"{figure:.0f}" for figure in figures)]
 
 
-def print_table(header: list[str], rows: Iterable[list[str]]) -> None:
-    for row in (header, ["---"] * len(header), *rows):
-        print(f"| {' | '.join(row)} |")
-    print(flush=True)
-
-
 def main() -> None:
-    names = [*CONTESTS, "memory"]
+    names = [*CONTESTS, "batched", "memory"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", type=Path, required=True, help="the peers' virtual environment")
     parser.add_argument("--only", nargs="+", choices=names, default=names)
@@ -76,14 +71,17 @@ def main() -> None:
     args = parser.parse_args()
     chosen = [CONTESTS[name] for name in args.only if name in CONTESTS]
     compared = [compare(args.peers, contest, args.rounds) for contest in chosen]
-    print_table(
-        ["Contest", "Program", "Steps/s", "Ratio", "Peak MB", "Final returns"],
-        [row for rows, _ in compared for row in rows],
-    )
-    print_table(
-        ["Task", "Two bare simulators, steps/s", "Rollouts alone", "Whole run"],
-        [row for _, rows in compared for row in rows],
-    )
+    if compared:
+        print_table(
+            ["Contest", "Program", "Steps/s", "Ratio", "Peak MB", "Final returns"],
+            [row for rows, _ in compared for row in rows],
+        )
+        print_table(
+            ["Task", "Two bare simulators, steps/s", "Rollouts alone", "Whole run"],
+            [row for _, rows in compared for row in rows],
+        )
+    if "batched" in args.only:
+        batched_speed.report(args.peers, args.rounds)
     if "memory" in args.only:
         header = ["HalfCheetah-v5 steps", "Seconds", "Peak MB", "Largest worker, MB"]
         print_table(header, memory_rows())

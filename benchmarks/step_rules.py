@@ -9,7 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import surestep as ss
-from benchmarks.speed import print_table
+from benchmarks.measure import print_table
 from surestep.util.machine import usable_cores
 
 TASKS = "Reacher-v5", "HalfCheetah-v5", "Hopper-v5"

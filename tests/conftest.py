@@ -7,6 +7,7 @@ from hypothesis import settings
 from threadpoolctl import threadpool_limits
 
 from surestep.cli import main
+from surestep.nets.factory import present_device
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -15,6 +16,11 @@ torch.set_num_threads(1)
 threadpool_limits(1)
 IN_NAMESPACE = "SURESTEP_TEST_NAMESPACE" in os.environ
 collect_ignore = [] if IN_NAMESPACE else ["test_on_a_cluster.py"]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and present_device("auto") == "cpu":
+        pytest.skip("needs a GPU")
 
 
 @pytest.fixture(autouse=True)

@@ -16,7 +16,7 @@ from surestep.maths.arrays import to_numpy
 from surestep.rollout.collector import RolloutRequest
 from tests.batched import InJax, InNumpy, IsaacLab, LeggedGym, ManiSkill, RslRl, spoiled
 from tests.helpers import ROOT, agent_for, collect, sampler_for, train, train_with_rows
-from tests.test_devices import GPU, OnMeta, gpu
+from tests.test_devices import GPU, OnMeta
 
 WITH_CRITIC = [RslRl, LeggedGym, IsaacLab]
 MANNERS = [*WITH_CRITIC, ManiSkill, InNumpy, InJax]
@@ -295,7 +295,7 @@ def test_a_whole_run_never_mixes_the_device_with_the_host(algo, monkeypatch):
     assert all(each.is_meta for each in env.got)
 
 
-@gpu
+@pytest.mark.gpu
 @pytest.mark.parametrize("algo", ["trpo", "ppo"])
 def test_a_gpu_learns_from_a_simulator_on_it(algo, caplog):
     agent = train(partial(Reach, device=GPU), algo, steps="4M", device=GPU)
@@ -303,6 +303,7 @@ def test_a_gpu_learns_from_a_simulator_on_it(algo, caplog):
     assert "copied to the host" not in caplog.text
 
 
+@pytest.mark.gpu
 @pytest.mark.skipif(GPU != "cuda", reason="needs CUDA")
 def test_cuda_itself_sees_no_sync_between_steps():
     class Watched(IsaacLab):

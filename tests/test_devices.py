@@ -32,7 +32,6 @@ from tests.test_own_algorithm import Hoarding
 from tests.test_own_networks import aim, whole
 
 GPU = present_device("auto")
-gpu = pytest.mark.skipif(GPU == "cpu", reason="needs a GPU")
 
 
 def pictures():
@@ -177,7 +176,7 @@ def test_a_checkpoint_of_the_torch_path_opens_on_the_tuned_one(algo):
     assert tuned.learn(batch)["kl"] == pytest.approx(agent.learn(batch)["kl"], rel=0.02)
 
 
-@gpu
+@pytest.mark.gpu
 @pytest.mark.parametrize(("env", "settings"), SETUPS.values(), ids=SETUPS)
 def test_a_gpu_learns_as_the_cpu_does(env, settings):
     (agent, rows), (_, expected) = (
@@ -190,7 +189,7 @@ def test_a_gpu_learns_as_the_cpu_does(env, settings):
         assert rows[0][key] == pytest.approx(expected[0][key], rel=0.1)
 
 
-@gpu
+@pytest.mark.gpu
 @pytest.mark.parametrize(("first", "second"), [(GPU, "cpu"), ("cpu", GPU)])
 def test_a_run_moves_between_devices(first, second):
     agent = train(
@@ -200,6 +199,7 @@ def test_a_run_moves_between_devices(first, second):
     assert ss.resume("run", worlds.Drift, device=second, quiet=True).steps == 1024
 
 
+@pytest.mark.gpu
 @pytest.mark.skipif(GPU != "cuda", reason="needs CUDA")
 @pytest.mark.parametrize(("env", "settings"), SETUPS.values(), ids=SETUPS)
 def test_cuda_itself_sees_no_sync_in_conjugate_gradient(env, settings):

@@ -234,3 +234,8 @@ def test_a_resume_in_memory_that_cannot_work_leaves_the_agent_as_it_was(settings
     with pytest.raises(ss.InputError, match=message):
         ss.resume(agent, workers=1, **settings)
     assert weights(agent) == before
+
+
+def test_workers_without_an_environment_are_told_of(caplog):
+    train("CartPole-v1", envs=1, workers=3, steps=50)
+    assert "Only 1 of the 3 workers can work" in caplog.text

@@ -9,7 +9,9 @@ from mpe2 import simple_spread_v4
 
 import surestep as ss
 from surestep.data.batch import Ending
+from surestep.diagnostics.history import Histories
 from surestep.rollout.collector import RolloutRequest
+from surestep.storage.run_folder import RunFolder
 from tests.helpers import (
     ROOT,
     TINY,
@@ -120,13 +122,20 @@ def test_every_command_works_on_a_run_with_groups(flags, cli):
     assert cli("train", name, "--steps", 240, "--out", "run", *flags)[0] == 0
     assert cli("resume", "run", "--steps", 360)[0] == 0
     assert rows_in("run")[-1]["steps"] == 360
-    for arguments in ("eval", "run"), ("eval", "run/best"), ("report", "run"):
+    for arguments in ("eval", "run"), ("eval", "run/best", "--env", name), ("report", "run"):
         status, _, error = cli(*arguments)
         assert status == 0, error
     assert "switch" in Path("run/report.html").read_text()
     status, _, error = cli("export", "run", "--out", "arm.onnx")
     assert (status, "arm" in error and "switch" in error) == (2, True)
     assert cli("export", "run/policies/arm.zip", "--out", "arm.onnx")[0] == 0
+
+
+def test_the_curve_and_the_report_keep_the_groups_apart(monkeypatch):
+    drawn = []
+    monkeypatch.setattr("surestep.reporting.curve._draw", lambda x, *_: drawn.append(x) or b"")
+    train(Workshop, steps=240, batch_size=60, envs=2, out="run")
+    assert list(drawn[-1]) == list(Histories.read(RunFolder("run"))) == ["arm", "switch"]
 
 
 def test_agents_in_memory_go_on_together():

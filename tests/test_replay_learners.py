@@ -214,6 +214,7 @@ def test_beta_holds_the_far_fraction_near_its_tolerance():
 @pytest.mark.parametrize(("rate", "marks"), [(1, [1000, 2000, 2300]), (0.5, [1000, 1150])])
 def test_a_row_comes_every_1000_gradient_steps_and_at_the_end(rate, marks):
     settings = {**TINY, "warmup_steps": 212, "updates_per_step": rate, "envs": 8}
+    settings["chunk_steps"] = 100
     _, rows = train_with_rows(worlds.Steady, "racer", steps=2512, log_info="time", **settings)
     assert [row["gradient_steps"] for row in rows] == marks
     assert [row["c_max"] for row in rows] == pytest.approx([1 + 4 / (1 + 5e-7 * k) for k in marks])
@@ -357,6 +358,7 @@ def test_no_operation_mixes_the_device_with_the_host(algo, settings, monkeypatch
 
 
 @EACH
+@pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_a_gpu_learns_what_the_cpu_does(algo):
     agents = [train(worlds.Drift, algo, steps=250, device=d, **TINY) for d in ("cpu", "cuda")]

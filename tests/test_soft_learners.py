@@ -372,6 +372,7 @@ def test_no_operation_mixes_the_device_with_the_host(algo, env, settings, monkey
 
 
 @EACH
+@pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_a_gpu_learns_what_the_cpu_does(algo):
     cpu, gpu = (

@@ -5,6 +5,7 @@ quick.
 """
 
 import ctypes
+import gc
 import json
 import os
 import shlex
@@ -37,6 +38,7 @@ def _start_run(make_trainer: "MakeTrainer", flags: dict[str, Any]) -> int:
     from surestep.training.train import resolve_settings, start_run
     from surestep.training.trainer import RunOptions
 
+    gc.freeze()  # as a worker does, for a quicker exit
     quiet, resume = flags.pop("quiet", False), flags.pop("resume", False)
     if flags.pop("dry_run", False):
         with _stdout_to_stderr():

@@ -16,6 +16,7 @@ from surestep.storage.run_folder import (
     MetricsRow,
     RunFolder,
     SecondsByActivity,
+    policy_of,
     read_rows,
     read_timing,
 )
@@ -88,16 +89,20 @@ class History:
 
 
 class Histories(dict[str, History]):
-    """The histories of one run, by the name of the policy. Only a served run has several."""
+    """The histories of one run, by the name of the policy."""
 
-    def __init__(self, settings: dict[str, Any], spent: SecondsByActivity) -> None:
-        self.settings, self._spent = settings, spent
+    def __init__(
+        self, settings: dict[str, Any], spent: SecondsByActivity, names_policies: bool
+    ) -> None:
+        self.settings, self._spent, self._names_policies = settings, spent, names_policies
         self[SHARED_POLICY] = History(settings, spent)
 
     @classmethod
     def read(cls, folder: RunFolder) -> "Histories":
         """Read the histories of a run folder, even while the run is writing to it."""
-        histories = cls(cls.settings_of(folder), read_timing(folder.timing))
+        settings = cls.settings_of(folder)
+        names_policies = bool(settings.get("serve")) or folder.policies.is_dir()
+        histories = cls(settings, read_timing(folder.timing), names_policies)
         histories.add_logged(folder)
         return histories
 
@@ -116,9 +121,7 @@ class Histories(dict[str, History]):
 
     def add(self, row: MetricsRow) -> History:
         """Add a row to the history of its policy, and return that history."""
-        policy = (
-            str(row.get("policy", SHARED_POLICY)) if self.settings.get("serve") else SHARED_POLICY
-        )
+        policy = policy_of(row, self._names_policies)
         if policy not in self:
             if SHARED_POLICY in self and not self[SHARED_POLICY]:
                 del self[SHARED_POLICY]

@@ -211,6 +211,7 @@ class SyncVecEnv(SeparateEnvs):
     def step(self, actions: Actions, on_failure: OnFailure, progress: Any) -> VecStep:
         step, rewards, write = self._step, self._rewards, self.spaces.observations.write
         may_be_masked, largest = self.spaces.actions.options, contract.LARGEST_REWARD
+        has_no_field = step.info_keys.fields.keys().isdisjoint
         step.clear()
         for index, slot in enumerate(self._slots):
             try:
@@ -219,9 +220,8 @@ class SyncVecEnv(SeparateEnvs):
                     reward = contract.as_reward(reward)
                 rewards[index] = reward
                 write(observation, slot.observation)
-                if (
-                    info or step.needs_fields
-                ) and self._autoreset:  # an evaluation records no fields
+                # An evaluation records no fields.
+                if (step.needs_fields or (info and not has_no_field(info))) and self._autoreset:
                     step.read_fields(index, info)
                 if terminated or truncated:
                     self._end_episode(index, terminated, info)

@@ -137,12 +137,13 @@ def opened_agent(run: Any, options: EvalSettings, policy: str = SHARED_POLICY) -
             f"agent must be an Agent, an agent file or a run folder; got {brief(run)}."
         )
     folder, code = RunFolder(run), {"network": options.network, "algo": options.algo}
+    file = saving.agent_file(run, policy)
     if not folder.settings.is_file():
-        return Agent.load(run, device=options.device, **code)
+        return Agent.load(file, device=options.device, **code)
     # The user's own record, as `train --config` would take it: the code that it names may run.
     recorded = read_config(folder.settings, options.algo)
     named = {name: recorded.get(name) for name in code if not lost_object(recorded.get(name))}
-    agent = Agent.load(saving.agent_file(run, policy), device=options.device, **merge(named, code))
+    agent = Agent.load(file, device=options.device, **merge(named, code))
     agent.env_settings, agent.env_is_trusted = pick(EnvSettings, recorded), True
     return agent
 

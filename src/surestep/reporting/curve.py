@@ -14,7 +14,7 @@ from surestep.reporting import Observer
 from surestep.settings.off_policy import ReFERSettings
 from surestep.settings.soft import SAC
 from surestep.storage.atomic import write_atomically
-from surestep.storage.run_folder import SHARED_POLICY, RunFolder, read_rows
+from surestep.storage.run_folder import SHARED_POLICY, RunFolder, policy_of, read_rows
 
 _RETURNS = ("episode_return", "reward_per_step", "eval_return")
 REFER_TITLES = {key: metric.panel for key, metric in METRICS.items() if metric.refer_only}
@@ -26,7 +26,7 @@ class Curve(Observer):
     """An observer that draws curve.png again from metrics.jsonl at each checkpoint."""
 
     def __init__(self, folder: RunFolder, config: RunConfig) -> None:
-        self._folder, self._is_served, algorithm = folder, bool(config.serving), config.algorithm
+        self._folder, algorithm = folder, config.algorithm
         name = config.serving.label if config.serving else label_of(config.env.env)
         self._title = f"{name}, {algorithm.name.upper()}, seed {config.experiment.seed}"
         self._far_tolerance = None  # None unless the algorithm uses ReF-ER
@@ -37,10 +37,9 @@ class Curve(Observer):
     def on_save(self) -> None:
         policies: dict[str, Points] = defaultdict(lambda: defaultdict(list))
         keys = [*_RETURNS, *(key for key, metric in METRICS.items() if metric.panel)]
+        names_policies = self._folder.policies.is_dir()
         for row in read_rows(self._folder.metrics):
-            points = policies[
-                row.get("policy", SHARED_POLICY) if self._is_served else SHARED_POLICY
-            ]
+            points = policies[policy_of(row, names_policies)]
             for key in keys:
                 if row.get(key) is not None:
                     points[key].append((row["steps"], row[key]))
@@ -118,7 +117,8 @@ def _draw_returns(axes: Any, policies: dict[str, Points]) -> None:
         axes.plot(steps, values, ".", color=f"C{number}", alpha=0.35, ms=4, gid=names[0])
         axes.plot(steps, _moving_average(values), color=f"C{number}", gid=names[1])
         if episodes_end and points["eval_return"]:
-            axes.plot(*np.array(points["eval_return"]).T, "o-", color="C1", ms=4, gid="evaluation")
+            style = {"color": "C1" if is_alone else "black", "ms": 4, "gid": "evaluation"}
+            axes.plot(*np.array(points["eval_return"]).T, "o-", **style)
     axes.set_ylabel("episode return" if episodes_end else "reward per step")
     axes.ticklabel_format(axis="y", scilimits=(-3, 5))  # keeps the labels within the margin
 

@@ -70,9 +70,9 @@ class OffPolicyAlgorithm(Algorithm):
     chunk_steps: PositiveCount = setting(
         100,
         "Environment steps that one snapshot of the policy collects. They are rounded to a "
-        "multiple of envs, and limited to the steps that lead to 1,000 gradient steps. Except in "
-        "soft-trpo and sac, the default grows from six environments on, to 4 times the square of "
-        "their number.",
+        "multiple of envs, and limited to the steps that lead to 500 gradient steps, or 1,000 if "
+        "this is 1,000 or more. Except in soft-trpo and sac, the default grows from six "
+        "environments on, to 4 times the square of their number.",
         "N",
     )
     normalize_rewards: bool = setting(True, "Divide rewards by their root mean square.")

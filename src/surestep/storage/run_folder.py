@@ -190,6 +190,11 @@ def write_timing(path: Path, spent: SecondsByActivity) -> None:
     write_atomically(path, json.dumps(spent).encode() + b"\n")
 
 
+def policy_of(row: MetricsRow, names_policies: bool) -> str:
+    """Return whose row this is. In a run without named policies, "policy" is the user's own key."""
+    return str(row.get("policy", SHARED_POLICY)) if names_policies else SHARED_POLICY
+
+
 def read_timing(path: Path) -> SecondsByActivity:
     """Return the seconds by activity, or {} if the file is unreadable: nothing depends on it."""
     try:

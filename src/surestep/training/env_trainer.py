@@ -283,7 +283,7 @@ class EnvTrainer(Trainer):
                 raise InputError(f"The run does not fit {self.label}, whose {mismatch}.")
             self.check_sizes(agent, self.envs)
             agent.env_settings, agent.env_is_trusted, agent.envs = env_settings, True, self.envs
-        recorded = type(agent.algorithm)(**shared_settings(self.agents))
+        recorded = type(self.config.algorithm)(**shared_settings(self.agents))
         self.config = replace(self.config, algorithm=recorded)
 
     def _algorithm_for(self, groups: Groups, policy: str, is_batched: bool) -> Algorithm:

@@ -41,7 +41,8 @@ class RunLogger:
         self._config, self._agents, self._state = config, agents, state
         self.folder: RunFolder | None = None
         self.recent_return = RecentReturn(agents)
-        self._histories = Histories(config.values(), state.spent)
+        names_policies = bool(config.serving or agents.keys() - {SHARED_POLICY})
+        self._histories = Histories(config.values(), state.spent, names_policies)
         self._monitor = DiagnosticsMonitor(self._histories, quiet)
         self._observers = [self.recent_return, self._monitor, *observers]
         operation = config.operation

@@ -51,6 +51,11 @@ def _open_here(
     count = workers or (1 if is_instance else fitting_workers(config.envs, cores))
     if config.envs:  # an evaluation has no environment but the one that each worker makes for it
         count = min(count, config.envs)
+        if workers and workers > count + overlaps:
+            log.warning(
+                f"Only {count} of the {workers} workers can work, since envs is {config.envs}. "
+                f"For one environment each, pass --envs {workers}."
+            )
     overlaps = overlaps and (workers or cores) > 1 and not is_instance
     if count == 1 and step_timeout is None and not overlaps:
         return LocalSampler(config)

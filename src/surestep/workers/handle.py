@@ -35,6 +35,11 @@ class WorkerLost(Exception):
     """A worker process died or hung. The message says how."""
 
 
+def call_of(method: str, *arguments: Any) -> bytes:
+    """Return the message that asks a worker to run one of its methods."""
+    return pickled((method, arguments))
+
+
 class WorkerHandle:
     """Starts one worker process, and sends it requests over a pipe.
 
@@ -60,7 +65,7 @@ class WorkerHandle:
 
     def call(self, method: str, *arguments: Any) -> None:
         """Ask the worker to run one of its methods, without waiting. `reply` gives the result."""
-        self.send(pickled((method, arguments)))
+        self.send(call_of(method, *arguments))
 
     def send(self, request: bytes) -> None:
         """Send a pickled request. If the worker is dead, the error comes later, from `reply`."""

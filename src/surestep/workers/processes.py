@@ -20,7 +20,7 @@ from surestep.rollout.grouped_actor import GroupedActor
 from surestep.rollout.sampler import Meanwhile, Result, Sampler
 from surestep.spaces.actions import ActionCodec
 from surestep.util.user_code import pickled
-from surestep.workers.handle import WorkerHandle, WorkerLost
+from surestep.workers.handle import WorkerHandle, WorkerLost, call_of
 from surestep.workers.shared_memory import Region, SharedBlock
 from surestep.workers.worker import (
     InferenceRequest,
@@ -91,8 +91,9 @@ class ProcessSampler(Sampler):
     ) -> list[RolloutResult]:
         """Have the workers collect. A lost worker is replaced, and its successor takes over."""
         request = replace(request, actor=self._for_workers(request.actor))
+        message = call_of("collect", self._region, self._layout, request)
         for worker in self._workers:
-            worker.call("collect", self._region, self._layout, request)
+            worker.send(message)
         if meanwhile:
             meanwhile()
         results: dict[range, RolloutResult] = {}

@@ -1,6 +1,7 @@
 """A worker process: it holds a collector, and answers its parent's calls."""
 
 import faulthandler
+import gc
 import os
 import pickle
 import signal
@@ -142,6 +143,7 @@ def main(handle: int, moved: list[list[str]]) -> None:
     moved_folders.update({Path(folder): Path(copy) for folder, copy in moved})
     _follow_the_parent()
     keep_freed_memory()
+    gc.freeze()  # no collection, that at the exit included, then goes through what is imported
     if sys.platform == "linux":
         # Waking must not push the parent off its core before it has woken the other workers.
         with suppress(OSError):

@@ -28,7 +28,9 @@ class UpdateSchedule:
         assert settings.replay_size is not None  # the agent has resolved it
         self._settings, self.capacity = settings, settings.replay_size
         self.warmup = settings.warmup_steps or 0
-        most = math.ceil(REPORT_EVERY / settings.updates_per_step)
+        # Many environments need long chunks, even if the run's last two rows then become one.
+        is_long = settings.chunk_steps >= REPORT_EVERY
+        most = math.ceil(REPORT_EVERY / (1 if is_long else 2) / settings.updates_per_step)
         self.chunk_steps = min(settings.chunk_steps, most)
         self.received, self.pending = 0, 0.0
         self.is_warm = self.skips_a_chunk = False

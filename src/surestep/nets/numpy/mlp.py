@@ -190,7 +190,8 @@ class NumpyInference:
 
     def _outputs(self, hidden: np.ndarray, biases: list[np.ndarray]) -> np.ndarray:
         for weight, bias in zip(self._hidden_weights, biases):  # noqa: B905
-            hidden = hidden @ weight + bias
+            hidden = hidden @ weight
+            hidden += bias
             if self._has_layer_norm:
                 hidden -= hidden.mean(-1, keepdims=True)
                 hidden /= np.sqrt((hidden * hidden).mean(-1, keepdims=True) + LAYER_NORM_EPSILON)
