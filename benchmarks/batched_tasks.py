@@ -75,7 +75,7 @@ class Pendulum(BatchedTask):
 class Reach(BatchedTask):
     """Move a point in the plane to a goal, by up to 0.1 a step along each axis.
 
-    Each step costs the distance that is left. Keeping still gets -52, and a straight run -4.
+    Each step costs the distance that is left. Keeping still gets -52, and the fastest run -5.
     """
 
     num_actions, max_episode_length, default_envs, state_size = 2, 50, 8192, 4

@@ -15,7 +15,7 @@ from surestep.data.rollout_buffer import RolloutBuffer
 from surestep.maths.arrays import to_numpy
 from surestep.rollout.collector import RolloutRequest
 from tests.batched import InJax, InNumpy, IsaacLab, LeggedGym, ManiSkill, RslRl, spoiled
-from tests.helpers import ROOT, agent_for, collect, sampler_for, train, train_with_rows
+from tests.helpers import ROOT, agent_for, collect, sampler_for, train, train_with_rows, weights
 from tests.test_devices import GPU, OnMeta
 
 WITH_CRITIC = [RslRl, LeggedGym, IsaacLab]
@@ -114,6 +114,46 @@ def test_the_sizes_follow_the_number_of_environments(algo):
         assert usual.fisher_fraction > many.fisher_fraction > most.fisher_fraction
     chosen = train(RslRl(4096), algo, dry_run=True, batch_size=8192, critic_minibatch=7).algorithm
     assert (chosen.batch_size, chosen.critic_minibatch) == (8192, 7)
+
+
+class Phases(gym.Env):
+    """Shows 1 for 100 steps. Then it shows 0.5, and rewards large actions."""
+
+    observation_space, action_space = gym.spaces.Box(-1, 1, (1,)), gym.spaces.Box(-9, 9, (1,))
+
+    def reset(self, **_):
+        self.time = 0
+        return np.float32([1]), {}
+
+    def step(self, action):
+        self.time += 1
+        is_first = self.time < 100
+        return (
+            np.float32([1 if is_first else 0.5]),
+            0.0 if is_first else action[0],
+            False,
+            False,
+            {},
+        )
+
+
+def test_the_fisher_history_spares_the_states_of_an_earlier_batch():
+    def moves(**settings):
+        means = []
+        run = {"steps": 800, "batch_size": 400, "envs": 4, "gamma": 0, "damping": 1e-4}
+        run |= {"normalize_observations": False, "final_kl_fraction": 1}
+        train(Phases, callback=lambda _, x: means.append(x.predict([[1], [0.5]])), **run | settings)
+        return abs(means[1] - means[0])[:, 0]
+
+    (first, second), (spared, moved) = moves(), moves(fisher_history=0.5)
+    assert first > second / 2
+    assert spared < moved / 5
+
+
+def test_a_run_with_a_fisher_history_resumes_exactly():
+    run = {"steps": 600, "batch_size": 100, "envs": 2, "fisher_history": 0.5}
+    train("Taxi-v4", out="run", callback=lambda row, _: row["steps"] < 300, **run)
+    assert weights(ss.resume("run", quiet=True)) == weights(train("Taxi-v4", **run))
 
 
 def at(index, change):
@@ -217,7 +257,9 @@ def on_device(sampler, agent):
     return agent.learner.policy.actor_on_device()
 
 
-@pytest.mark.parametrize("settings", [{}, {"memory": "gru"}], ids=["mlp", "gru"])
+@pytest.mark.parametrize(
+    "settings", [{}, {"memory": "gru", "fisher_history": 0.5}], ids=["mlp", "gru"]
+)
 @pytest.mark.parametrize("simulator", [RslRl, IsaacLab, ManiSkill])
 def test_the_devices_path_gives_the_hosts_batch_and_update(simulator, settings):
     results = []
@@ -288,7 +330,8 @@ def test_a_whole_run_never_mixes_the_device_with_the_host(algo, monkeypatch):
     monkeypatch.setattr("surestep.agent.present_device", lambda _: "meta")
     monkeypatch.setattr(torch.Tensor, "tolist", lambda x: x.detach().cpu().numpy().tolist())
     monkeypatch.setattr(RolloutBuffer, "with_scalars_on_host", with_made_up_endings)
-    env, short = IsaacLab(device="meta"), {"cg_iterations": 1, "max_backtracks": 0}
+    env = IsaacLab(device="meta")
+    short = {"cg_iterations": 1, "max_backtracks": 0, "fisher_history": 0.5}
     with OnMeta():
         agent = train(env, algo, **QUICK, **(short if algo == "trpo" else {}))
     assert agent.steps == 96

@@ -65,11 +65,8 @@ class GymVecEnv(VecEnv):
         try:
             # Each environment's seed is this plus its index, and must fit a C int. EnvPool's
             # seeds are fixed when the pool is made.
-            own_seed, options = (
-                None if self._pool_config else seed // 2,
-                self._settings.reset_options,
-            )
-            observations, info = contract.reset(self._env, own_seed, options)
+            own_seed = None if self._pool_config else seed // 2
+            observations, info = contract.reset(self._env, own_seed, self._settings.reset_options)
             first_leaf = self.spaces.observations.leaves[0]
             self._example = part_of(observations, first_leaf.path, "an observation")
             self._resets_next[:] = False

@@ -1,5 +1,6 @@
 """The settings of the on-policy algorithms: TRPO, NPG and PPO."""
 
+import math
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from surestep.errors import log
@@ -19,8 +20,9 @@ from surestep.settings.base import (
 )
 
 Epochs = Annotated[Count, within(0, 1000)]
-# With many environments, a batch grows so that each takes this many steps.
-USUAL_BATCH, LEAST_STEPS_PER_ENV = Algorithm.model_fields["batch_size"].default, 8
+USUAL_BATCH = Algorithm.model_fields["batch_size"].default
+# Many environments make a batch larger, up to the first size, but each takes at least the second.
+LARGE_BATCH, LEAST_STEPS_PER_ENV = 2**17, 8
 CRITIC_SETTINGS = "critic_hidden", "critic_activation"
 
 
@@ -86,17 +88,19 @@ class OnPolicyAlgorithm(Algorithm):
         return self.entropy_bonus if progress < (self.entropy_until or 1) else 0.0
 
     def for_envs(self, envs: int, steps_per_env: int | None) -> Self:
+        length = max(LEAST_STEPS_PER_ENV, min(round(envs**0.5 / 2), LARGE_BATCH // envs))
         is_unset = steps_per_env is None and "batch_size" not in self.model_fields_set
-        if is_unset and envs * LEAST_STEPS_PER_ENV > self.batch_size:
-            steps_per_env = LEAST_STEPS_PER_ENV
+        if is_unset and envs * length > self.batch_size:
+            steps_per_env = length
         settings = super().for_envs(envs, steps_per_env)
-        growth = min(settings.batch_size, envs * LEAST_STEPS_PER_ENV) / USUAL_BATCH
+        growth = min(settings.batch_size, envs * length) / USUAL_BATCH
         sizes = settings.sizes_for_larger_batch(growth) if growth > 1 else {}
         return settings.replace(**{x: sizes[x] for x in sizes.keys() - self.model_fields_set})
 
     def sizes_for_larger_batch(self, growth: float) -> dict[str, Any]:
         """Return the defaults for batches that the environments make this many times larger."""
-        return {"critic_minibatch": round(self.critic_minibatch * growth**0.5)}
+        minibatch, epochs = _for_larger_batch(self.critic_minibatch, self.critic_epochs, growth)
+        return {"critic_minibatch": minibatch, "critic_epochs": epochs}
 
     def resolved(self, task: Task) -> Self:
         horizon, fields = {"gamma", "gae_lambda"}, type(self).model_fields
@@ -120,7 +124,8 @@ class TrustRegionSettings(Settings):
         None,
         "Limit on the mean KL divergence of one policy update, summed over action dimensions, at "
         "the start of the run. Default: 0.005 per dimension, and at least 0.01; for bounded Box "
-        "actions, at least 0.04 at four dimensions and 0.05 from five.",
+        "actions, at least 0.04 at four dimensions and 0.05 from five; with fisher_history, at "
+        "least 0.01 times the fourth root of batch_size / 2048.",
     )
     final_kl_fraction: PositiveFraction = setting(
         0.1,
@@ -139,6 +144,12 @@ class TrustRegionSettings(Settings):
         0.25,
         "Fraction of the batch, but at least 512 samples, from which the Fisher matrix is "
         "estimated. The gradient and the measured KL use the whole batch.",
+    )
+    fisher_history: Annotated[Number, within(0, 1, exclusive="high")] = setting(
+        0.0,
+        "Share of the Fisher matrix that is estimated from the states of earlier batches, so that "
+        "a step spares those that a short batch does not show. With more than 256 environments, "
+        "the default is 0.5.",
     )
     step_rule: (
         Annotated[Literal["none", "adaptive", "adaptive_margin", "noise"], AnyCase] | None
@@ -163,7 +174,8 @@ class TrustRegionSettings(Settings):
 
     def sizes_for_larger_batch(self, growth: float) -> dict[str, Any]:
         sizes: dict[str, Any] = super().sizes_for_larger_batch(growth)  # type: ignore[misc]
-        return sizes | {"fisher_fraction": round(self.fisher_fraction / growth**0.5, 4)}
+        fraction = round(self.fisher_fraction / growth**0.5, 4)
+        return sizes | {"fisher_fraction": fraction, "fisher_history": 0.5}
 
     def trust_region_defaults(self, task: Task) -> dict[str, Any]:
         """Return the settings of this group whose defaults depend on the task or on each other."""
@@ -175,7 +187,9 @@ class TrustRegionSettings(Settings):
         # KL allows. So the trust region widens.
         dimensions = task.action_dimensions
         widening = min(dimensions, 5) if task.has_bounds and dimensions > 3 else 1
-        max_kl = self.max_kl or max(widening / 100, task.action_size / 200)
+        # A batch from many environments has so little noise that it can bear a longer step.
+        growth = self.batch_size / USUAL_BATCH if self.fisher_history else 1  # type: ignore[attr-defined]
+        max_kl = self.max_kl or max(widening / 100, task.action_size / 200, growth**0.25 / 100)
         damping = widening / 10 if self.damping is None else self.damping
         return {
             "max_kl": max_kl,
@@ -240,5 +254,10 @@ class PPO(OnPolicyAlgorithm):
     )
 
     def sizes_for_larger_batch(self, growth: float) -> dict[str, Any]:
-        minibatch = round(self.minibatch * growth**0.5)
-        return super().sizes_for_larger_batch(growth) | {"minibatch": minibatch}
+        minibatch, epochs = _for_larger_batch(self.minibatch, self.epochs, growth)
+        return super().sizes_for_larger_batch(growth) | {"minibatch": minibatch, "epochs": epochs}
+
+
+def _for_larger_batch(minibatch: int, epochs: int, growth: float) -> tuple[int, int]:
+    """Return larger minibatches and fewer passes, which still add up to more gradient steps."""
+    return round(minibatch * growth ** (1 / 3)), math.ceil(epochs / growth**0.25)

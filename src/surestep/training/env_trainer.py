@@ -174,17 +174,11 @@ class EnvTrainer(Trainer):
         )
 
     def _open_sampler_and_agents(self, stack: ExitStack) -> None:
-        experiment, operation, algorithm = (
-            self.config.experiment,
-            self.config.operation,
-            self.config.algorithm,
-        )
+        experiment, operation = self.config.experiment, self.config.operation
+        algorithm, for_workers = self.config.algorithm, self._eval_factory
         info_keys = InfoKeys(experiment.log_info, fields_by_key(algorithm))
-        for_workers = (
-            self._eval_factory
-            if self._eval_factory and not self._eval_factory.is_instance
-            else None
-        )
+        if for_workers and for_workers.is_instance:
+            for_workers = None
         env_config = EnvConfig(self.env_factory, self.envs, experiment.seed, info_keys, for_workers)
         overlaps = isinstance(algorithm, OffPolicyAlgorithm)
         self.sampler = sampler = stack.enter_context(
@@ -196,9 +190,8 @@ class EnvTrainer(Trainer):
         for agent in self.agents.values():
             agent.env_attributes, agent.is_training = self.state.env_attributes, True
             stack.callback(setattr, agent, "is_training", False)
-        self._acts_on_cpu = (
-            bool(operation.cluster) or len(self.agents) > 1
-        )  # a node may lack the device
+        # A node may lack the device, and several policies cannot share one pass on it.
+        self._acts_on_cpu = bool(operation.cluster) or len(self.agents) > 1
         self.total -= self.total % self.envs
         self._keep_steps_on_device()
         stack.enter_context(one_thread())  # only now, since the agent may just have imported torch
@@ -232,10 +225,8 @@ class EnvTrainer(Trainer):
         experiment, settings = self.config.experiment, self.config.env
         env, arguments = experiment.eval_env, experiment.eval_env_args
         if env is None and not arguments:
-            if (
-                experiment.eval_every
-                and len(set(map(id, self.env_factory.members and settings.env))) > 1
-            ):
+            functions = settings.env if self.env_factory.members else ()
+            if experiment.eval_every and len(set(map(id, functions))) > 1:
                 log.warning(
                     "eval_every evaluates on the list's first function. eval_env names another."
                 )

@@ -17,6 +17,7 @@ import numpy as np
 
 from surestep.algorithms.learner import BaseLearner, Metrics, Stateful
 from surestep.algorithms.on_policy.critic import make_critic
+from surestep.algorithms.on_policy.fisher_history import FisherHistory
 from surestep.algorithms.on_policy.step_rules import STEP_RULES
 from surestep.data.batch import Batch
 from surestep.maths.arrays import Array, beside, namespace, precise_beside
@@ -46,6 +47,8 @@ class TRPOLearner(BaseLearner):
         self.critic = make_critic(settings, spaces, self.policy, factory)
         self.normalizers += self.critic.own_normalizers
         self.step_rule = STEP_RULES[settings.step_rule](settings)
+        size = round(settings.fisher_history * self._fisher_count(settings.batch_size))
+        self.history = FisherHistory(size, self.policy) if size else None
         self.policy.check_derivatives(needs_second=True)
 
     def update(self, batch: Batch) -> Metrics:
@@ -74,6 +77,9 @@ class TRPOLearner(BaseLearner):
             self._fisher_steps(inputs),
             self.settings.entropy_bonus_at(self.progress),
         )
+        if self.history:  # this is not part of TRPO, and is only for batches from many environments
+            self.history.add(batch, rng_for(self.seed, Purpose.FISHER_ROWS, self.updates, 1))
+            surrogate.mix_in_fisher(policy.inputs(self.history), self.settings.fisher_history)
         weights = policy.network.get_weights()
         step = trust_region_step(surrogate, weights, region, search=self.uses_line_search)
         # This is not part of TRPO. An optional step rule sets the next KL limit or batch size by
@@ -124,11 +130,16 @@ class TRPOLearner(BaseLearner):
         modules = super().stateful_modules() | self.critic.stateful_modules()
         if self.settings.step_rule != "none":
             modules["step_rule"] = self.step_rule
+        if self.history:
+            modules["fisher_history"] = self.history
         return modules
+
+    def _fisher_count(self, steps: int) -> int:
+        return max(MIN_FISHER_STEPS, round(self.settings.fisher_fraction * steps))
 
     def _fisher_steps(self, inputs: Inputs) -> np.ndarray | None:
         """Draw the steps that estimate the Fisher matrix (appendix C.1), or return None for all."""
-        count = max(MIN_FISHER_STEPS, round(self.settings.fisher_fraction * len(inputs)))
+        count = self._fisher_count(len(inputs))
         if count >= len(inputs):
             return None
         return inputs.shuffled(rng_for(self.seed, Purpose.FISHER_ROWS, self.updates))[:count]
@@ -176,6 +187,12 @@ class PolicySurrogate:
         )
         self._behaviour_log_prob = self._distribution.log_prob(behaviour, self._actions)
         self.ratios = self._ratios(self._old)
+
+    def mix_in_fisher(self, inputs: Inputs, share: float) -> None:
+        """Take that share of the Fisher matrix from other states. `measure` keeps to the batch."""
+        own, linear = self.fisher_product, self._network.linearize(inputs)
+        other = fisher_product(LinearizedPolicy(linear, self._distribution))
+        self.fisher_product = lambda vector: (1 - share) * own(vector) + share * other(vector)
 
     def gradient(self) -> Array:
         """Return the policy gradient g = mean(ratio * A * grad log pi(a|s)), [weights]."""

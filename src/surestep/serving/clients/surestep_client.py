@@ -139,9 +139,8 @@ class Policy:
         report: Mapping[str, float] | None = None,
     ) -> Any:
         """The next action. An agent's first call begins its episode, and its report is ignored."""
-        return self.act_all({agent: observation}, {agent: reward}, {agent: mask}, {agent: report})[
-            agent
-        ]
+        given = {agent: observation}, {agent: reward}, {agent: mask}, {agent: report}
+        return self.act_all(*given)[agent]
 
     def act_all(
         self,
