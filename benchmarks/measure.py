@@ -1,5 +1,6 @@
 """Timing a command from its start, watching its processes' memory, and printing the figures."""
 
+import argparse
 import os
 import statistics
 import subprocess
@@ -68,6 +69,17 @@ def in_turns(runs: dict[str, Callable[[], float]], rounds: int) -> dict[str, flo
     speeds = [{name: run() for name, run in runs.items()} for _ in range(rounds)]
     print(speeds, file=sys.stderr)
     return {name: statistics.harmonic_mean([each[name] for each in speeds]) for name in runs}
+
+
+def run_parts(description: str | None, parts: dict[str, Callable[[Path, int], None]]) -> None:
+    """Run the parts that the command line names. Each takes the peers' folder and the rounds."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--peers", type=Path, required=True, help="the peers' virtual environment")
+    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    for name in args.only:
+        parts[name](args.peers, args.rounds)
 
 
 def print_table(header: list[str], rows: Iterable[list[str]]) -> None:

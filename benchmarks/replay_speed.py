@@ -4,7 +4,6 @@ This script also measures speed and memory with a large replay buffer.
 Run it on a machine that does nothing else. It prints Markdown tables.
 """
 
-import argparse
 import json
 import sys
 from collections.abc import Callable
@@ -12,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks.measure import in_turns, measure, print_table
+from benchmarks.measure import in_turns, measure, print_table, run_parts
 
 TASK, WARMUP = "HalfCheetah-v5", 2000
 
@@ -59,7 +58,7 @@ def speed(peers: Path, rounds: int) -> None:
     print_table(["Algorithm", "Steps/s", "Ratio to the next row"], rows)
 
 
-def scaling(rounds: int) -> None:
+def scaling(_peers: Path, rounds: int) -> None:
     def full(size: int) -> Callable[[int], dict[str, float]]:
         return partial(ours, "vracer", 10_000, replay_size=size, warmup_steps=size, envs=10)
 
@@ -68,7 +67,7 @@ def scaling(rounds: int) -> None:
     print_table(["Stored steps", "Microseconds a step"], rows)
 
 
-def memory() -> None:
+def memory(_peers: Path, _rounds: int) -> None:
     rows = []
     for task, size in ((TASK, 1_000_000), ("Humanoid-v5", 200_000)):
         small, large = (
@@ -82,20 +81,5 @@ def memory() -> None:
     print_table(["Task", "Stored steps", *sizes], rows)
 
 
-def main() -> None:
-    names = ["speed", "scaling", "memory"]
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--peers", type=Path, required=True, help="the peers' virtual environment")
-    parser.add_argument("--only", nargs="+", choices=names, default=names)
-    parser.add_argument("--rounds", type=int, default=3)
-    args = parser.parse_args()
-    if "speed" in args.only:
-        speed(args.peers, args.rounds)
-    if "scaling" in args.only:
-        scaling(args.rounds)
-    if "memory" in args.only:
-        memory()
-
-
 if __name__ == "__main__":
-    main()
+    run_parts(__doc__, {part.__name__: part for part in (speed, scaling, memory)})

@@ -3,7 +3,6 @@
 Run it on a machine that does nothing else. It prints Markdown tables.
 """
 
-import argparse
 import json
 import sys
 import time
@@ -12,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import surestep as ss
-from benchmarks.measure import measure, print_table
+from benchmarks.measure import measure, print_table, run_parts
 from benchmarks.replay_speed import TASK, ours, speeds_of
 
 SIZES = {
@@ -86,7 +85,7 @@ def race(peers: Path, rounds: int) -> None:
     print_table(["Seed", f"Soft TRPO's time to {GOAL:,}", "SBX's SAC", "Ratio"], rows)
 
 
-def memory() -> None:
+def memory(_peers: Path, _rounds: int) -> None:
     rows, sizes = [], SIZES["surestep's"]
     for task, size in ((TASK, 1_000_000), ("Humanoid-v5", 200_000)):
         full = ours(
@@ -96,20 +95,5 @@ def memory() -> None:
     print_table(["Task", "Stored steps", "Arrays, MB", "Peak MB"], rows)
 
 
-def main() -> None:
-    names = ["speed", "race", "memory"]
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--peers", type=Path, required=True, help="the peers' virtual environment")
-    parser.add_argument("--only", nargs="+", choices=names, default=names)
-    parser.add_argument("--rounds", type=int, default=3)
-    args = parser.parse_args()
-    if "speed" in args.only:
-        speed(args.peers, args.rounds)
-    if "race" in args.only:
-        race(args.peers, args.rounds)
-    if "memory" in args.only:
-        memory()
-
-
 if __name__ == "__main__":
-    main()
+    run_parts(__doc__, {part.__name__: part for part in (speed, race, memory)})

@@ -337,6 +337,14 @@ def test_what_it_cannot_do_is_refused_by_name(settings, cause):
         train(aim, "soft-trpo", steps=10, **settings)
 
 
+@pytest.mark.parametrize(
+    ("actions", "unused"), [(Discrete(2), "target_entropy"), (Box(-1, 1, (1,)), "entropy_share")]
+)
+def test_an_entropy_target_for_actions_that_do_not_exist_is_named(actions, unused, caplog):
+    ss.Agent(ss.SAC(target_entropy=-1, entropy_share=0.5), Box(-1, 1, (1,)), actions)
+    assert [message.split()[0] for message in caplog.messages if "no effect" in message] == [unused]
+
+
 def test_the_large_preset_is_soft_trpo_unless_sac_is_named():
     for algo, kind in ((None, ss.SoftTRPO), ("sac", ss.SAC)):
         chosen = ss.train(worlds.Drift, algo, preset="large", dry_run=True).algorithm

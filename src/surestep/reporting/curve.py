@@ -28,7 +28,8 @@ class Curve(Observer):
     def __init__(self, folder: RunFolder, config: RunConfig) -> None:
         self._folder, algorithm = folder, config.algorithm
         name = config.serving.label if config.serving else label_of(config.env.env)
-        self._title = f"{name}, {algorithm.name.upper()}, seed {config.experiment.seed}"
+        title = algorithm.name.upper().replace("SOFT-", "Soft ")
+        self._title = f"{name}, {title}, seed {config.experiment.seed}"
         self._far_tolerance = None  # None unless the algorithm uses ReF-ER
         is_plain_sac = isinstance(algorithm, SAC) and not algorithm.ratio_clip
         if isinstance(algorithm, ReFERSettings) and algorithm.learner is None and not is_plain_sac:
