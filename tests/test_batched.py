@@ -20,6 +20,7 @@ from tests.test_devices import GPU, OnMeta
 
 WITH_CRITIC = [RslRl, LeggedGym, IsaacLab]
 MANNERS = [*WITH_CRITIC, ManiSkill, InNumpy, InJax]
+CRITICS = {"observations": {"critic": np.ones((4, 1))}}
 QUICK = {"steps": 96, "steps_per_env": 12, "hidden": 4, "critic_epochs": 1}
 
 
@@ -42,7 +43,7 @@ def test_each_manner_gives_the_true_steps(simulator, caplog):
 def test_only_the_critic_sees_its_own_observations(simulator):
     agent = train(simulator, **QUICK)
     one, other = ({"policy": np.float32([1, 2]), "critic": np.float32([x])} for x in (0, -3))
-    assert agent.predict(one) == agent.predict(other)
+    assert agent.predict(one) == agent.predict(other) == agent.predict([1, 2])
     assert agent.value(one) != agent.value(other)
 
 
@@ -186,6 +187,12 @@ class Elsewhere(InNumpy):
         (spoiled(RslRl, lambda x: x[:3]), {}, r"not \(observations, rewards, terminated"),
         (spoiled(RslRl, at(3, lambda _: [{}] * 4)), {}, "not one dict of arrays"),
         (spoiled(RslRl, at(3, lambda _: {"time_outs": True})), {}, "not an array of 4 flags"),
+        (spoiled(RslRl, at(2, lambda _: False)), {}, "dones that are not an array of 4 flags"),
+        (spoiled(RslRl, lambda x: [x[0], x[2], x[1] / 4, x[3]]), {}, "flag of 0.25 .the rewards"),
+        (spoiled(ManiSkill, at(3, lambda x: x / 4)), {}, "flag of 0.25 .the rewards"),
+        (spoiled(ManiSkill, at(4, lambda _: {"final_obs": torch.ones(3, 2)})), {}, "its final_obs"),
+        (spoiled(InNumpy, at(4, lambda _: CRITICS)), {}, "which its reset must give too"),
+        (InNumpy, {"reset_options": {"a": 1}}, r"need a reset\(options"),
         (WantsTensors, {}, "numpy arrays, and action_type chooses"),
         (Elsewhere, {"action_type": "torch"}, "were on cpu. They go to its attribute `device`"),
     ],
@@ -213,6 +220,52 @@ def test_dones_without_time_outs_are_terminations_and_it_says_so(caplog):
         batch = collect(sampler, agent_for(sampler), 12).batch
     assert set(batch.endings) == {Ending.TERMINATED}
     assert caplog.text.count("gives no extras['time_outs']") == 1
+
+
+@pytest.mark.parametrize(
+    ("simulator", "message"),
+    [
+        (spoiled(RslRl, at(2, lambda x: x * 0)), "dones must include the time-outs"),
+        (spoiled(RslRl, at(3, lambda x: x | {"final_obs": torch.ones(4, 2)})), "it is not used"),
+        (spoiled(ManiSkill, lambda x: [*x[:4], {"final_obs": x[0]}]), "has overwritten it"),
+    ],
+)
+def test_a_likely_mistake_is_told_once(simulator, message, caplog):
+    train(simulator, **QUICK)
+    assert caplog.text.count(message) == 1
+
+
+def test_ordinary_variants_of_the_results_give_the_same_run(caplog):
+    def varied(results):
+        observations, rewards, dones, extras = results
+        if not dones.any():
+            del extras["time_outs"]
+        return observations.bfloat16(), rewards, dones.tolist(), extras
+
+    assert weights(train(spoiled(RslRl, varied), **QUICK)) == weights(train(RslRl, **QUICK))
+    assert "time_outs" not in caplog.text
+
+
+@pytest.mark.parametrize("key", ["policy", "joints"])
+def test_the_critics_observations_may_come_beside_a_dict(key):
+    class Keyed(RslRl):
+        def look(self):
+            return {key: super().look()}
+
+    agent = train(Keyed, **QUICK)
+    assert (agent.algorithm.critic_only, agent.spaces.observations.size) == (("critic",), 3)
+
+
+def test_the_training_simulator_is_never_used_to_evaluate():
+    env = RslRl()
+    with pytest.raises(ss.InputError, match="same environment every time"):
+        train(lambda: env, eval_every=48, **QUICK)
+
+
+def test_an_agent_that_goes_on_with_many_more_environments_is_told_of_its_batch(caplog):
+    agent = train(RslRl, **QUICK)
+    ss.resume(agent, env_args={"num_envs": 48}, steps=192, quiet=True)
+    assert "batch_size of 48, which is few steps for each of 48 env" in caplog.text
 
 
 def test_too_many_environments_are_refused_before_any_step(monkeypatch):

@@ -128,6 +128,11 @@ def test_every_reset_gets_the_options(cli):
     assert ss.evaluate("run", reset_options={"pay": 1}).mean == 10
 
 
+def test_a_partial_is_named_after_its_function():
+    with pytest.raises(ss.InputError, match=r"^RslRl is a batched .* --env-arg num_envs=N"):
+        train(partial(RslRl, 2), envs=8)
+
+
 def test_steps_per_env_is_the_batchs_length_in_time():
     _, rows = train_with_rows(worlds.Steady, envs=3, steps_per_env=7, steps=42)
     assert [row["steps"] for row in rows] == [21, 42]
@@ -159,6 +164,17 @@ def test_an_attribute_is_set_through_wrappers_before_the_next_batch_and_is_kept(
     train(worlds.Steady, envs=2, callback=raise_pay, wrappers=wrappers, out="run", **QUICK)
     ss.resume("run", worlds.Steady, steps=120, callback=raise_pay, wrappers=wrappers, quiet=True)
     assert [row["reward_per_step"] for row in rows] == [1, 5, 5]
+
+
+@pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_evaluations_see_each_new_attribute(workers):
+    def raise_pay(row, agent):
+        returns.append(row["eval_return"])
+        agent.set_env_attr("reward", row["steps"])
+
+    returns, settings = [], QUICK | {"steps": 120, "eval_every": 40, "eval_episodes": 2}
+    train(worlds.Steady, envs=2, workers=workers, callback=raise_pay, **settings)
+    assert returns == [10, 400, 800]
 
 
 def test_an_attribute_of_a_batched_simulator_is_set():
@@ -207,6 +223,18 @@ def test_an_agent_in_memory_goes_on_with_its_optimisers_and_replay_buffer():
     assert agent.learner.replay is replay
     assert len(replay) > 700 - 400
     assert weights(agent) != before
+
+
+def test_an_agent_in_memory_goes_on_being_evaluated():
+    agent, rows = train(worlds.Steady, envs=2, eval_every=40, eval_episodes=1, **QUICK), []
+    ss.resume(agent, steps=120, workers=1, quiet=True, callback=lambda row, _: rows.append(row))
+    assert [row["eval_return"] for row in rows] == [10]
+
+
+def test_check_compares_the_entries_of_a_list():
+    assert ss.check([worlds.Steady] * 3, steps=20).envs == 3
+    findings = ss.check([worlds.Steady, worlds.Drift], steps=20).findings
+    assert any(x.is_fault and "Entry 1 of the list is unlike" in x.text for x in findings)
 
 
 def test_an_agent_in_memory_may_go_on_elsewhere_and_into_a_folder():

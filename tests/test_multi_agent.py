@@ -142,6 +142,10 @@ def test_agents_in_memory_go_on_together():
     agents = train(Workshop, steps=240, batch_size=60, envs=2)
     ss.resume(agents, steps=480, workers=1, quiet=True)
     assert (agents["arm"].steps, agents["switch"].steps) == (320, 160)
+    with pytest.raises(ss.InputError, match="go on together, as the dict"):
+        ss.resume(agents["arm"], steps=960, workers=1, quiet=True)
+    again = train(Workshop, init=agents, steps=6, envs=2, max_kl=1e-12)
+    assert again["arm"].predict([0.3]) == pytest.approx(agents["arm"].predict([0.3]), abs=0.01)
 
 
 @pytest.mark.slow

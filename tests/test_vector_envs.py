@@ -146,7 +146,7 @@ def test_a_function_may_make_one_and_its_run_evaluates_and_resumes(workers, capl
         ({"workers": 2}, "For workers = 2"),
         ({"on_env_error": "restart"}, "For on_env_error"),
         ({"eval_every": 10}, "eval_every needs further instances"),
-        ({"max_episode_steps": 5}, "cannot reach a VectorEnv's environments"),
+        ({"max_episode_steps": 5}, "cannot reach a batched simulator's environments"),
     ],
 )
 def test_what_a_vector_environment_cannot_do_is_refused(settings, words):

@@ -75,8 +75,12 @@ def _resume_agents(agents: Agents, given: dict[str, Any], options: RunOptions) -
         options = replace(options, folder=RunFolder(out))
         RunFolder(out).refuse_if_taken()
     env_settings = recorded_env_factory(first, pick(EnvSettings, values)).settings
-    if env_settings.env is first.env_settings.env or env_settings.env == first.env_settings.env:
-        own["envs"] = first.envs
+    was = first.env_settings.env
+    if first.experiment and (env_settings.env is was or env_settings.env == was):
+        kept = ("eval_every", "eval_episodes", "eval_env", "eval_env_args", "log_info")
+        own |= {name: getattr(first.experiment, name) for name in kept}
+        if "num_envs" not in values.get("env_args", {}):
+            own["envs"] = first.experiment.envs
     config = RunConfig.from_values(merge(own, shared_settings(agents), values, dict(env_settings)))
     names = {"network": first.network_name} if first.network_name else {}
     return EnvTrainer(

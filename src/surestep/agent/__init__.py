@@ -162,6 +162,7 @@ class Agent:
         then has one mask for each observation, and the stream has one state for each.
         """
         rng, codec = self._prediction_rng if stochastic else None, self._view.codec
+        observation = arguments.under_policy_key(observation, codec.space)
         if (count := arguments.batch_length(observation, codec)) is None:
             row, invalid = self._encode(observation, mask, stream, self._view.encode)
             return self._streams.predict(stream, self.actor(), row[None], invalid, rng)[0]
@@ -392,7 +393,7 @@ class Agent:
         self._started = 0.0
         self._fields = fields_by_key(self.algorithm)
         # What its last run in this process had, and whether that run is under way.
-        self.envs: int | None = None
+        self.experiment: Experiment | None = None
         self.env_attributes: Attributes = {}
         self.is_training = False
 

@@ -7,6 +7,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from surestep.envs.batched import POLICY_KEY
 from surestep.errors import InputError, brief
 from surestep.settings.files import refuse_if_lost
 from surestep.spaces.actions import ActionCodec, invalid_actions
@@ -52,6 +53,14 @@ def flag(name: str, value: Any) -> bool:
             "observe(reward, next_observation, terminated, truncated)."
         )
     return bool(value)
+
+
+def under_policy_key(observation: Any, space: gym.Space) -> Any:
+    """Return a batched simulator's bare observation as a dict, if that is all the policy sees."""
+    if not isinstance(space, gym.spaces.Dict) or list(space) != [POLICY_KEY]:
+        return observation
+    first = observation[0] if isinstance(observation, list | tuple) and observation else observation
+    return observation if isinstance(first, Mapping) else {POLICY_KEY: observation}
 
 
 def batch_length(observations: Any, codec: ObservationCodec) -> int | None:

@@ -19,6 +19,7 @@ from surestep.checking.findings import Finding as Finding
 from surestep.config import merge, pick, setting_names
 from surestep.envs import contract
 from surestep.envs.factory import EnvFactory
+from surestep.envs.groups import Groups
 from surestep.envs.multi_agent import AgentStep, groups_of
 from surestep.errors import EnvError, brief, log
 from surestep.rollout.sampler import fitting_workers
@@ -42,7 +43,8 @@ def check(env: Any, **settings: Any) -> Checkup:
     """Try an environment with random actions, and return what was found.
 
     Args:
-        env: Anything that `train` takes. Of a list, the first function is tried.
+        env: Anything that `train` takes. Of a list, the first function is played, and the
+            others must have its spaces.
         **settings: Any other flag of `surestep check`, as a keyword.
     """
     given, known = merge({"env": env}, settings), setting_names(EnvSettings, CheckSettings)
@@ -192,6 +194,8 @@ def examine(env_factory: EnvFactory, steps: int, seconds: float, seed: int, core
             checkup.steps, checkup.episodes = play.steps, play.episodes
             _check_limits_and_scales(play, has_limit, checkup)
             _recommend(play, cores, checkup)
+            groups = groups_of(first, env_factory.label)
+        _check_members(env_factory, groups, checkup)
         affordable = seconds / 4 / max(checkup.step_seconds or 0, 1e-9)
         _check_seeds(env_factory, seed, int(min(max(affordable, 2), REPEATED_STEPS)), checkup)
     except EnvError as error:
@@ -206,6 +210,20 @@ def examine(env_factory: EnvFactory, steps: int, seconds: float, seed: int, core
         checkup.note(name, text, is_fault=True)
         checkup.user_traceback = error.user_traceback
     return checkup
+
+
+def _check_members(env_factory: EnvFactory, groups: Groups, checkup: Checkup) -> None:
+    """Check that a list's other environments have the spaces of its first."""
+    for index, member in enumerate(env_factory.members[1:], 1):
+        env = env_factory.make(index)
+        try:
+            mismatch = groups.mismatch(groups_of(env, member.label))
+        finally:
+            member.release(env)
+        if mismatch:
+            raise EnvError(f"Entry {index} of the list is unlike the first: its {mismatch}.")
+    if count := len(env_factory.members):
+        checkup.envs, checkup.workers = count, min(checkup.workers or 1, count)
 
 
 @contextmanager

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -248,7 +249,8 @@ class EnvFactory:
         if limit and batch_size_of(env, self.label):
             self.release(env)
             raise InputError(
-                "max_episode_steps cannot reach a VectorEnv's environments. Limit them there."
+                "max_episode_steps cannot reach a batched simulator's environments. Limit them "
+                "there."
             )
         return gym.wrappers.TimeLimit(env, limit) if limit and not is_parallel(env) else env
 
@@ -263,6 +265,8 @@ def label_of(env: Any) -> str:
     """Return a short name of an id, a callable or an environment, for messages and plots."""
     if isinstance(env, list | tuple) and env:
         return label_of(env[0])
+    if isinstance(env, partial):
+        return label_of(env.func)
     if isinstance(env, str):
         return Path(env).name if ".py:" in env else env
     if _is_env(env):

@@ -18,7 +18,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from surestep.data.batch import Ending
 from surestep.data.rollout_buffer import ABSENT, RUNNING, RolloutBuffer
 from surestep.envs import contract
-from surestep.envs.batched import BatchedEnv
+from surestep.envs.batched import FINAL_KEYS, BatchedEnv, finals_in, is_one_for_each_env
 from surestep.envs.contract import InfoKeys
 from surestep.envs.groups import Groups
 from surestep.envs.sub_envs import step_sub_envs
@@ -28,8 +28,6 @@ from surestep.maths.arrays import is_tensor, to_numpy
 from surestep.settings.run import EnvSettings
 from surestep.spaces.actions import Actions, invalid_actions_of_batch
 from surestep.spaces.tree import BadValue, part_of
-
-FINAL_KEYS = "final_obs", "final_observation"
 
 
 class GymVecEnv(VecEnv):
@@ -145,6 +143,9 @@ class GymVecEnv(VecEnv):
         step.last_observations[...] = self.observations
         observations, *results, info = self._call_step(actions)
         rewards, terminated, truncated = (to_numpy(self._one_for_each_env(x)) for x in results)
+        for flags in (terminated, truncated):
+            if flags.dtype.kind == "f" and (wrong := flags[(flags != 0) & (flags != 1)]).size:
+                raise BadValue(f"an end flag of {wrong[0]:g} (the rewards come before the flags)")
         if not self._is_mode_known:
             self._find_mode(info, rewards)
         ended = np.logical_or(terminated, truncated) & ~only_reset
@@ -293,25 +294,29 @@ class GymVecEnv(VecEnv):
             step.last_observations[...] = self.observations
         elif (finals := finals_in(info)) is None:  # the step's own observations stay
             self._has_lost_last |= (ended & ~terminated).any()
-        elif getattr(finals, "dtype", None) is np.dtype(object) or isinstance(finals, list):
-            self._read_separate_finals(finals, ended, terminated)
         else:
-            self._observe(finals, step.last_observations, ended)
-        step.logged = self._logged(self._last_info(info), ended)
-
-    def _read_separate_finals(self, finals: Any, ended: np.ndarray, terminated: np.ndarray) -> None:
-        rows = self._step.last_observations
-        for index in self._checking(np.flatnonzero(ended).tolist()):
-            last = self.spaces.observations.encode(finals[index])
-            is_suspect = not (terminated[index] or isinstance(self._core, SyncVectorEnv))
-            first, previous = self.observations[index].tobytes(), rows[index].tobytes()
-            if is_suspect and last.tobytes() == first != previous:
+            cut = np.flatnonzero(ended & ~terminated)
+            previous = step.last_observations[cut]
+            self._read_finals(finals, ended)
+            last = step.last_observations[cut]
+            is_suspect = not isinstance(self._core, SyncVectorEnv) and (last != previous).any()
+            if is_suspect and np.array_equal(last, self.observations[cut]):
                 self._tell_once(
                     "A truncated episode's final_obs equals the next episode's first observation. "
-                    "If the environment reuses its array, same-step autoreset has overwritten it: "
-                    "return a copy, or use another autoreset mode."
+                    "If the environment reuses its array, the reset has overwritten it: return a "
+                    "copy, or use another autoreset mode."
                 )
-            rows[index] = last
+        step.logged = self._logged(self._last_info(info), ended)
+
+    def _read_finals(self, finals: Any, ended: Any) -> None:
+        rows = self._step.last_observations
+        try:
+            if not is_one_for_each_env(finals):
+                return self._observe(finals, rows, ended)
+            for index in self._checking(np.flatnonzero(ended).tolist()):
+                rows[index] = self.spaces.observations.encode(finals[index])
+        except BadValue as error:
+            raise BadValue(f"{str(error).rstrip(',')}, as its final_obs,") from None
 
     def _logged(self, info: Any, ended: np.ndarray) -> list[tuple[int, str, float]]:
         logged: list[tuple[int, str, float]] = []
@@ -376,11 +381,6 @@ class GymVecEnv(VecEnv):
             log.warning(text)
 
 
-def finals_in(info: Any) -> Any:
-    """Return the last observations of a step in same-step mode, or None if it gives none."""
-    return next((info[key] for key in FINAL_KEYS if info.get(key) is not None), None)
-
-
 def _stays_truncated(endings: np.ndarray) -> bool:
     """Return whether every long episode's time-out in `endings` [rows, steps] is repeated."""
     timed_out = (endings[:, :-2] == RUNNING) & (endings[:, 1:-1] == Ending.TRUNCATED)
@@ -417,7 +417,10 @@ def _autoreset_mode(env: Any, label: str) -> tuple[AutoresetMode, bool]:
     if not is_known:
         is_on_gpu = str(getattr(env.unwrapped, "device", "cpu")).startswith(("cuda", "mps"))
         mode = AutoresetMode.SAME_STEP if is_on_gpu else AutoresetMode.NEXT_STEP
-        log.warning(f"{label} declares no metadata['autoreset_mode']; assuming {mode.value}.")
+        log.warning(
+            f"{label} declares no metadata['autoreset_mode']; assuming {mode.value}. Set it to one "
+            "of gymnasium.vector.AutoresetMode: SAME_STEP if it resets within the step."
+        )
     try:
         return AutoresetMode(mode), is_known or mode is AutoresetMode.SAME_STEP
     except ValueError:

@@ -6,11 +6,12 @@ from typing import Any
 
 from surestep.envs import attributes, contract
 from surestep.envs.attributes import Attributes
+from surestep.envs.batched import BatchedEnv
 from surestep.envs.contract import InfoKeys
 from surestep.envs.factory import EnvFactory
 from surestep.envs.gym_vector import GymVecEnv
 from surestep.envs.heartbeat import HeartbeatWrapper, Monitor
-from surestep.envs.multi_agent import MultiAgentVecEnv, core_of, groups_of
+from surestep.envs.multi_agent import MultiAgentEnv, MultiAgentVecEnv, groups_of
 from surestep.envs.vec_env import SyncVecEnv, VecEnv
 from surestep.errors import InputError
 
@@ -47,13 +48,13 @@ class EnvInstances:
     def make(self, factory: EnvFactory, index: int) -> Any:
         """Make the environment of that number."""
         env = factory.make(index)
-        if not contract.is_vector(env):
-            if any(core_of(env) is core_of(other) for other, _ in self._open.values()):
-                raise InputError(
-                    f"{factory.label} returns the same environment every time. "
-                    "It must make a new one, so that the environments are independent."
-                )
-            env = env if self._monitor is None else HeartbeatWrapper(env, self._monitor)
+        if any(_core_of(env) is _core_of(other) for other, _ in self._open.values()):
+            raise InputError(
+                f"{factory.label} returns the same environment every time. "
+                "It must make a new one, so that the environments are independent."
+            )
+        if self._monitor is not None and not contract.is_vector(env):
+            env = HeartbeatWrapper(env, self._monitor)
         self._open[id(env)] = env, factory
         return env
 
@@ -64,7 +65,7 @@ class EnvInstances:
 
     def note_attributes(self, env: Any, applied: Attributes) -> None:
         """Note that an environment has these attributes."""
-        self._applied[id(env)] = applied
+        self._applied[id(env)] = dict(applied)
 
     def release(self, env: Any) -> None:
         self._applied.pop(id(env), None)
@@ -93,3 +94,11 @@ def as_vec_env(
 
 def unequal_envs(label: str, mismatch: str) -> InputError:
     return InputError(f"The environments that {label} makes differ: one's {mismatch}.")
+
+
+def _core_of(env: Any) -> Any:
+    """Return the user's own object within all wrappers, which two environments must not share."""
+    core = env.unwrapped
+    if isinstance(core, BatchedEnv):
+        return core.simulator
+    return core.parallel if isinstance(core, MultiAgentEnv) else core

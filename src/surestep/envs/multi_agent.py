@@ -135,6 +135,7 @@ class MultiAgentVecEnv(SeparateEnvs):
     ) -> None:
         super().__init__(envs, groups, info_keys, autoreset)
         self._spaces = {agent: each.spaces for each in groups.values() for agent in each.agents}
+        self._names = envs[0].get_wrapper_attr("names")
         self._is_alive = np.zeros(len(self.observations), bool)
         self._is_over = np.zeros(len(envs), bool)
 
@@ -182,7 +183,11 @@ class MultiAgentVecEnv(SeparateEnvs):
 
     def _observe(self, row: int, agent_step: AgentStep) -> None:
         spaces, mask = self._spaces[row % self.rows_per_env], agent_step.mask
-        own = spaces.observations.encode(agent_step.observation)
+        try:
+            own = spaces.observations.encode(agent_step.observation)
+        except BadValue as error:
+            name = self._names[row % self.rows_per_env]
+            raise BadValue(f"{str(error).rstrip(',')}, for the agent {brief(name)},") from None
         self.observations[row, : len(own)] = own
         is_alive = not (agent_step.terminated or agent_step.truncated)
         if spaces.actions.options:
@@ -215,12 +220,6 @@ def groups_of(env: Any, label: str) -> Groups:
     if isinstance(env.unwrapped, MultiAgentEnv):
         return env.unwrapped.groups
     return Groups.of_one_agent(contract.spaces_of(env, label))
-
-
-def core_of(env: Any) -> Any:
-    """Return the user's own object within all wrappers, which two environments must not share."""
-    core = env.unwrapped
-    return core.parallel if isinstance(core, MultiAgentEnv) else core
 
 
 def _entry(values: Any, name: Any, what: str) -> Any:

@@ -10,7 +10,8 @@ import numpy as np
 from surestep.data.batch import Ending
 from surestep.data.rollout_buffer import RolloutBuffer
 from surestep.envs import contract
-from surestep.envs.gym_vector import GymVecEnv, finals_in
+from surestep.envs.batched import finals_in
+from surestep.envs.gym_vector import GymVecEnv
 from surestep.envs.vec_env import OnFailure
 from surestep.maths.arrays import Array, as_array, beside, namespace, to_numpy
 from surestep.spaces.tree import BadValue, part_of
@@ -55,7 +56,7 @@ class DeviceVecEnv(GymVecEnv):
         if (finals := finals_in(info)) is None:  # the step's own observations stay
             self._has_lost_last = truncated.any() | self._has_lost_last
         else:
-            self._observe(finals, step.last_observations)
+            self._read_finals(finals, True)
         self._read_info(info, terminated | truncated)
         self._read_masks(info)
 

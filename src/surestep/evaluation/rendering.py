@@ -33,7 +33,7 @@ def make_rendering(env_factory: EnvFactory, modes: tuple[str, ...], index: int =
     env = env_factory.make(index)
     if is_vector(env):
         env_factory.release(env)
-        raise InputError("Rendering or a video needs one environment, not a VectorEnv.")
+        raise InputError("Rendering or a video needs one environment, not a batched simulator.")
     if env.render_mode in modes:
         return env
     offered = [mode for mode in modes if mode in env.metadata.get("render_modes", ())]

@@ -38,7 +38,10 @@ def to_numpy(array: Array) -> np.ndarray:
     """Return the values as a NumPy array, which shares its memory with a tensor on the CPU."""
     if isinstance(array, np.ndarray):
         return array
-    return array.detach().cpu().numpy() if is_tensor(array) else np.asarray(array)
+    if not is_tensor(array):
+        return np.asarray(array)
+    is_unknown_to_numpy = array.dtype == namespace(array).bfloat16
+    return (array.float() if is_unknown_to_numpy else array).detach().cpu().numpy()
 
 
 def on_host(array: Array) -> np.ndarray:

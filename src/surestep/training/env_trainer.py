@@ -10,7 +10,7 @@ from surestep.agent import Agent, Agents
 from surestep.agent.sizes import task_of
 from surestep.config import RunConfig, pick
 from surestep.data.batch import fields_by_key
-from surestep.envs.batched import batch_size_of, critic_keys
+from surestep.envs.batched import CRITIC_KEY, batch_size_of, critic_keys
 from surestep.envs.contract import InfoKeys, goal_reward_of, is_vector
 from surestep.envs.factory import EnvFactory
 from surestep.envs.groups import Groups
@@ -27,6 +27,7 @@ from surestep.rollout.sampler import LocalSampler, Rollout
 from surestep.settings.algorithms import Algorithm
 from surestep.settings.files import refuse_if_lost
 from surestep.settings.off_policy import OffPolicyAlgorithm
+from surestep.settings.on_policy import LEAST_STEPS_PER_ENV, OnPolicyAlgorithm
 from surestep.settings.run import MAX_BATCHED_ENVS, EnvSettings
 from surestep.settings.soft import SoftSettings
 from surestep.spaces import Spaces
@@ -259,9 +260,12 @@ class EnvTrainer(Trainer):
     ) -> None:
         """Make an agent for each policy, or check the checkpoint's, and record their settings."""
         if self.agents and self.agents.keys() != groups.keys():
+            has, needs = (
+                ", ".join(sorted(x)) or "one shared policy" for x in (self.agents, groups)
+            )
             raise InputError(
-                f"The run has the policies {sorted(self.agents)}, and {self.label} needs "
-                f"{sorted(groups)}."
+                f"The run has {has}, and {self.label} needs {needs}. Agents in memory go on "
+                "together, as the dict that train returned."
             )
         env_settings = pick(EnvSettings, dict(self.config.env) | self.options.names_to_record)
         for name, (spaces, _) in groups.items():
@@ -273,9 +277,21 @@ class EnvTrainer(Trainer):
             if mismatch := agent.spaces.mismatch(spaces):
                 raise InputError(f"The run does not fit {self.label}, whose {mismatch}.")
             self.check_sizes(agent, self.envs)
-            agent.env_settings, agent.env_is_trusted, agent.envs = env_settings, True, self.envs
+            self._warn_if_batch_is_shallow(agent)
+            agent.env_settings, agent.env_is_trusted = env_settings, True
+            agent.experiment = self.config.experiment
         recorded = type(self.config.algorithm)(**shared_settings(self.agents))
         self.config = replace(self.config, algorithm=recorded)
+
+    def _warn_if_batch_is_shallow(self, agent: Agent) -> None:
+        """Say so if an agent goes on with more environments than its batch was sized for."""
+        size, before = agent.algorithm.batch_size, agent.experiment and agent.experiment.envs
+        is_shallow = self.envs > (before or self.envs) and size < LEAST_STEPS_PER_ENV * self.envs
+        if is_shallow and isinstance(agent.algorithm, OnPolicyAlgorithm):
+            log.warning(
+                f"The agent keeps its batch_size of {size:,}, which is few steps for each of "
+                f"{self.envs:,} environments. train(init=agent) sizes the batch anew."
+            )
 
     def _algorithm_for(self, groups: Groups, policy: str, is_batched: bool) -> Algorithm:
         """Return the algorithm's settings, with those that the environments decide."""
@@ -290,6 +306,10 @@ class EnvTrainer(Trainer):
             return algorithm.replace(critic_only=tuple(dict.fromkeys((*hidden, STATE_KEY))))
         if is_batched and "critic_only" not in algorithm.model_fields_set:
             hidden = critic_keys(spaces.observations.space)
+            if set(hidden) - {CRITIC_KEY}:
+                log.warning(
+                    f"Only the critic sees {', '.join(hidden)}. critic_only chooses otherwise."
+                )
         return algorithm.replace(critic_only=hidden) if hidden else algorithm
 
     def _settle_envs(self, vector_envs: int | None) -> None:
@@ -312,9 +332,12 @@ class EnvTrainer(Trainer):
                 ("ray", operation.cluster),
                 ("on_env_error = restart", operation.on_env_error == "restart"),
             ):
+                cure = "pass a function that makes one environment"
+                if name.startswith("envs"):
+                    cure = f"make it with that many (for example --env-arg num_envs=N), or {cure}"
                 raise InputError(
-                    f"{self.label} is a VectorEnv, which runs its own {vector_envs} environments. "
-                    f"For {name}, pass a function that makes one environment."
+                    f"{self.label} is a batched simulator, which runs its own {vector_envs} "
+                    f"environments. For {name}, {cure}."
                 )
         if self.env_factory.is_instance and (
             name := _first_in_use(

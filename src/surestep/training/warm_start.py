@@ -50,6 +50,10 @@ class WarmStart:
     def of(cls, init: Any, policy: str | None = None) -> "WarmStart":
         """Read an agent, an agent file or a run folder. Without `policy`, any of a run's."""
         refuse_if_lost("init", init)
+        if isinstance(init, dict) and init:  # the agents of a run with several policies
+            if policy is not None and policy not in init:
+                raise InputError(f"init has no agent for the policy {brief(policy)}.")
+            init = next(iter(init.values())) if policy is None else init[policy]
         if isinstance(init, Agent):
             return cls(init.to_archive(), Path("init"))
         if not isinstance(init, str | os.PathLike):
@@ -191,7 +195,7 @@ def with_inherited_settings(values: dict[str, Any]) -> dict[str, Any]:
         **{name: stored[name] for name in stored if kind.model_fields[name].default is not None},
         **warm_start.preprocessing(values.get("env")),
     }
-    if not isinstance(init, Agent):
+    if not isinstance(init, Agent | dict):
         folder = RunFolder(init)
         values = {**values, "init": str(folder.path.resolve())}
         if folder.settings.is_file():  # the user's own record, so the code that it names may run
