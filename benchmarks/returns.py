@@ -26,11 +26,11 @@ REPLAY_STEPS = {
 }
 
 
-def final_return(task: str, seed: int, settings: dict[str, str]) -> float:
+def final_return(task: str, seed: int, settings: dict[str, str], episodes: int) -> float:
     is_replay = settings.get("algo") in ("vracer", "racer", "ddpg", "naf")
     chosen = {"steps": (REPLAY_STEPS if is_replay else STEPS).get(task, 1_000_000), **settings}
     agent = ss.train(task, seed=seed, workers=1, quiet=True, **chosen)
-    return ss.evaluate(agent, episodes=20, seed=1000 + seed).mean
+    return ss.evaluate(agent, episodes=episodes, seed=1000 + seed).mean
 
 
 def main() -> None:
@@ -38,11 +38,15 @@ def main() -> None:
     parser.add_argument("tasks", nargs="*", default=list(STEPS))
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--set", action="append", default=[], metavar="SETTING=VALUE")
+    parser.add_argument("--episodes", type=int, default=20)
     args = parser.parse_args()
     settings = dict(pair.split("=", 1) for pair in args.set)
     with ProcessPoolExecutor(usable_cores()) as pool:
         runs = {
-            task: [pool.submit(final_return, task, seed, settings) for seed in args.seeds]
+            task: [
+                pool.submit(final_return, task, seed, settings, args.episodes)
+                for seed in args.seeds
+            ]
             for task in args.tasks
         }
         for task, futures in runs.items():
