@@ -51,6 +51,7 @@ def plan_of(content, name):
 
 @many
 @given(st.dictionaries(st.sampled_from(NAMES), VALUES, max_size=3))
+@pytest.mark.slow
 def test_any_values_give_a_config_that_can_be_recorded_or_our_error(table):
     with suppress(ss.SurestepError):
         assert tomllib.loads(to_toml(plan_of(json.dumps(table).encode(), "a.json").values()))
@@ -154,6 +155,7 @@ def loads_and_acts_or_is_refused(files):
 
 @many
 @given(st.data(), VALUES | st.just(...))
+@pytest.mark.slow
 def test_any_metadata_of_an_agent_file_may_be_changed_or_lost(agents, data, value):
     files = data.draw(st.sampled_from(range(len(agents))).map(agents.__getitem__))
     metadata = json.loads(files["agent.json"])
@@ -169,6 +171,7 @@ def test_any_metadata_of_an_agent_file_may_be_changed_or_lost(agents, data, valu
 @pytest.mark.filterwarnings("ignore")
 @many
 @given(st.data(), st.sampled_from(["bool", "uint8", "int64", "float32", "float64"]))
+@pytest.mark.slow
 def test_any_array_of_an_agent_file_may_be_changed_or_lost(agents, data, dtype):
     files = data.draw(st.sampled_from(range(len(agents))).map(agents.__getitem__))
     stored = safetensors.numpy.load(files["arrays.safetensors"])

@@ -84,6 +84,7 @@ def test_an_exception_while_importing_the_users_file_shows_where(cli):
     assert (status, 'broken.py", line 1' in errors) == (1, True)
 
 
+@pytest.mark.slow
 def test_results_go_to_stdout_and_plain_progress_to_stderr_without_a_flood():
     result = run("train", "HalfCheetah-v5", "--steps", 2048)
     assert "Curve: runs/HalfCheetah-v5/curve.png" in result.stdout
@@ -103,6 +104,7 @@ ODD_NAME = "=<b>[red]'a\" $x^{$ 名"
 
 
 @pytest.mark.draws
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar_and_an_odd_name_stays_text():
     Path(f"{ODD_NAME}.py").write_text("import gymnasium\nf = lambda: gymnasium.make('CartPole-v1')")
     ours, theirs = pty.openpty()

@@ -35,6 +35,7 @@ def test_the_lbfgs_fit_equals_scipys_on_an_autograd_loss(fast):
 
 
 @pytest.mark.parametrize("as_vector", [False, True])
+@pytest.mark.slow
 def test_the_linear_baseline_reads_the_time_step_across_batch_edges(as_vector):
     """The observation is constant, and the return from step t is 100 - t."""
 

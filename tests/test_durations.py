@@ -2,31 +2,19 @@
 
 import numpy as np
 import pytest
-from gymnasium.spaces import Box
 
 import surestep as ss
 from tests import worlds
 from tests.batched import ManiSkill
 from tests.helpers import train
 from tests.serving import POLE, clients, private_address, serve_to
+from tests.worlds import Uneven
 
-GAMMA, DURATIONS = 0.8, [0.5, 3.0, 2.0]
+GAMMA, DURATIONS = 0.8, Uneven().durations
 # Three steps earn 1 each. With every duration 1, the first value would be 2.44.
 VALUES = [1 + GAMMA**0.5 * (1 + GAMMA**3), 1 + GAMMA**3, 1]
 SETTINGS = {"gamma": GAMMA, "duration_key": "dt", "hidden": 16}
 ON_POLICY = SETTINGS | {"batch_size": 30, "critic": "lbfgs", "critic_l2": 0}
-
-
-class Uneven(worlds.Steady):
-    action_space = Box(-1, 1, (1,))
-
-    def __init__(self, durations=DURATIONS):
-        super().__init__(length=3, terminates=True, counter=True)
-        self.durations = durations
-
-    def step(self, action):
-        *results, _ = super().step(action)
-        return *results, {"dt": self.durations[self.time - 1]}
 
 
 def values_of(agent):

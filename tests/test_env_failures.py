@@ -155,6 +155,7 @@ def test_the_old_reset_is_recognised():
         train(Old)
 
 
+@pytest.mark.slow
 def test_a_busy_worker_gets_time_to_close_its_environments(tmp_path):
     class SlowToClose(Faulty):
         def close(self):

@@ -1,8 +1,6 @@
 """What a user can tell the environments of a run, and continuing an agent in memory."""
 
-import os
 from functools import partial
-from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -17,22 +15,6 @@ from tests.helpers import SMALL, TINY, WORLDS, rows_in, stop_at, train, train_wi
 QUICK = {"batch_size": 40, "steps": 80, "hidden": 4, "critic_epochs": 1}
 
 
-class Numbered(worlds.Steady):
-    """Earns its number, and notes it in a file. Number `dies` takes its process with it, once."""
-
-    def __init__(self, folder, env_index, dies=None):
-        super().__init__(reward=float(env_index))
-        self.marker = Path(folder, "died") if env_index == dies else None
-        with Path(folder, "made").open("a") as made:
-            made.write(f"{env_index}\n")
-
-    def step(self, action):
-        if self.marker and not self.marker.exists():
-            self.marker.touch()
-            os._exit(3)
-        return super().step(action)
-
-
 def made_in(folder):
     numbers = sorted(map(int, (folder / "made").read_text().split()))
     (folder / "made").unlink()
@@ -40,7 +22,7 @@ def made_in(folder):
 
 
 def test_each_environment_learns_its_number_and_keeps_it_after_a_resume(placed, tmp_path):
-    env = partial(Numbered, tmp_path)
+    env = partial(worlds.Numbered, tmp_path)
     _, rows = train_with_rows(env, envs=4, out="run", **QUICK, **placed)
     assert (made_in(tmp_path), rows[0]["reward_per_step"]) == ([0, 1, 2, 3], 1.5)
     ss.resume("run", env, steps=120, quiet=True)
@@ -48,12 +30,18 @@ def test_each_environment_learns_its_number_and_keeps_it_after_a_resume(placed, 
 
 
 def test_evaluation_environments_continue_the_count(placed, tmp_path):
-    train(partial(Numbered, tmp_path), envs=4, eval_every=40, **QUICK, **placed)
+    train(partial(worlds.Numbered, tmp_path), envs=4, eval_every=40, **QUICK, **placed)
     assert made_in(tmp_path) == list(range(4 + placed["workers"]))
 
 
 def test_a_restarted_environment_has_its_old_number(tmp_path):
-    train(partial(Numbered, tmp_path, dies=2), envs=4, workers=2, on_env_error="restart", **QUICK)
+    train(
+        partial(worlds.Numbered, tmp_path, dies=2),
+        envs=4,
+        workers=2,
+        on_env_error="restart",
+        **QUICK,
+    )
     assert made_in(tmp_path) == [0, 1, 2, 2, 3, 3]
 
 

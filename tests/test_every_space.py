@@ -212,6 +212,7 @@ def test_a_joint_distribution_is_its_parts_in_the_order_of_the_space():
     assert policy.sample((7,)).shape == (7, 1, 3)
 
 
+@pytest.mark.slow
 def test_the_critic_sees_keys_that_the_policy_does_not():
     space = Dict(seen=Box(-1, 1, (1,)), truth=Dict(prize=Box(0, 10, (1,)), hint=Discrete(2)))
 

@@ -31,6 +31,7 @@ def test_time_limit_bootstraps_from_the_last_observation(reward):
 
 
 @pytest.mark.parametrize("also_truncates", [False, True])
+@pytest.mark.slow
 def test_termination_bootstraps_from_zero_even_with_both_flags(also_truncates):
     env = partial(Steady, terminates=True, truncates=also_truncates, counter=True)
     agent = train(env, gamma=0.9, steps=40_000, batch_size=512)

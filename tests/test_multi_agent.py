@@ -116,6 +116,7 @@ def test_a_central_critic_sees_the_state_and_the_policy_does_not():
 
 
 @pytest.mark.parametrize("flags", [[], ["--central-critic"]])
+@pytest.mark.slow
 def test_every_command_works_on_a_run_with_groups(flags, cli):
     flags = [*flags, "--batch-size", 60, "--envs", 2, "--workers", 1, "--eval-every", 120]
     name = f"{ROOT}/tests/multi_agent.py:Workshop"

@@ -189,6 +189,7 @@ def test_the_seed_alone_decides_a_run_with_workers_and_a_stop(algo):
     assert weights(ss.resume("run", worlds.Drift, quiet=True, workers=1)) == expected
 
 
+@pytest.mark.slow
 def test_a_network_that_cannot_be_sent_acts_from_this_process():
     class Unsendable(nn.Linear):
         def __init__(self, space):

@@ -39,6 +39,7 @@ def assert_same_buffer(one, other):
 
 @pytest.mark.skipif(not hasattr(psutil.Process, "io_counters"), reason="it counts written bytes")
 @pytest.mark.parametrize("algo", ["vracer", "sac"])
+@pytest.mark.slow
 def test_thirty_checkpoints_write_each_row_once_and_keep_no_more_than_the_buffer(algo):
     sizes = {"hidden": 1, "replay_size": 2000, "replay_share": 1, "updates_per_step": 0.01}
     sizes |= {"critic_hidden": 1} if algo == "sac" else {}

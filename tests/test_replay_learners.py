@@ -137,6 +137,7 @@ def test_it_finds_each_states_best_action(algo):
 
 
 @pytest.mark.parametrize("algo", REPLAY[:2])
+@pytest.mark.slow
 def test_the_racer_pair_learns_choices_with_masks_and_offsets(algo):
     assert ss.evaluate(train(worlds.Doors, algo, steps=2000, gamma=0, **QUICK)).mean == 7
     space = MultiDiscrete([3, 2], start=[-1, 5])
@@ -161,6 +162,7 @@ def test_an_overflow_is_skipped_with_a_notice(caplog):
     assert (caplog.text.count("overflowed"), np.isfinite(agent.value([1]))) == (1, True)
 
 
+@pytest.mark.slow
 def test_many_updates_a_step_pass_over_no_row():
     settings = {**TINY, "updates_per_step": 25, "steps": 360}
     _, rows = train_with_rows(worlds.Steady, "racer", **settings)
@@ -177,6 +179,7 @@ def test_an_episode_that_reset_ends_at_a_chunks_edge_enters_the_buffer():
     assert agent.learner.replay.steps == 600
 
 
+@pytest.mark.slow
 def test_a_whole_policys_pending_actions_do_not_outlive_its_first_statistics():
     env, settings = aim(), {**TINY, "learning_rate": 0, "updates_per_step": 5}
     spaces = env.observation_space, env.action_space

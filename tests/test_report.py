@@ -81,6 +81,7 @@ def test_users_text_stays_text(window, page):
     assert "Rewards are constant" in text
 
 
+@pytest.mark.slow
 def test_a_png_is_made_by_its_suffix(page, cli):
     assert cli("report", page.parent, "--out", "a.PNG")[:2] == (0, "Wrote a.PNG\n")
     assert imread("a.PNG", "png").std() > 0.05

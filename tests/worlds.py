@@ -315,3 +315,33 @@ class FaultyRamp(Faulty):
     def step(self, action):
         observation, reward, *rest = super().step(action)
         return observation, reward * self.time, *rest
+
+
+class Numbered(Steady):
+    """Earns its number, and notes it in a file. Number `dies` takes its process with it, once."""
+
+    def __init__(self, folder, env_index, dies=None):
+        super().__init__(reward=float(env_index))
+        self.marker = Path(folder, "died") if env_index == dies else None
+        with Path(folder, "made").open("a") as made:
+            made.write(f"{env_index}\n")
+
+    def step(self, action):
+        if self.marker and not self.marker.exists():
+            self.marker.touch()
+            os._exit(3)
+        return super().step(action)
+
+
+class Uneven(Steady):
+    """Has episodes of three steps, whose durations are in their info."""
+
+    action_space = Box(-1, 1, (1,))
+
+    def __init__(self, durations=(0.5, 3.0, 2.0)):
+        super().__init__(length=3, terminates=True, counter=True)
+        self.durations = durations
+
+    def step(self, action):
+        *results, _ = super().step(action)
+        return *results, {"dt": self.durations[self.time - 1]}
