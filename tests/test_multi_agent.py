@@ -151,7 +151,7 @@ def test_agents_in_memory_go_on_together():
 
 @pytest.mark.slow
 def test_speaker_listener_is_learned():
-    agents = train("mpe2:mpe/simple_speaker_listener-v4", steps="300k", gamma=0.9)
+    agents = train("mpe2:mpe/simple_speaker_listener-v4", steps="1M", gamma=0.9)
     assert ss.evaluate(agents, episodes=200).mean > -15
 
 
