@@ -15,22 +15,20 @@ from benchmarks import batched_speed
 from benchmarks.contests import CONTESTS, Contest, Result, run_surestep
 from benchmarks.measure import measure, print_table
 
+BARE_TASKS, WHOLE_STEPS = ("CartPole-v1", "HalfCheetah-v5", "Hopper-v5"), 1_000_000
 
-def compare(peers: Path, contest: Contest, rounds: int) -> tuple[list[list[str]], list[list[str]]]:
-    """One contest's rows for the table of programs, and for that of the simulator."""
+
+def compare(peers: Path, contest: Contest, rounds: int) -> list[list[str]]:
+    """One contest's rows for the table of programs."""
     task, steps, label = contest.task, contest.steps, f"{contest.title}, {contest.task}"
     entries = contest.contenders(peers, task)
     results: dict[str, list[Result]] = defaultdict(list)
-    simulator = []
     for seed in range(rounds):
         for entry in entries:
             measured, final = entry.run(steps, seed)
             results[entry.name].append((measured, final))
             outcome = f"{measured.seconds:.1f} s, return {final:,.0f}"
             print(f"{label}, seed {seed}, {entry.name}: {outcome}", file=sys.stderr)
-        if "surestep" in results:
-            command = sys.executable, "-m", "benchmarks.simulator", task, "--steps", steps
-            simulator.append(json.loads(measure(*command).lines[-1]))
 
     speed = {
         name: steps / statistics.fmean(measured.seconds for measured, _ in runs)
@@ -46,13 +44,21 @@ def compare(peers: Path, contest: Contest, rounds: int) -> tuple[list[list[str]]
         rows.append(
             [first, entry.name, f"{speed[entry.name]:,.0f}", ratio, f"{memory:.0f}", returns]
         )
-    if not simulator:
-        return rows, []
-    bare, rollouts = (
-        statistics.harmonic_mean([each[key] for each in simulator]) for key in ("bare", "rollouts")
-    )
-    shares = f"{rollouts / bare:.0%}", f"{speed['surestep'] / bare:.0%}"
-    return rows, [[task, f"{bare:,.0f}", *shares]]
+    return rows
+
+
+def bare_rows(rounds: int) -> Iterable[list[str]]:
+    """Rollouts and whole runs, as shares of what two bare simulators do."""
+    for task in BARE_TASKS:
+        turns = []
+        for seed in range(rounds):
+            speeds = json.loads(
+                measure(sys.executable, "-m", "benchmarks.simulator", task).lines[-1]
+            )
+            whole = WHOLE_STEPS / run_surestep(task, [], WHOLE_STEPS, seed)[0].seconds
+            turns.append((speeds["bare"], speeds["rollouts"], whole))
+        bare, *others = map(statistics.harmonic_mean, zip(*turns, strict=True))
+        yield [task, f"{bare:,.0f}", *(f"{each / bare:.0%}" for each in others)]
 
 
 def memory_rows() -> Iterable[list[str]]:
@@ -63,7 +69,7 @@ def memory_rows() -> Iterable[list[str]]:
 
 
 def main() -> None:
-    names = [*CONTESTS, "batched", "memory"]
+    names = [*CONTESTS, "bare", "batched", "memory"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", type=Path, required=True, help="the peers' virtual environment")
     parser.add_argument("--only", nargs="+", choices=names, default=names)
@@ -74,12 +80,11 @@ def main() -> None:
     if compared:
         print_table(
             ["Contest", "Program", "Steps/s", "Ratio", "Peak MB", "Final returns"],
-            [row for rows, _ in compared for row in rows],
+            [row for rows in compared for row in rows],
         )
-        print_table(
-            ["Task", "Two bare simulators, steps/s", "Rollouts alone", "Whole run"],
-            [row for _, rows in compared for row in rows],
-        )
+    if "bare" in args.only:
+        header = ["Task", "Two bare simulators, steps/s", "Rollouts alone", "Whole run"]
+        print_table(header, bare_rows(args.rounds))
     if "batched" in args.only:
         batched_speed.report(args.peers, args.rounds)
     if "memory" in args.only:
