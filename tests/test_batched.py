@@ -2,6 +2,7 @@
 
 from dataclasses import fields
 from functools import partial
+from unittest.mock import Mock
 
 import gymnasium as gym
 import numpy as np
@@ -14,6 +15,7 @@ from surestep.data.batch import Ending
 from surestep.data.rollout_buffer import RolloutBuffer
 from surestep.maths.arrays import to_numpy
 from surestep.rollout.collector import RolloutRequest
+from surestep.util.machine import in_a_thread
 from tests.batched import InJax, InNumpy, IsaacLab, LeggedGym, ManiSkill, RslRl, spoiled
 from tests.helpers import ROOT, agent_for, collect, sampler_for, train, train_with_rows, weights
 from tests.test_devices import GPU, OnMeta
@@ -136,6 +138,18 @@ class Phases(gym.Env):
             False,
             {},
         )
+
+
+@pytest.mark.parametrize("algo", ["trpo", "ppo"])
+def test_a_second_core_fits_the_critic_and_changes_no_bit(algo, monkeypatch):
+    def run(cores):
+        monkeypatch.setattr("surestep.rollout.sampler.usable_cores", lambda: cores)
+        return weights(train(Reach(1024), algo, steps=4096, steps_per_env=2))
+
+    threads = Mock(wraps=in_a_thread)
+    monkeypatch.setattr("surestep.rollout.sampler.in_a_thread", threads)
+    assert run(cores=1) == run(cores=2)
+    assert threads.call_count == 2
 
 
 def test_the_fisher_history_spares_the_states_of_an_earlier_batch():

@@ -29,7 +29,10 @@ from surestep.rollout.evaluation import Episode, EvaluationRequest
 from surestep.rollout.grouped_actor import GroupedActor
 from surestep.spaces import Spaces
 from surestep.spaces.actions import ActionCodec
+from surestep.util.machine import in_a_thread, usable_cores
 
+# With fewer, minibatches are small, and much of their time is Python's, which threads cannot share.
+ENVS_FOR_A_THREAD = 1024
 Result = TypeVar("Result")
 # Work for the calling process, while other processes collect.
 Meanwhile = Callable[[], None] | None
@@ -315,6 +318,10 @@ class LocalSampler(Sampler):
         """Keep all steps on a tensor's device. The actors must then take and give tensors."""
         self._model = model
         self._collector.keep_beside(model)
+
+    def submit(self, job: Callable[[], Result]) -> Callable[[], Result]:
+        is_worth_it = self.config.envs >= ENVS_FOR_A_THREAD and usable_cores() > 1
+        return in_a_thread(job) if is_worth_it and self.is_vector else job
 
     def play(self, request: EvaluationRequest) -> list[Episode]:
         return self._collector.play(request)

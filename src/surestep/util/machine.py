@@ -77,7 +77,7 @@ def one_thread() -> Iterator[None]:
 def in_a_thread(job: Callable[[], Result]) -> Callable[[], Result]:
     """Start a job in a new thread, and return a function that waits for the job's result."""
     pool = _new_thread_pool(1)
-    future = pool.submit(job)
+    future = pool.submit(contextvars.copy_context().run, job)  # with NumPy's error state
     pool.shutdown(wait=False)
     return future.result
 
