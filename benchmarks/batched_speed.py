@@ -8,7 +8,8 @@ import json
 import statistics
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -49,32 +50,39 @@ def race_rows(task: str, peers: Path | None, rounds: int, device: str) -> Iterat
         yield [task, name, *(f"{x:,.0f}" for x in speeds), "; ".join(times), "; ".join(returns)]
 
 
-def collector_microseconds(batches: int = 30) -> float:
-    """Return what surestep spends on collecting one step, the policy's pass included."""
-    in_simulator = 0.0
+def collector_microseconds(batches: int = 30) -> tuple[float, float]:
+    """Return the time of one step in the collector, and in the policy's forward pass."""
+    seconds = {"simulator": 0.0, "policy": 0.0}
+
+    def timed(part: str, function: Callable) -> Callable:
+        def call(*arguments: Any) -> Any:
+            start, result = time.perf_counter(), function(*arguments)
+            seconds[part] += time.perf_counter() - start
+            return result
+
+        return call
 
     class Timed(Reach):
-        def step(self, actions: Any) -> Any:
-            nonlocal in_simulator
-            start, result = time.perf_counter(), super().step(actions)
-            in_simulator += time.perf_counter() - start
-            return result
+        step = timed("simulator", Reach.step)
 
     keep_freed_memory()
     config = EnvConfig(EnvFactory.of(EnvSettings(env=Timed)), 1, seed=0)
     with LocalSampler(config) as sampler, one_thread():
         spaces, size = sampler.spaces, 8 * Reach.default_envs
         actor = ss.Agent(ss.TRPO(), spaces.observations.space, spaces.actions.space).actor()
-        start = time.perf_counter()
+        actor = replace(actor, policy_function=timed("policy", actor.policy_function))
+        seconds["simulator"], start = 0.0, time.perf_counter()
         for batch in range(batches):
             sampler.collect(RolloutRequest(actor, batch * size, size))
-        return 1e6 * (time.perf_counter() - start - in_simulator) / (batches * size)
+        own = time.perf_counter() - start - sum(seconds.values())
+    return 1e6 * own / (batches * size), 1e6 * seconds["policy"] / (batches * size)
 
 
 def report(peers: Path | None, rounds: int, device: str = "cpu") -> None:
     header = ["Task", "Program", "Steps/s", "Steps a CPU second", "Seconds to the goal", "Returns"]
     print_table(header, [row for task in TASKS for row in race_rows(task, peers, rounds, device)])
-    print(f"On the CPU, the collector takes {collector_microseconds():.2f} µs a step.\n")
+    own, policy = collector_microseconds()
+    print(f"On the CPU, a step takes the collector {own:.2f} µs and the policy {policy:.2f}.\n")
 
 
 def main() -> None:
