@@ -4,9 +4,10 @@ INSTALL := $(BIN)/python -m pip install --quiet -c constraints.txt
 PEERS := .venv-peers
 MARO := integrations/maro
 MARO_FILES := $(MARO)/pyproject.toml $(wildcard $(MARO)/src/*/*.py)
+FLOORS := .venv-floors
 DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: demo test test-slow lint format benchmark benchmark-replay benchmark-scaling
+.PHONY: demo test test-slow test-floors lint format benchmark benchmark-replay benchmark-scaling
 .PHONY: benchmark-soft scoreboard scoreboard-few-steps soak gpu-check maro-demo maro-test
 
 demo: .venv/installed-demo
@@ -19,6 +20,21 @@ test: .venv/installed
 
 test-slow: .venv/installed
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m slow
+
+# The extra onnx needs a newer torch than the rest does, so it gets a second pass.
+test-floors:
+	$(PYTHON) -m venv --clear $(FLOORS)
+	$(FLOORS)/bin/python -m pip install --quiet uv packaging
+	$(call install-floors,base,atari mlflow mujoco pettingzoo ray tensorboard tune video wandb)
+	$(FLOORS)/bin/python -m pytest -q tests/test_floors.py -k "not onnx"
+	$(call install-floors,all,onnx)
+	$(FLOORS)/bin/python -m pytest -q tests/test_floors.py -k onnx
+
+define install-floors
+	$(FLOORS)/bin/python tests/floors.py $(1) > $(FLOORS)/floors.txt
+	$(FLOORS)/bin/uv pip install --quiet --python $(FLOORS) -c $(FLOORS)/floors.txt -e . \
+		-r pyproject.toml $(addprefix --extra ,$(2)) pytest pytest-timeout hypothesis onnxruntime
+endef
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -27,6 +27,8 @@ RUNS = {
     "trpo": "Hopper-v5 --steps 16k --envs 4 --batch-size 1000 --checkpoint-steps 4000",
     "vracer": "Hopper-v5 --algo vracer --steps 4k --envs 2 --warmup-steps 500 --hidden 32,32 "
     "--batch-size 64 --checkpoint-steps 1000",
+    "soft-trpo": "Hopper-v5 --algo soft-trpo --steps 3k --envs 2 --warmup-steps 500 --hidden 32,32 "
+    "--critic-hidden 32,32 --batch-size 32 --checkpoint-steps 500",
 }
 MARK = "SURESTEP_SOAK"
 SECONDS_TO_VANISH = 5.0

@@ -64,3 +64,15 @@ def cli(capsys):
         return status, *capsys.readouterr()
 
     return call
+
+
+@pytest.fixture
+def said(caplog):
+    """Gives surestep's warnings since the last call, as one text."""
+
+    def take():
+        messages = [each.getMessage() for each in caplog.records if each.name == "surestep"]
+        caplog.clear()
+        return "\n".join(messages)
+
+    return take

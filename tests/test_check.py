@@ -79,14 +79,14 @@ class Broken(gym.Env):
         ("global", "shared state", "disturb each other", True),
         ("survival", "no time limit", "a good policy may never end", True),
         ("reused", "reused buffer", "changed in place", True),
-        ("endless", "no time limit", "--max-episode-steps", True),
+        ("endless", "no time limit", "max_episode_steps", True),
         ("huge reward", "wild scale", "reward is 1e+09", True),
         ("huge observations", "wild scale", "largest observation", True),
         ("wide actions", "wild scale", "range over 2e+06", True),
     ],
 )
 def test_each_fault_is_named_and_nothing_else(fault, name, words, passes):
-    checkup = ss.check(partial(Broken, fault), steps=100)
+    checkup = ss.check(partial(Broken, fault), steps=100, workers=1)
     (finding,) = (each for each in checkup.findings if each.name != "slow")
     assert (finding.name, words in finding.text, checkup.passed) == (name, True, passes), finding
 
@@ -100,7 +100,8 @@ def test_each_fault_is_named_and_nothing_else(fault, name, words, passes):
     ],
 )
 def test_sound_environments_pass(env):
-    assert [each for each in ss.check(env, steps=300).findings if each.name != "slow"] == []
+    checkup = ss.check(env, steps=300, envs=2, workers=None if env in ("Taxi-v4", Relay) else 1)
+    assert [each for each in checkup.findings if each.name != "slow"] == []
 
 
 def test_a_simulator_that_waits_gets_more_workers_than_cores(monkeypatch):

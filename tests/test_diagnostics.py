@@ -1,5 +1,6 @@
 """Each rule fires on a real run that was built to have its fault, and none on a healthy one."""
 
+import re
 import time
 
 import gymnasium as gym
@@ -9,8 +10,10 @@ import pytest
 import surestep as ss
 from surestep.diagnostics.history import History
 from surestep.diagnostics.rules import RULES, diagnose
+from surestep.spelling import spelled
 from tests import worlds
 from tests.helpers import SMALL, TINY, WORLDS, rows_in, train, train_with_rows
+from tests.test_env_pitfalls import Pair
 
 
 class Target(gym.Env):
@@ -96,7 +99,7 @@ def test_a_fault_is_named_with_its_evidence_and_a_flag(name, settings, words, ca
     assert any(map(str.isdigit, found[name].evidence))
     assert "--" in found[name].advice
     if name != "slow_simulator":  # its figures move until the last save
-        assert f"At the end: {found[name]}" in caplog.messages
+        assert spelled(f"At the end: {found[name]}") in caplog.messages
 
 
 @pytest.mark.parametrize(("start", "is_slow"), [(90, False), (0, True)])
@@ -166,3 +169,70 @@ def test_none_fires_at_any_time_in_a_healthy_run(env, algo, steps, caplog, monke
     train(env, algo, steps=steps, out="run", quiet=False)
     assert len(rows_in("run")) > 20
     assert [each.message for each in caplog.records if each.name == "surestep"] == []
+
+
+def history_of(rows, **settings):
+    history = History(settings, {})
+    for row in rows:
+        history.add(row)
+    return history
+
+
+def in_step(last_cycle_return=100):
+    """Of 100 environments that start together, one fails in each row, and the rest at 50 rows."""
+    rows, episodes = [], 0
+    for number in range(1, 240):
+        is_time_limit, full = number % 50 == 0, last_cycle_return if number > 150 else 100
+        episodes += 100 if is_time_limit else 1
+        length = 500 if is_time_limit else 10 * (number % 50)
+        returns = {"episode_return": full * length / 500, "episode_length": length}
+        rows.append({"steps": 1000 * number, "episodes": episodes, "reward_per_step": 1, **returns})
+    return rows
+
+
+def test_environments_that_stay_in_step_are_not_taken_for_a_collapse():
+    def names(rows):
+        return [each.name for each in diagnose(history_of(rows, envs=100))]
+
+    assert not any("collapsed_return" in names(in_step()[:end]) for end in range(10, 240, 3))
+    assert "collapsed_return" in names(in_step(last_cycle_return=1))
+
+
+def test_many_agents_in_one_environment_are_not_taken_for_endless_episodes():
+    class Crowd(Pair):
+        possible_agents = list(range(256))
+
+        def step(self, actions):
+            return self.each([0]), self.each(0.0), self.each(False), self.each(False), self.each({})
+
+    train(Crowd, envs=1, steps=256 * 24, out="run", critic_epochs=0)
+    assert rows_in("run")[-1]["parallel_episodes"] == 256
+    assert "endless_episodes" not in [each.name for each in ss.diagnose("run")]
+
+
+@pytest.mark.parametrize(
+    ("settings", "refused"),
+    [
+        ({"serve": True}, "--(wrapper|max-episode-steps|envs|eval-every|workers|ray|tune|copies)"),
+        ({"record": {"kind": "batched"}}, "--(max-episode-steps|envs|workers|ray|copies)"),
+        ({"record": {"kind": "instance"}}, "--(eval-every|envs|workers|ray|tune)"),
+        ({"critic": "linear", "network": "a.py:b"}, "--(critic-epochs|memory|distribution)"),
+    ],
+)
+def test_advice_names_no_flag_that_the_run_would_refuse(settings, refused):
+    def advice(settings):
+        texts = []
+        for returns in ([None] * 60, [1] * 60, [0] * 10 + [9] * 25 + [0] * 25):
+            rows = [
+                {"steps": 9000 * n, "seconds": 99 * n, "episodes": 0 if value is None else 9 * n}
+                | {"episode_return": value, "reward_per_step": 0, "explained_variance": 0}
+                | {"certainty": 1, "at_bounds": 1}
+                for n, value in enumerate(returns, 1)
+            ]
+            history = history_of(rows, **dict(ss.TRPO()) | {"algo": "trpo"} | settings)
+            history.spent["collecting"] = 99 * 60
+            texts += [each.advice for each in diagnose(history)]
+        return " ".join(texts)
+
+    assert re.search(refused, advice({}))
+    assert not re.search(refused, advice(settings))

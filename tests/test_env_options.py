@@ -117,7 +117,7 @@ def test_every_reset_gets_the_options(cli):
 
 
 def test_a_partial_is_named_after_its_function():
-    with pytest.raises(ss.InputError, match=r"^RslRl is a batched .* --env-arg num_envs=N"):
+    with pytest.raises(ss.InputError, match=r"^RslRl is a batched .*'num_envs': N"):
         train(partial(RslRl, 2), envs=8)
 
 

@@ -52,7 +52,7 @@ def test_an_algorithms_own_setting_wins_over_an_alias():
     [
         ("--tau 0.9 --gae-lambda 0.9", "tau and gae_lambda are the same setting"),
         ("--task Pendulum-v1", "are the same setting"),
-        ("--n-steps 2048", "Write steps or batch_size"),
+        ("--n-steps 2048", "Write steps or steps_per_env"),
     ],
 )
 def test_an_ambiguous_alias_is_refused(cli, flags, message):

@@ -18,7 +18,18 @@ from surestep.diagnostics.metrics import METRICS, Metric
 from surestep.reporting.comparison import align_curves, compare, estimate, run_folders
 from surestep.storage.run_folder import SHARED_POLICY, RunFolder
 from tests.browser import chromium, show
-from tests.helpers import SMALL, SMALL_FLAGS, TINY, rows_in, start, stop_at, train, wait_for_rows
+from tests.helpers import (
+    SMALL,
+    SMALL_FLAGS,
+    TINY,
+    WORLDS,
+    rows_in,
+    start,
+    stop_at,
+    train,
+    wait_for_rows,
+)
+from tests.worlds import Steady
 
 HOSTILE = "<script>alert(1)<script> \"'&amp; {{7*7}} $x^$ =1+1"
 
@@ -235,3 +246,20 @@ def test_tensorboard_gets_each_row_once_across_a_resume():
     assert scalars("old", "episode_return") == [(100, 3), (300, 5)]
     with pytest.raises(ss.InputError, match="tensorboard needs out"):
         train("CartPole-v1", tensorboard=True)
+
+
+def test_runs_are_pooled_by_their_code_however_it_was_passed():
+    def pools():
+        groups = (x for each in compare(run_folders(["runs"])) for x in each.groups)
+        return sorted([seed.name.rpartition("/")[2] for seed in x.seeds] for x in groups)
+
+    def closure(length):
+        return lambda: Steady(length)
+
+    envs = {"a0": Steady, "a1": f"{WORLDS}:Steady", "a2": "tests.worlds:Steady"}
+    envs |= {"b0": lambda: Steady(3), "b1": lambda: Steady(3), "c0": lambda: Steady(4)}
+    envs |= {"d0": closure(3), "d1": closure(3), "e0": closure(4)}
+    envs |= {"f0": Steady(3), "f1": Steady(3), "g0": Steady(4)}
+    for name, env in envs.items():
+        train(env, seed=int(name[1]), steps=8, envs=1, out=f"runs/{name}")
+    assert pools() == [[x for x in envs if x[0] == letter] for letter in "abcdefg"]

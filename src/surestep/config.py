@@ -5,13 +5,13 @@ preset. `RunConfig.from_values` validates that dict and fills in the defaults.
 """
 
 import os
-from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from surestep.compat import smarties
 from surestep.compat.aliases import ALIASES, without_aliases
 from surestep.errors import InputError, brief, log
+from surestep.settings import stable_baselines
 from surestep.settings.algorithms import (
     IF_NOT_STORED,
     Algorithm,
@@ -20,8 +20,8 @@ from surestep.settings.algorithms import (
     listed_algorithms,
 )
 from surestep.settings.base import Settings, normalized_name, unknown_setting
-from surestep.settings.files import KEYWORD_TABLES, read_settings_file
-from surestep.settings.presets import preset_key, preset_named
+from surestep.settings.files import KEYWORD_TABLES, RECORD_TABLES, is_yaml, read_settings_file
+from surestep.settings.presets import PRESETS, preset_key, preset_named
 from surestep.settings.run import EnvSettings, Experiment, Operation
 from surestep.settings.serving import SERVED_DEFAULTS, Serving, drop_unused_by_serve, for_serving
 from surestep.util.user_code import anchored
@@ -35,25 +35,7 @@ _SINGULARS = {
     "wrapper": "wrappers",
     "algorithm": "algo",
 }
-
-_ADAPTIVE = "adaptive", "adaptive_margin"
-_TRUE = "1", "1.0", "on", "t", "y", "yes"  # pydantic's other spellings of true
-# A setting -> another setting, and the values of that one with which the first has an effect.
-# None stands for the default.
-_REQUIRES: dict[str, tuple[str, tuple[str | None, ...]]] = {
-    "critic_hidden": ("critic", ("adam", "lbfgs", None)),
-    "critic_activation": ("critic", ("adam", "lbfgs", None)),
-    "critic_epochs": ("critic", ("adam", None)),
-    "critic_minibatch": ("critic", ("adam", None)),
-    "critic_iterations": ("critic", ("lbfgs",)),
-    "critic_l2": ("critic", ("lbfgs",)),
-    "mute_sparse": ("normalize_observations", ("true", None)),
-    "batch_increment": ("step_rule", (*_ADAPTIVE, None)),
-    "kl_increment": ("step_rule", (*_ADAPTIVE, None)),
-    "final_kl_fraction": ("step_rule", ("none", "noise", None)),
-    "unroll": ("memory", ("gru", "lstm")),
-    "target_delay": ("returns", ("one_step", None)),
-}
+_SHARED_NAMES = "learning_rate", "clip_range", "target_kl"  # with values of Stable-Baselines3's own
 
 
 @dataclass(frozen=True)
@@ -109,32 +91,49 @@ class RunConfig:
 def gather(given: dict[str, Any]) -> dict[str, Any]:
     """Return the given settings, merged over the `config` file and the `preset` that they name.
 
-    Aliases become surestep's names. An algorithm object becomes its class and the settings that
-    were passed to it. Defaults are not filled in.
+    Other programs' names become surestep's. An algorithm object becomes its class and the settings
+    that were passed to it. Defaults are not filled in.
     """
+    return gather_with_chosen(given)[0]
+
+
+def gather_with_chosen(given: dict[str, Any]) -> tuple[dict[str, Any], frozenset[str]]:
+    """Return what `gather` does, and the names that the user chose, as opposed to a preset."""
     given = merge(given)
     is_served = given.get("serve")
     algorithm = given.get("algo")
     if isinstance(algorithm, Algorithm):
-        chosen = {name: getattr(algorithm, name) for name in algorithm.model_fields_set}
-        given = merge(chosen, given, {"algo": type(algorithm)})
-    config = read_config(given.pop("config"), given.get("algo")) if "config" in given else {}
-    if (both := merge(config, given)).keys() & ALIASES.keys():
-        context = (
-            algorithm_class(both.get("algo", "trpo")).model_fields,
-            preset_key(both.get("preset")),
-        )
-        config, given = (without_aliases(layer, *context) for layer in (config, given))
-    explicit = set(given)  # not the file's names: a run's settings.toml spells out every setting
+        own = {name: getattr(algorithm, name) for name in algorithm.model_fields_set}
+        given = merge(own, given, {"algo": type(algorithm)})
+    config: dict[str, Any] = {}
+    is_record = False
+    if "config" in given:
+        config, is_record = _read_config(given.pop("config"), given.get("algo"), given.get("env"))
+    both = merge(config, given)
+    if both.keys() & {*ALIASES, *stable_baselines.NAMES, *_SHARED_NAMES}:
+        config, given = (_in_our_names(layer, both) for layer in (config, given))
+    explicit = set(given)
+    # A run's settings.toml spells out every setting, whoever chose it.
+    chosen = frozenset(explicit if is_record else explicit | config.keys())
     given = merge(config, given)
     if "preset" in given:
         given = merge(_preset_for(given.pop("preset"), given.get("algo")), given)
-    _warn_of_ineffective_settings(explicit, given)
     if is_served:
-        return drop_unused_by_serve(explicit, given)
+        return drop_unused_by_serve(explicit, given), chosen
     if given.get("serve"):
         raise InputError("These are the settings of a served run. Pass them to `surestep serve`.")
-    return given
+    return given, chosen
+
+
+def _in_our_names(layer: dict[str, Any], everything: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings of one source, with surestep's names in place of other programs'."""
+    preset = preset_key(everything.get("preset"))
+    algo = everything.get("algo") or PRESETS.get(preset, {}).get("algo", "trpo")
+    own = algorithm_class(algo).model_fields
+    if preset == "parallel-trpo":  # its n_steps is another
+        layer = without_aliases(layer, own, preset)
+    layer = stable_baselines.translated(layer, [*setting_names(*RUN_GROUPS), *own])
+    return without_aliases(layer, own, preset)
 
 
 def merge(*layers: dict[str, Any]) -> dict[str, Any]:
@@ -169,7 +168,17 @@ def read_config(path: str | os.PathLike[str], algo: Any = None) -> dict[str, Any
     or else the one that the file names. A smarties file is translated, and may also hold surestep's
     names.
     """
+    return _read_config(path, algo, None)[0]
+
+
+def _read_config(path: str | os.PathLike[str], algo: Any, env: Any) -> tuple[dict[str, Any], bool]:
+    """Return what `read_config` does, and whether a run wrote the file."""
     table = read_settings_file(path)
+    if is_yaml(path) and stable_baselines.has_sections(table):
+        try:
+            table = stable_baselines.zoo_section(table, env)
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from None
     named = [value for key, value in table.items() if normalized_name(key) in ("algo", "algorithm")]
     algo = algo or next(filter(None, named), None)
     algorithm = algorithm_class(algo or "trpo")
@@ -183,11 +192,14 @@ def read_config(path: str | os.PathLike[str], algo: Any = None) -> dict[str, Any
             raise InputError(f"{path}: {error}") from None
     names = setting_names(*RUN_GROUPS, Serving, *listed_algorithms().values(), algorithm)
     known = ["algo", "preset", "out", "serve", *names]
-    tables = {*KEYWORD_TABLES, *algorithm.model_fields}
-    proper_names = {**_SINGULARS, **{normalized_name(name): name for name in [*ALIASES, *known]}}
+    tables = {*KEYWORD_TABLES, *algorithm.model_fields, *stable_baselines.NAMES}
+    spellings = [*ALIASES, *stable_baselines.NAMES, *known]
+    proper_names = _SINGULARS | {normalized_name(name): name for name in spellings}
     values: dict[str, Any] = {}
     for key, value in table.items():
-        if normalized_name(key) == "versions":  # a run's record of its packages' versions
+        if normalized_name(key) in RECORD_TABLES and key not in algorithm.model_fields:
+            if not isinstance(value, dict):
+                raise InputError(f"{path}: {unknown_setting(key, known)}")
             continue
         name = proper_names.get(normalized_name(key))
         if isinstance(value, dict) and name not in tables:
@@ -202,7 +214,7 @@ def read_config(path: str | os.PathLike[str], algo: Any = None) -> dict[str, Any
         values[name] = value.strip() if isinstance(value, str) else value
     if "versions" in table and not values.get("serve"):  # served runs get no such defaults
         base_values |= IF_NOT_STORED
-    return base_values | values
+    return base_values | values, "versions" in table
 
 
 def _preset_for(name: Any, algo: Any) -> dict[str, Any]:
@@ -213,13 +225,3 @@ def _preset_for(name: Any, algo: Any) -> dict[str, Any]:
     if foreign := [key for key in preset if key not in known]:
         log.warning(f"{algorithm.name} has no use for the preset's {', '.join(foreign)}.")
     return {key: value for key, value in preset.items() if key in known}
-
-
-def _warn_of_ineffective_settings(explicit: Collection[str], values: dict[str, Any]) -> None:
-    """Warn of each explicitly given setting that another setting leaves without effect."""
-    for name, (other, allowed) in _REQUIRES.items():
-        value = str(values[other]).strip().lower().replace("-", "_") if other in values else None
-        if name in explicit and ("true" if value in _TRUE else value) not in allowed:
-            log.warning(
-                f"{name} has no effect unless {other} is {' or '.join(filter(None, allowed))}."
-            )

@@ -1,6 +1,7 @@
 """The errors that surestep raises on purpose, its logger, and helpers that word error messages."""
 
 import difflib
+import errno
 import logging
 import os
 import traceback
@@ -8,7 +9,16 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Self
 
+from surestep.spelling import spelled
+
+
+def _respell(record: logging.LogRecord) -> bool:
+    record.msg, record.args = spelled(record.getMessage()), ()
+    return True
+
+
 log = logging.getLogger("surestep")
+log.addFilter(_respell)
 # A simulator that calls sys.exit() has failed; it does not get to end the run as a success.
 USER_ERRORS = (Exception, SystemExit)
 
@@ -19,6 +29,9 @@ class SurestepError(Exception):
     exit_status = 1
     # Text, because a traceback object cannot leave a worker process.
     user_traceback: str | None = None
+
+    def __str__(self) -> str:
+        return spelled(super().__str__())
 
     def caused_by(self, error: BaseException) -> Self:
         """Record the exception that the user's own code raised, with its traceback; return self."""
@@ -40,12 +53,29 @@ class EnvError(SurestepError):
     agent: Any = None
 
 
+class NotMade(EnvError):
+    """Making an environment raised. `has_company` says that another one was made before it."""
+
+    has_company = False
+
+    def in_company(self) -> Self:
+        """Add that another instance was made, and what to do if only so many can exist."""
+        if not self.has_company:
+            self.has_company = True
+            self.args = (
+                f"{self.args[0]}\nAnother instance could be made. If only one can exist at a time, "
+                "pass --envs 1. If each needs a port or a folder of its own, a parameter env_index "
+                "of your class receives its number.",
+            )
+        return self
+
+
 class StorageError(SurestepError):
     """A file could not be written."""
 
 
 class Interrupted(KeyboardInterrupt):
-    """Ctrl-C or SIGTERM ended training. `agent` is the agent after its last update."""
+    """Ctrl-C or another signal ended training. `agent` is the agent after its last update."""
 
     def __init__(self, message: str, agent: Any = None) -> None:
         super().__init__(message)
@@ -62,6 +92,13 @@ def nearest(name: str, known: Iterable[str]) -> str:
 def missing_extra(purpose: str, extra: str) -> InputError:
     """Return the error that tells the user which extra to install for `purpose`."""
     return InputError(f'{purpose} needs the {extra} extra: pip install "surestep[{extra}]"')
+
+
+def refusal_of(error: BaseException) -> SurestepError:
+    """Return the error for a resource that the system refused, with the limit to raise."""
+    limit = {errno.EMFILE: "ulimit -n", errno.EAGAIN: "ulimit -u"}.get(getattr(error, "errno", 0))
+    cure = f" Raise `{limit}`, or lower --workers." if limit else ""
+    return SurestepError(f"The system refused: {summary(error).rstrip(': .')}.{cure}")
 
 
 def as_path(value: object, name: str) -> Path:

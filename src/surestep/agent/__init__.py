@@ -1,16 +1,20 @@
 """The agent: spaces, normaliser, networks and learner together. It is what is saved and loaded."""
 
 import os
+import tempfile
 import time
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, SupportsFloat, cast
 
 import gymnasium as gym
 import numpy as np
 
 from surestep.agent import arguments, saving
+from surestep.agent.adjusting import adjusted
+from surestep.agent.choices import notify_of_choices
 from surestep.agent.sizes import refuse_if_too_large, task_of
 from surestep.agent.streams import Streams
 from surestep.algorithms.learner import Metrics, UpdateContext, learner_class
@@ -18,9 +22,10 @@ from surestep.data.batch import Batch, fields_by_key
 from surestep.envs import attributes
 from surestep.envs.attributes import Attributes
 from surestep.envs.contract import as_reward, field_value
+from surestep.envs.record import EnvRecord
 from surestep.errors import InputError, as_path, brief, log
 from surestep.maths.arrays import to_numpy
-from surestep.maths.distributions import Gaussian
+from surestep.maths.distributions import MASKED, Gaussian
 from surestep.nets.actor import Actor
 from surestep.nets.factory import Backend, NetworkFactory, present_device
 from surestep.nets.network import with_autograd
@@ -34,6 +39,7 @@ from surestep.spaces.actions import invalid_actions
 from surestep.spaces.goals import GoalReward
 from surestep.spaces.observations import View
 from surestep.spaces.previous import PreviousStep, in_both_observations
+from surestep.spaces.tree import without_text
 from surestep.storage.archive import Archive, damaged_if_unusable
 from surestep.storage.replay_files import MissingReplayFile
 from surestep.storage.run_folder import SHARED_POLICY, MetricsRow
@@ -60,9 +66,10 @@ class Agent:
         device: Where the learner runs: "cpu", "cuda", "cuda:N", "mps" or "auto".
         compute_reward: A goal environment's function of that name, which lets Soft TRPO and SAC
             replay with hindsight.
+        chosen: The names of the settings that get a warning if they have no effect. The default is
+            those that were passed to `algorithm`.
 
     Attributes:
-        algorithm: The settings, with the defaults that depend on the spaces filled in.
         steps: The steps that the agent has learned from.
         episodes: The episodes that ended in those steps.
         curriculum_level: The highest level that training reached, or None.
@@ -71,6 +78,9 @@ class Agent:
     _actor: Actor | None
     _exploration_rng: np.random.Generator | None
     _statistics: EpisodeStatistics
+    _streams: Streams
+    was_masked: bool
+    _has_warned_of_masks: bool
 
     def __init__(
         self,
@@ -83,14 +93,48 @@ class Agent:
         fast: bool = True,
         device: str = "cpu",
         compute_reward: GoalReward | None = None,
+        chosen: Collection[str] | None = None,
     ) -> None:
-        spaces = observation_space, action_space
+        spaces = without_text(observation_space), action_space
         self._set_up(algorithm, spaces, seed, network, fast, device, compute_reward is not None)
+        if self._looks_up_ids():
+            self._algorithm = self.algorithm.replace(normalize_integers=False)
+            self._build_learner()
+        notify_of_choices(self, algorithm, algorithm.model_fields_set if chosen is None else chosen)
         self.relabel_goals_by(compute_reward)
         self.learner.check_replay_fits()  # not on loading: a smaller machine can use the policy
 
     def __repr__(self) -> str:
         return f"<surestep.Agent: {self.algorithm.name}, {self.steps:,} steps>"
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        settings = type(self._algorithm).model_fields if "_algorithm" in vars(self) else ()
+        if name in settings and not hasattr(self, name):
+            log.warning(
+                f"Setting agent.{name} has no effect. Write agent.algorithm = "
+                f"agent.algorithm.replace({name}=...)."
+            )
+        super().__setattr__(name, value)
+
+    @property
+    def algorithm(self) -> Algorithm:
+        """The settings, with the defaults that depend on the spaces filled in.
+
+        Between runs, you may assign others. Those of the updates take effect, such as `max_kl` and
+        `learning_rate`. Any other change is left out, with a warning.
+        """
+        return self._algorithm
+
+    @algorithm.setter
+    def algorithm(self, wanted: Algorithm) -> None:
+        if type(wanted) is not type(self.algorithm):
+            return log.warning(
+                f"The agent keeps its algorithm, {self.algorithm.name}. train(init=agent) starts "
+                "another from its weights."
+            )
+        if self.is_training:
+            return log.warning("A run keeps its settings, so agent.algorithm stays as it is.")
+        self._take_on(adjusted(self.algorithm, wanted, wanted.model_fields_set))
 
     @property
     def network(self) -> "nn.Module | None":
@@ -104,6 +148,7 @@ class Agent:
             self._exploration_rng = rng_for(self.seed, Purpose.OWN_LOOP, self.steps)
             self._started = time.monotonic()
         seen = self._encode(observation, mask, stream, self.spaces.observations.encode)
+        self._warn_if_unmasked(*seen)
         return self._streams.act(stream, self.actor(), *seen, self._exploration_rng)
 
     def observe(
@@ -152,7 +197,12 @@ class Agent:
         return statistics.row(self.steps, time.monotonic() - self._started, self.episodes, metrics)
 
     def predict(
-        self, observation: Any, mask: Any = None, stream: Hashable = 0, stochastic: bool = False
+        self,
+        observation: Any,
+        mask: Any = None,
+        stream: Hashable = 0,
+        stochastic: bool = False,
+        **others: Any,
     ) -> Any:
         """Return the most likely action, or if `stochastic` a sampled one.
 
@@ -161,10 +211,16 @@ class Agent:
         A batch of observations gives a batch of actions, as a vector environment takes them. `mask`
         then has one mask for each observation, and the stream has one state for each.
         """
+        if others:
+            raise InputError(
+                f"predict has no argument {min(others)}. It takes mask, stream and stochastic, and "
+                "returns the action alone, where Stable-Baselines3 returns a pair."
+            )
         rng, codec = self._prediction_rng if stochastic else None, self._view.codec
         observation = arguments.under_policy_key(observation, codec.space)
         if (count := arguments.batch_length(observation, codec)) is None:
             row, invalid = self._encode(observation, mask, stream, self._view.encode)
+            self._warn_if_unmasked(row, invalid)
             return self._streams.predict(stream, self.actor(), row[None], invalid, rng)[0]
         arguments.check_stream(stream)
         actor = replace(self.actor(), is_batched=True)
@@ -172,6 +228,7 @@ class Agent:
             rows = self._view.widen(arguments.encoded_batch(observation, codec, count))
             if mask is not None:
                 mask = arguments.invalid_outputs(mask, actor.codec, count)[:, : actor.codec.options]
+        self._warn_if_unmasked(rows, mask)
         return self._streams.predict(stream, actor, rows, mask, rng)
 
     def set_env_attr(self, name: str, value: Any) -> None:
@@ -211,6 +268,10 @@ class Agent:
             separate = arguments.unbatched(observations, self._view.codec.space)
             rows = np.stack(list(map(self._view.encode, separate)))
             invalid = arguments.invalid_outputs(masks, policy.actions, len(rows))
+        self._warn_if_unmasked(rows, masks)
+        if columns := self.spaces.mask_columns:
+            logits = invalid[:, : policy.actions.options]
+            logits[...] = policy.actions.invalid_under(rows[:, columns], logits)
         self._check_user_modules()
         if self._previous:
             outputs = self.actor().along_episode(rows, invalid)
@@ -240,7 +301,8 @@ class Agent:
         """Read an agent file, or a run folder's latest agent.
 
         No code that the file names is run. So pass again any `network` or `algo` of your own, and
-        `compute_reward` if the agent is to go on learning with hindsight.
+        `compute_reward` if the agent is to go on learning with hindsight. Settings that were passed
+        to `algo`, as in `TRPO(max_kl=0.001)`, are assigned to the agent's `algorithm`.
         """
         path = saving.agent_file(path)
         archive = Archive.read(path)
@@ -250,6 +312,8 @@ class Agent:
             except MissingReplayFile as error:  # a checkpoint that was copied alone
                 log.warning(f"{path} is loaded without its replay buffer. {error}")
                 agent = cls.from_archive(archive, network, algo, device, replay=False)
+        if isinstance(algo, Algorithm):
+            agent.algorithm = algo
         agent.relabel_goals_by(compute_reward)
         return agent
 
@@ -269,8 +333,18 @@ class Agent:
                 "observation with achieved_goal and desired_goal."
             )
 
-    def learn(self, batch: Batch, context: UpdateContext | None = None) -> Metrics | None:
+    def learn(
+        self, batch: Batch | None = None, context: UpdateContext | None = None, **others: Any
+    ) -> Metrics | None:
         """Run one update, and return its metrics if a row is due."""
+        if others or not isinstance(batch, Batch):
+            raise InputError(
+                "learn takes one batch of surestep's own. To train an agent for n more steps: "
+                "ss.resume(agent, env, steps=agent.steps + n)."
+            )
+        if self.spaces.actions.options and not self.was_masked:
+            logits = batch.behaviour[:, : self.spaces.actions.options]
+            self.was_masked = bool((logits <= MASKED).any())
         if self._previous:
             rows, states = self._widened(batch.observations, batch.states)
             last_rows, last_states = self._widened(batch.last_observations, batch.last_states)
@@ -306,6 +380,7 @@ class Agent:
         obstacles = {
             self.algorithm.name: not self.learner.takes_batches_on_device,
             "see_previous": self._previous,
+            "a mask within the observation": self.spaces.mask_columns,
             "the linear critic": getattr(self.algorithm, "critic", None) == "linear",
             "observations that are not Boxes of numbers": (
                 observations.has_images or not observations.continuous.all()
@@ -329,6 +404,8 @@ class Agent:
             "curriculum_level": self.curriculum_level,
             "updates": self.learner.updates,
             "environment": written_settings(dict(self.env_settings)),
+            "env_record": self.env_record._asdict(),
+            "was_masked": self.was_masked,
         }
         archive = Archive(metadata, {})
         saving.add_spaces(archive, self.observation_space, self.action_space)
@@ -348,15 +425,55 @@ class Agent:
         saving.check_network(archive, network, algorithm, Spaces.of(*spaces))
         agent = cls.__new__(cls)
         agent._set_up(algorithm, spaces, metadata["seed"], network, metadata["fast"], device, True)
-        saving.load_modules(agent.learner.stateful_modules(), archive, is_users=network is not None)
-        if replay:
-            agent.learner.load_replay_from(archive)
-        agent.steps, agent.learner.updates = int(metadata["steps"]), int(metadata["updates"])
+        agent._load_learner(archive, replay)
+        agent.steps, agent.was_masked = int(metadata["steps"]), bool(metadata.get("was_masked"))
+        agent.env_record = EnvRecord.from_json(metadata.get("env_record", {}))
         agent.episodes = int(metadata.get("episodes", 0))
         level = metadata.get("curriculum_level")
         agent.curriculum_level = None if level is None else int(level)
         agent.env_settings, agent.env_is_trusted = EnvSettings(**metadata["environment"]), False
         return agent
+
+    def _load_learner(self, archive: Archive, replay: bool) -> None:
+        saving.load_modules(self.learner.stateful_modules(), archive, bool(self._user_modules))
+        if replay:
+            self.learner.load_replay_from(archive)
+        self.learner.updates = int(archive.metadata["updates"])
+
+    def _take_on(self, algorithm: Algorithm) -> None:
+        """Build the learner anew for other settings, with all that the present one has learned."""
+        if dict(algorithm) == dict(self.algorithm):
+            return
+        hindsight = getattr(self.learner, "hindsight", None)
+        with tempfile.TemporaryDirectory(prefix="surestep-") as folder:
+            self.save(
+                path := Path(folder, "agent.zip"), replay=True
+            )  # a buffer is read from a file
+            self._algorithm, self._actor = algorithm.resolved(task_of(self.spaces, True)), None
+            self._build_learner()
+            self._load_learner(Archive.read(path), replay=True)
+        self.relabel_goals_by(getattr(hindsight, "compute_reward", None))
+
+    def _looks_up_ids(self) -> bool:
+        """Return whether the user's network seems to need whole numbers as they are."""
+        algorithm = self.algorithm
+        is_open = algorithm.normalize_integers is None and algorithm.normalize_observations
+        if not (is_open and self._user_modules and self.spaces.observations.integers.any()):
+            return False
+        from torch import nn
+
+        layers = self._user_modules[0].modules()
+        return any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in layers)
+
+    def _warn_if_unmasked(self, rows: np.ndarray, mask: Any) -> None:
+        if not self.was_masked or mask is not None or self._has_warned_of_masks:
+            return
+        if not (self.spaces.mask_columns and rows[..., self.spaces.mask_columns].any()):
+            self._has_warned_of_masks = True
+            log.warning(
+                "The agent was trained with action masks, and got none. So it may choose an "
+                "illegal action: pass mask."
+            )
 
     def _set_up(
         self,
@@ -375,17 +492,19 @@ class Agent:
         self.device = present_device(Operation(device=device).device)
         self.observation_space, self.action_space = given_spaces
         self.spaces = Spaces.of(*given_spaces)
-        self.algorithm = algorithm.resolved(task_of(self.spaces, has_goal_reward))
+        self._algorithm = algorithm.resolved(task_of(self.spaces, has_goal_reward))
         self.network_name = None if network is None else written(checked.network)
         refuse_if_too_large(self.algorithm, self.spaces, batch_size=0)
         self._view = View(self.spaces.observations, self.algorithm.critic_only)
         self._previous = PreviousStep(self.spaces) if self.algorithm.see_previous else None
-        self._build_learner(arguments.network_maker(network))
+        self._make_module = arguments.network_maker(network)
+        self._build_learner()
 
         self.steps = self.episodes = 0
         self.curriculum_level: int | None = None
         # Where it was trained. If a file says so, the code that it names is not ours to run.
         self.env_settings, self.env_is_trusted = EnvSettings(), True
+        self.env_record, self.was_masked, self._has_warned_of_masks = EnvRecord(), False, False
         self._actor = None
         self._streams, self._statistics = Streams(), EpisodeStatistics()
         self._prediction_rng = rng_for(self.seed, Purpose.PREDICTION)
@@ -397,17 +516,17 @@ class Agent:
         self.env_attributes: Attributes = {}
         self.is_training = False
 
-    def _build_learner(self, make_module: Callable[[Any], Any] | None) -> None:
+    def _build_learner(self) -> None:
         """Choose the back end, and build the learner. `see_previous` only widens its spaces."""
         settings, spaces, kind = self.algorithm, self.spaces, learner_class(self.algorithm)
         if self._previous:
             settings = settings.replace(critic_only=in_both_observations(settings.critic_only))
             spaces = self._previous.spaces
         has_modules = bool(
-            spaces.observations.has_images or make_module or settings.memory != "none"
+            spaces.observations.has_images or self._make_module or settings.memory != "none"
         )
         backend = Backend.choose(kind.network_workload(), self.fast, self.device, has_modules)
-        factory = NetworkFactory(self.seed, backend, make_module)
+        factory = NetworkFactory(self.seed, backend, self._make_module)
         with one_thread(), with_autograd():
             self.learner = kind(settings, spaces, factory)
         record_size = self._previous.record_size if self._previous else 0
@@ -416,14 +535,20 @@ class Agent:
         self._trainable = self._trainable_now()
 
     def _completed(self, actor: Actor) -> Actor:
-        """Add `see_previous` to a learner's actor."""
-        return replace(actor, state_size=self._state_size, previous=self._previous)
+        """Add `see_previous`, and any mask within the observation, to a learner's actor."""
+        actor = replace(actor, state_size=self._state_size, previous=self._previous)
+        return replace(actor, mask_columns=self.spaces.mask_columns)
 
     @contextmanager
     def _learning(self) -> Iterator[None]:
         self._check_user_modules()
         self._actor = None
-        with np.errstate(all="ignore"), with_autograd():  # a step rejects whatever is not finite
+        # A step rejects whatever is not finite.
+        with np.errstate(all="ignore"), with_autograd(), ExitStack() as stack:
+            if self.device.startswith("cuda"):  # the backward passes read the switch too
+                from surestep.nets.torch.network import without_tf32
+
+                stack.enter_context(without_tf32())
             yield
 
     def _widened(self, rows: np.ndarray, states: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -75,8 +75,7 @@ def stored_algorithm(archive: Archive, algo: Any) -> Algorithm:
     own, given = lost_object(name), None if algo is None else algorithm_class(algo)
     if own and given is None:
         raise InputError(
-            f"The agent has an algorithm of its own, {brief(own)}. "
-            "Pass that again, as algo= or --algo."
+            f"The agent has an algorithm of its own, {brief(own)}. Pass that again, as --algo."
         )
     kind = given if own and given else built_in_algorithm(name)
     if given and (given is not kind or (own and is_built_in(given))):
@@ -103,7 +102,7 @@ def refuse_unlike_network(archive: Archive, network: Any) -> None:
     if own and network is None:
         raise InputError(
             f"The agent has a network of its own, {brief(own.removeprefix(PYTHON_OBJECT), 500)}. "
-            "Pass that again, as network= or --network."
+            "Pass that again, as --network."
         )
     if network is not None and not own:
         raise InputError("The agent has the built-in network, so it takes no network of yours.")

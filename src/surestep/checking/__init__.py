@@ -1,12 +1,11 @@
 """The public function `check`: random play, to find what would break or slow a training run."""
 
-import copy
 import math
 import re
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import islice
 from typing import Any
 
@@ -16,19 +15,25 @@ import numpy as np
 from surestep.checking.batched import examine_batched, random_actor
 from surestep.checking.findings import Checkup as Checkup
 from surestep.checking.findings import Finding as Finding
+from surestep.checking.trial import TRIAL_STEPS, note_limited_instances, try_as_train_does
 from surestep.config import merge, pick, setting_names
 from surestep.envs import contract
 from surestep.envs.factory import EnvFactory
 from surestep.envs.groups import Groups
+from surestep.envs.instances import EnvConfig
 from surestep.envs.multi_agent import AgentStep, groups_of
-from surestep.errors import EnvError, brief, log
+from surestep.errors import EnvError, NotMade, brief, log
+from surestep.maths.arrays import as_numbers
 from surestep.rollout.sampler import fitting_workers
+from surestep.settings.algorithms import Algorithm
 from surestep.settings.base import unknown_setting
 from surestep.settings.run import CheckSettings, EnvSettings
 from surestep.spaces.actions import invalid_actions
 from surestep.spaces.goals import goal_leaves
 from surestep.spaces.tree import BadValue, name_of, part_of
-from surestep.util.machine import one_thread, usable_cores
+from surestep.util.machine import hidden_busy_seconds, one_thread, usable_cores
+from surestep.util.native_exit import failing_on_exit
+from surestep.util.notices import collected
 
 REPEATED_STEPS = 1000
 PATIENCE_SECONDS = 5.0
@@ -37,6 +42,7 @@ SLOW_SECONDS = 0.005
 # large preset takes about ten times as long, which is lost in a step of LARGE_SECONDS.
 SOFT_SECONDS, LARGE_SECONDS = 0.001, 0.1
 MOST_WAITING_WORKERS = 64
+_UNREPEATABLE = {"ignored seed", "shared state"}
 
 
 def check(env: Any, **settings: Any) -> Checkup:
@@ -51,8 +57,11 @@ def check(env: Any, **settings: Any) -> Checkup:
     if name := min(given.keys() - known, default=None):
         raise unknown_setting(name, known)
     options, env_factory = pick(CheckSettings, given), EnvFactory.of(pick(EnvSettings, given))
-    with env_factory.reserved(), one_thread():
-        return examine(env_factory, options.steps, options.max_time, options.seed, usable_cores())
+    with env_factory.reserved(), one_thread(), failing_on_exit(), collected() as notices:
+        checkup = examine(env_factory, options, usable_cores())
+    for notice in notices:
+        checkup.note(*notice)
+    return checkup
 
 
 class _RandomPlay:
@@ -123,7 +132,7 @@ class _RandomPlay:
             if not isinstance(info, dict):
                 raise BadValue(f"an info of {brief(info)}, which is no dict,")
             for flag in ends:
-                if np.size(flag) != 1 or np.ravel(flag)[0] not in (0, 1):
+                if (bit := as_numbers(flag)) is None or bit.size != 1 or bit.item() not in (0, 1):
                     raise BadValue(f"an end flag of {brief(flag)}, which is no bool,")
             has_mask = self.spaces.actions.options and not any(ends)
             mask = contract.mask_of(info, contract.mask_method(self._env)) if has_mask else None
@@ -149,11 +158,13 @@ class _RandomPlay:
             record += row.tobytes() + np.float64(outcome.reward).tobytes()
             for leaf in codec.leaves:
                 part = part_of(outcome.observation, leaf.path, "an observation")
-                kept.append((outcome.observation, leaf.path, copy.deepcopy(part)))
+                values: Any = as_numbers(part)
+                kept.append((outcome.observation, leaf.path, values.copy()))
                 self._check_bounds(
-                    leaf.space, np.asarray(part), name_of(("observation", *leaf.path))
+                    leaf.space, values.reshape(leaf.shape), name_of(("observation", *leaf.path))
                 )
-        if not all(np.array_equal(part_of(x, path, ""), was) for x, path, was in self._kept):
+        pairs = ((as_numbers(part_of(x, path, "")), was) for x, path, was in self._kept)
+        if not all(np.array_equal(now, was) for now, was in pairs):  # type: ignore[arg-type]
             self._checkup.note(
                 "reused buffer",
                 f"An earlier observation was changed in place {self._when}. surestep copies each "
@@ -169,20 +180,29 @@ class _RandomPlay:
                 text = f"{name} had fractions {self._when}, and its space holds {space.dtype}."
                 self._checkup.note("outside the space", text, is_fault=True)
             for index in np.flatnonzero((values < space.low) | (values > space.high))[:1]:
-                value, low, high = (each.flat[index] for each in (values, space.low, space.high))
+                value, low, high = _told_apart(
+                    *(x.flat[index] for x in (values, space.low, space.high))
+                )
                 self._checkup.note(
                     "outside the space",
-                    f"{name}[{index}] was {value:g} {self._when}, and its bounds are {low:g} and "
-                    f"{high:g}. Correct the simulator, or widen the space.",
+                    f"{name}[{index}] was {value} {self._when}, and its bounds are {low} and "
+                    f"{high}. Correct the simulator, or widen the space.",
                     is_fault=True,
                 )
 
 
-def examine(env_factory: EnvFactory, steps: int, seconds: float, seed: int, cores: int) -> Checkup:
-    """Run all the checks, with at most that many random steps or seconds."""
-    checkup = Checkup()
+def _told_apart(value: Any, *bounds: Any) -> list[str]:
+    """Return a value and its bounds as text, with all their digits if a few would look equal."""
+    texts = [f"{each:g}" for each in (value, *bounds)]
+    return [str(each) for each in (value, *bounds)] if texts[0] in texts[1:] else texts
+
+
+def examine(env_factory: EnvFactory, options: CheckSettings, cores: int) -> Checkup:
+    """Run all the checks, for a machine with that many cores."""
+    checkup, steps, seconds, seed = Checkup(), options.steps, options.max_time, options.seed
     try:
-        first = env_factory.make()
+        started, first = time.monotonic(), env_factory.make()
+        seconds_to_make = time.monotonic() - started
         if contract.is_vector(first):
             try:
                 examine_batched(first, env_factory, steps, seconds, seed, checkup)
@@ -190,7 +210,9 @@ def examine(env_factory: EnvFactory, steps: int, seconds: float, seed: int, core
                 env_factory.release(first)
             return checkup
         with _random_play(env_factory, checkup, first) as (play, has_limit):
+            hidden = hidden_busy_seconds()
             _play_until(play, steps, time.monotonic() + seconds, seed)
+            play.cpu += max(hidden_busy_seconds() - hidden, 0)
             checkup.steps, checkup.episodes = play.steps, play.episodes
             _check_limits_and_scales(play, has_limit, checkup)
             _recommend(play, cores, checkup)
@@ -198,6 +220,14 @@ def examine(env_factory: EnvFactory, steps: int, seconds: float, seed: int, core
         _check_members(env_factory, groups, checkup)
         affordable = seconds / 4 / max(checkup.step_seconds or 0, 1e-9)
         _check_seeds(env_factory, seed, int(min(max(affordable, 2), REPEATED_STEPS)), checkup)
+        found = {finding.name for finding in checkup.findings}
+        if "limited instances" in found and not options.envs:
+            envs = 1
+        else:
+            envs = _envs_to_try(env_factory, options, cores, seconds_to_make)
+        each = int(min(max(affordable * min(cores, envs) / envs, 2), TRIAL_STEPS))
+        config, is_repeatable = EnvConfig(env_factory, envs, seed), not found & _UNREPEATABLE
+        try_as_train_does(config, options.workers, each, is_repeatable, checkup)
     except EnvError as error:
         name, text = "broken contract", str(error)
         if not error.user_traceback and re.search(r" (nan|-?inf) ", text):
@@ -210,6 +240,16 @@ def examine(env_factory: EnvFactory, steps: int, seconds: float, seed: int, core
         checkup.note(name, text, is_fault=True)
         checkup.user_traceback = error.user_traceback
     return checkup
+
+
+def _envs_to_try(
+    env_factory: EnvFactory, options: CheckSettings, cores: int, seconds_to_make: float
+) -> int:
+    """Return as many environments as `train` would make, unless making them takes too long."""
+    if env_factory.is_instance or env_factory.members:
+        return len(env_factory.members) or 1
+    affordable = max(int(cores * options.max_time / max(seconds_to_make, 1e-9)), 2)
+    return options.envs or max(min(Algorithm.default_envs, affordable), options.workers or 1)
 
 
 def _check_members(env_factory: EnvFactory, groups: Groups, checkup: Checkup) -> None:
@@ -326,19 +366,19 @@ def _check_sharing(
     """Play the same episode again, while another environment plays beside it."""
     if env_factory.is_instance:
         return
-    with (
-        suppress(EnvError),
-        _random_play(env_factory, checkup) as (one, _),
-        _random_play(env_factory, checkup, (env_factory.members or [env_factory])[0].make(1)) as (
-            two,
-            _,
-        ),
-    ):
+    with ExitStack() as stack, suppress(EnvError):
+        one, _ = stack.enter_context(_random_play(env_factory, checkup))
+        try:
+            second = (env_factory.members or [env_factory])[0].make(1)
+        except NotMade as error:
+            return note_limited_instances(error, checkup)
+        two, _ = stack.enter_context(_random_play(env_factory, checkup, second))
         steps = zip(alone, one.episode(seed, seed), two.episode(seed + 1, seed), strict=False)
         if all(expected == step for expected, step, _ in steps):
             return
     checkup.note(
         "shared state",
         "Two environments in one process disturb each other. Keep state, and the random "
-        "generator, in the instance; or give each one a process, with as many --workers as --envs.",
+        "generator, in the instance; or give each one a process, with as many --workers as --envs. "
+        "Files and ports they must not share at all.",
     )

@@ -7,7 +7,7 @@ import numpy as np
 
 from surestep.checking.findings import Checkup
 from surestep.data.rollout_buffer import RUNNING
-from surestep.envs import contract
+from surestep.envs import contract, pitfalls
 from surestep.envs.contract import InfoKeys
 from surestep.envs.factory import EnvFactory
 from surestep.envs.groups import Groups
@@ -25,7 +25,10 @@ def random_actor(groups: Groups, is_batched: bool = False) -> Actor:
     def of(spaces: Spaces) -> Actor:
         even = np.float32(spaces.actions.initial_parameters(1.0))
         return Actor(
-            lambda _, x, __: (np.tile(even, (len(x), 1)), x), spaces.actions, is_batched=is_batched
+            lambda _, x, __: (np.tile(even, (len(x), 1)), x),
+            spaces.actions,
+            is_batched=is_batched,
+            mask_columns=spaces.mask_columns,
         )
 
     return actor_for(groups, {name: of(group.spaces) for name, group in groups.items()})
@@ -45,6 +48,8 @@ def examine_batched(
         ) from error
 
     env.reset(seed, fail)
+    pitfalls.notify_of_wrappers(made, factory.label)
+    pitfalls.notify_of_unused_masks(made, env.reset_info, env.spaces, factory.label)
     progress, endings, largest, spent = np.zeros(count, np.int64), [], np.zeros(2), 0.0
     deadline = time.monotonic() + seconds
     while calls < min(steps, MOST_CALLS) and (not calls or time.monotonic() < deadline):

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from surestep.spaces import Spaces
+from surestep.spelling import spelled
 
 LARGE, TINY = 1e6, 1e-6
 WIDE_BOUNDS = 1e4
@@ -50,7 +51,7 @@ class Checkup:
     def note(self, name: str, text: str, *, is_fault: bool = False) -> None:
         """Add a finding, unless there is one of that name already."""
         if all(finding.name != name for finding in self.findings):
-            self.findings.append(Finding(name, is_fault, text))
+            self.findings.append(Finding(name, is_fault, spelled(text)))
 
     def note_scales(self, largest_number: float, largest_reward: float, spaces: Spaces) -> None:
         """Warn of observations, rewards or actions that are very large or very small."""

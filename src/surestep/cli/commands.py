@@ -11,13 +11,14 @@ import os
 import shlex
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import asdict
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 from surestep.errors import InputError, as_path, printable
 from surestep.util.formatting import clock, figure
+from surestep.util.stopping import Reason
 
 if TYPE_CHECKING:
     from surestep.evaluation import Evaluation
@@ -184,16 +185,21 @@ def _describe_evaluation(result: "Evaluation") -> str:
 
 def _print_run_result(result: "RunResult") -> int:
     """Print how a training run ended and where its files are, and return the exit status."""
-    from surestep.util.stopping import Reason
+    with suppress(OSError):  # the terminal may have closed
+        _describe_run(result)
+    return 0 if result.reason is Reason.FINISHED else INTERRUPTED
 
+
+def _describe_run(result: "RunResult") -> None:
     assert result.folder is not None
     state, path = result.state, result.folder.path
     for diagnosis in result.diagnoses:
         print(f"Diagnosis: {diagnosis}")
     if result.reason is not Reason.FINISHED:
-        print(f"Stopped by {result.reason.value}, and saved at step {state.steps:,}.")
-        print(f"To go on: surestep resume {shlex.quote(str(path))}")
-        return INTERRUPTED
+        return print(
+            f"Stopped by {result.reason.value}, and saved at step {state.steps:,}.\n"
+            f"To go on: surestep resume {shlex.quote(str(path))}"
+        )
     if result.recent_return is None:
         print(
             f"The run has already finished, at {state.steps:,} steps. A larger --steps extends it."
@@ -201,11 +207,10 @@ def _print_run_result(result: "RunResult") -> int:
     else:
         print(f"Trained {state.steps:,} steps in {clock(state.seconds)}; {result.recent_return}.")
     for policy in sorted(result.agents):
-        print(f"Agent: {path / result.folder.agent_of(policy).relative_to(path.absolute())}")
+        print(f"Agent: {path / result.folder.agent_of(policy).relative_to(result.folder.root)}")
     if state.best_return is not None:
         print(f"Best:  {path / ('best.zip' if len(result.agents) == 1 else 'best')}")
     print(f"Curve: {path / 'curve.png'}")
-    return 0
 
 
 @contextmanager

@@ -4,9 +4,11 @@ Values stay text here, because those classes parse and validate them.
 """
 
 import argparse
+import ast
 import copy
 import itertools
 import re
+import shlex
 from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
@@ -15,8 +17,9 @@ from pydantic.fields import FieldInfo
 from surestep import __version__
 from surestep.compat.aliases import ALIASES
 from surestep.config import RUN_GROUPS, setting_names
-from surestep.errors import InputError, nearest
+from surestep.errors import InputError, log, nearest
 from surestep.registry import BUILT_IN
+from surestep.settings import stable_baselines
 from surestep.settings.algorithms import Algorithm, algorithm_class, listed_algorithms
 from surestep.settings.base import Settings
 from surestep.settings.files import KEYWORD_TABLES, typed_argument
@@ -92,6 +95,8 @@ def parse(arguments: Sequence[str]) -> dict[str, Any]:
         command.error(f"{word!r} is not understood here.{hint}")
     flags = vars(namespace)
     if "ENV" in flags:
+        if flags.get("env", flags["ENV"]) != flags["ENV"]:
+            log.warning(f"--env has no effect, since the environment is {flags['ENV']!r}.")
         flags["env"] = flags.pop("ENV")
     for name in KEYWORD_TABLES:
         if isinstance(flags.get(name), list):
@@ -197,7 +202,9 @@ def _add_start_flags(parser: _Parser) -> None:
     """Add the flags that start a run and belong to no settings class."""
     parser.add_argument("--algo", help=f"{', '.join(BUILT_IN)}, or file.py:Class. Default: trpo.")
     parser.add_argument("--out", metavar="DIR", help="The run folder. Default: a new one in runs/.")
-    parser.add_argument("--config", metavar="FILE", help="Settings in TOML or JSON. Flags win.")
+    parser.add_argument(
+        "--config", metavar="FILE", help="Settings in TOML, YAML or JSON. Flags win."
+    )
     presets = ", ".join(PRESETS)
     parser.add_argument("--preset", metavar="NAME", help=f"Settings below --config: {presets}.")
     _add_switch(parser, "--resume", "Start the run, or continue it if --out holds it.")
@@ -213,6 +220,14 @@ def _add_algorithms(parser: _Parser) -> None:
     for alias, name in ALIASES.items():
         meaning = "ENV" if name == "env" else flag_for(name)
         group.add_argument(flag_for(alias), dest=alias, metavar="X", help=f"The same as {meaning}.")
+    group = parser.add_argument_group("the names of Stable-Baselines3, where they mean the same")
+    for name in sorted(stable_baselines.NAMES):
+        same = stable_baselines.SAME.get(name)
+        text = f"The same as {flag_for(same[0])}." if same else argparse.SUPPRESS  # gets a hint
+        if flag_for(name) not in parser.flags():
+            group.add_argument(
+                flag_for(name), dest=name, nargs="?", const=True, metavar="X", help=text
+            )
 
 
 def algorithm_groups(algorithms: dict[str, type[Algorithm]]) -> dict[str, dict[str, FieldInfo]]:
@@ -257,6 +272,7 @@ def _add_own_algorithm(parser: _Parser, arguments: Sequence[str]) -> None:
         return
     algorithm = algorithm_class(named[-1])
     shared = [*setting_names(*listed_algorithms().values(), *RUN_GROUPS), *ALIASES]
+    shared += stable_baselines.NAMES
     fields = {name: field for name, field in algorithm.model_fields.items() if name not in shared}
     for name in fields:
         if flag_for(name) in parser.flags():
@@ -339,7 +355,24 @@ def _key_and_value(text: str) -> tuple[str, Any]:
     key, equals, value = text.partition("=")
     if not (equals and key.strip()):
         raise argparse.ArgumentTypeError(f"write it as KEY=VALUE; got {text!r}.")
-    return key.strip(), typed_argument(value)
+    typed = typed_argument(value)
+    if typed == value and (meant := _python_value(value)):
+        log.warning(
+            f"{text} gives the text {value!r}. For Python's {meant}, write "
+            f"{shlex.quote(f'{key}=<literal> {meant}')}."
+        )
+    return key.strip(), typed
+
+
+def _python_value(text: str) -> str | None:
+    """Return the Python literal that someone may mean by a text that is no TOML value."""
+    words = {"none": None, "null": None, "true": True, "false": False, "yes": True, "no": False}
+    if text.lower() in words:
+        return repr(words[text.lower()])
+    try:
+        return repr(ast.literal_eval(text))
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return None
 
 
 def _normalize_arguments(arguments: Sequence[str]) -> list[str]:

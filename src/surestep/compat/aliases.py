@@ -36,7 +36,7 @@ def without_aliases(values: dict[str, Any], own: Collection[str], preset: str) -
         if key == "n_steps" and name != key and preset != "parallel-trpo":
             raise InputError(
                 "n_steps is the run's total in parallel-trpo, and part of a batch in "
-                "Stable-Baselines3. Write steps or batch_size, or use the preset parallel-trpo."
+                "Stable-Baselines3. Write steps or steps_per_env, or use the preset parallel-trpo."
             )
         if name in renamed:
             both = [given for given in values if name in (given, ALIASES.get(given))]

@@ -69,8 +69,16 @@ class History:
 
     @property
     def env_count(self) -> float:
-        """The number of parallel environments, or of a served run's simulators."""
+        """The number of episodes that run side by side: one for each environment or agent."""
+        if self.has("parallel_episodes"):
+            return float(np.nanmax(self["parallel_episodes"]))
         return next((x for x in map(self.setting, ("envs", "copies")) if x >= 1), 1)
+
+    def record(self, name: str) -> dict[str, Any]:
+        """Return a table of the run's record in its settings.toml, or {} if it has none."""
+        record = self.settings.get("record")
+        table = record.get(name) if isinstance(record, dict) else None
+        return table if isinstance(table, dict) else {}
 
     def final(self, key: str) -> float:
         """Return a metric's final value: the last evaluation, or else a mean of the last rows.
@@ -174,8 +182,17 @@ class Trend:
         if len(values := history[key][present]) < LEAST_ROWS:
             return None
         window = max(min(USUAL_WINDOW, len(values) // 2), len(values) // 10)
-        sums = np.concatenate([[0], np.cumsum(values)])
-        means = (sums[window:] - sums[:-window]) / window
+        steps, weights = history["steps"][present], np.ones(len(values))
+        if key == "episode_return":
+            weights = np.fmax(np.diff(history["episodes"], prepend=0), 1)[present]
+        # Environments that start together stay in step, and a row then shows only the episodes of
+        # one length. So a window also spans the longest episode of each environment.
+        cycle = np.nanmax(history["episode_length"], initial=0) * history.env_count
+        ends = np.arange(window, len(values) + 1)
+        ends = ends[(steps[ends - 1] >= cycle) | (ends == len(values))]
+        starts = np.minimum(ends - window, np.searchsorted(steps, steps[ends - 1] - cycle, "right"))
+        sums, counts = (np.r_[0, np.cumsum(x)] for x in (values * weights, weights))
+        means = (sums[ends] - sums[starts]) / (counts[ends] - counts[starts])
         best = int(means.argmax())
         # The reward per step follows the phase of the episodes, so it needs a longer start.
         first_rows = FIRST_ROWS if key == training_measure_for([history]) else window
@@ -184,7 +201,7 @@ class Trend:
             float(values[:first_rows].mean()),
             float(means[best]),
             float(means[-1]),
-            int(history["steps"][present][best + window - 1]),
+            int(steps[ends[best] - 1]),
             math.sqrt(np.mean(np.diff(values) ** 2) / 2),
             window,
         )

@@ -40,6 +40,7 @@ METRICS = {
     "steps": Metric(),
     "seconds": Metric(),
     "episodes": Metric(),
+    "parallel_episodes": Metric(),
     "reward_per_step": Metric(title="Reward per step"),
     "episode_return": Metric("return", title="Return"),
     "eval_return": Metric(title="Evaluation return"),

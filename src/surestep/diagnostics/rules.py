@@ -13,11 +13,13 @@ from functools import cached_property
 
 import numpy as np
 
+from surestep.diagnostics.advice import Advice
 from surestep.diagnostics.history import LEAST_ROWS, History, Trend, training_measure_for
 from surestep.storage.run_folder import SHARED_POLICY
 from surestep.util.formatting import figure
 
 MOST_RECENT_ROWS = 100
+ENDLESS_STEPS = 5000.0  # of each environment, after which a task without an end counts as endless
 Verdict = tuple[str, str] | None  # the evidence and the advice, or None if nothing is wrong
 
 _ADVICE_BY_REJECTION = {
@@ -69,7 +71,7 @@ class _RunSummary:
         self.history, self.steps, self.setting = history, history.steps, history.setting
         self.recent_rows = min(max(LEAST_ROWS // 2, len(history) // 5), MOST_RECENT_ROWS)
         self.is_off_policy = history.has("gradient_steps")
-        self.is_soft = history.has("temperature")
+        self.is_soft, self.advise = history.has("temperature"), Advice(history.settings)
         rate_flag = "--policy-learning-rate" if self.is_soft else "--learning-rate"
         self.step_flag = "--max-kl" if history.has("max_kl") else rate_flag
         # The fraction of the run that is done. If the total is unknown, the run may be complete.
@@ -128,10 +130,12 @@ def _constant_rewards(run: _RunSummary) -> Verdict:
         return None
     also = f", and every mean return {figure(returns[0])}" if len(returns) else ""
     explore = "--initial-std" if run.history.has("action_std") else "--envs"
+    by = " with a --wrapper" if run.advise.takes("wrappers") else ""
+    reach = run.advise(f"to reach it, raise {explore}", "raise --max-episode-steps")
     return (
         f"In {run.steps:,} steps, every row's reward per step was {figure(rewards[0])}{also}.",
-        "No action looks better than another. If the reward is sparse, shape it with a --wrapper, "
-        f"or raise {explore} or --max-episode-steps to reach it.",
+        f"No action looks better than another. If the reward is sparse, shape it{by}. "
+        f"{reach}".strip(),
     )
 
 
@@ -141,7 +145,7 @@ def _endless_episodes(run: _RunSummary) -> Verdict:
     if math.isnan(ended[-1]) or run.setting("max_episode_steps") > 0:
         return None
     last_end = history["steps"][np.argmax(ended == ended[-1])] if ended[-1] else 0
-    waited, patience = (run.steps - last_end) / history.env_count, 5000.0
+    waited, patience = (run.steps - last_end) / history.env_count, ENDLESS_STEPS
     if ended[-1]:
         patience = max(patience, 3 * np.nanmax(history["episode_length"], initial=0))
     elif run.progress > 0.99:
@@ -149,10 +153,12 @@ def _endless_episodes(run: _RunSummary) -> Verdict:
     if waited < patience:
         return None
     stale = f" The last return is from step {last_end:,.0f}." if ended[-1] else ""
+    who = "agent" if history.has("parallel_episodes") else "environment"
+    how = "set --max-episode-steps" if run.advise.takes("max_episode_steps") else "limit their time"
     return (
-        f"Each environment has taken about {waited:,.0f} steps without an end.{stale}",
-        "If the task has episodes, set --max-episode-steps, so that it is learned from its start "
-        "more than once. If it is endless, judge it by reward_per_step.",
+        f"Each {who} has taken about {waited:,.0f} steps without an end.{stale}",
+        f"If the task has episodes, {how}, so that it is learned from its start more than once. "
+        "If it is endless, judge it by reward_per_step.",
     )
 
 
@@ -202,18 +208,20 @@ def _collapsed_exploration(run: _RunSummary) -> Verdict:
     std, certainty = run.recent("action_std"), run.recent("certainty")
     if run.shows_gain:
         return None
-    bonus = "" if run.is_off_policy else ", or try --entropy-bonus 0.01"
+    bonus = "" if run.is_off_policy else "try --entropy-bonus 0.01"
     if std < 0.03:
         return (
             f"The std of actions is {std:.2g} of their half-range, and the return shows no gain.",
             "Raise --target-entropy."
             if run.is_soft
-            else f"Raise --initial-std, or lower {run.step_flag}{bonus}.",
+            else run.advise("raise --initial-std", f"lower {run.step_flag}", bonus),
         )
     if certainty > 0.99 and (run.trend or run.history["certainty"][0] > 0.99):
         return (
             f"The likeliest option has probability {certainty:.4f}, and the return shows no gain.",
-            "Raise --entropy-share." if run.is_soft else f"Lower {run.step_flag}{bonus}.",
+            "Raise --entropy-share."
+            if run.is_soft
+            else run.advise(f"lower {run.step_flag}", bonus),
         )
     return None
 
@@ -225,10 +233,10 @@ def _clipped_actions(run: _RunSummary) -> Verdict:
     is_noise = run.recent("action_std") > 2
     if not is_noise and run.shows_gain:
         return None
-    other = "" if run.is_off_policy else ", or try --distribution beta"
+    other = "" if run.is_off_policy else "try --distribution beta"
     return (
         f"{share:.0%} of recent action values were at a bound, where samples differ in vain.",
-        f"Lower --initial-std{other}." if is_noise else f"Check the action space's bounds{other}.",
+        run.advise("lower --initial-std" if is_noise else "check the action space's bounds", other),
     )
 
 
@@ -237,10 +245,11 @@ def _blind_critic(run: _RunSummary) -> Verdict:
     explained = run.recent("explained_variance")
     if not (explained < 0.05 and run.shows_no_gain and run.has_had_time):
         return None
+    fit = run.advise("raise --critic-epochs or --learning-rate")
+    past = run.advise("add that to it", "try --see-previous", "try --memory gru")
     return (
         f"Its explained variance is {explained:.2f}, and the return has not risen.",
-        "Raise --critic-epochs or --learning-rate. If the observation lacks what decides the "
-        "reward, try --see-previous or --memory gru.",
+        f"{fit} The observation may lack what decides the reward. {past}".strip(),
     )
 
 
@@ -273,10 +282,16 @@ def _collapsed_return(run: _RunSummary) -> Verdict:
     """Detect a return that has fallen far from its best."""
     if not ((trend := run.trend) and trend.has_collapsed):
         return None
+    history = run.history
+    if not history.has("episode_return") and (
+        run.steps < ENDLESS_STEPS * history.env_count or run.setting("max_episode_steps") > 0
+    ):
+        return None  # the reward may only follow the course of the first episodes
+    keeping = run.advise("keep the best agent by --eval-every")
     return (
         f"The {trend.name} fell from {figure(trend.best)}, at step {trend.best_at:,}, to "
         f"{figure(trend.last)}.",
-        f"Lower {run.step_flag}, or raise --batch-size. --eval-every keeps the best agent.",
+        f"{run.advise(f'lower {run.step_flag}', 'raise --batch-size')} {keeping}".strip(),
     )
 
 
@@ -295,7 +310,7 @@ def _stuck_return(run: _RunSummary) -> Verdict:
     return (
         f"The {trend.name} began at {figure(trend.first)}, and is {figure(trend.last)} after "
         f"{run.steps:,} steps: no gain beyond its noise.",
-        f"{advice} A sweep with --tune searches for better settings.",
+        f"{advice} {run.advise('search for better settings by a sweep with --tune')}".strip(),
     )
 
 
@@ -314,12 +329,13 @@ def _slow_simulator(run: _RunSummary) -> Verdict:
     spent, total = spent - startup, total - startup
     if spent < max(0.9 * total, least):
         return None
-    more = "Raise --workers and --envs, or use --ray"
-    more = "Raise --copies" if history.settings.get("serve") else more
+    more = run.advise("raise --workers and --envs", "use --ray", "raise --copies")
     fewer = "raise --updates-per-step" if run.is_off_policy else "try --algo soft-trpo"
+    if run.history.settings.get("memory", "none") != "none" and not run.is_off_policy:
+        fewer = "try --algo vracer"
     return (
-        f"Collecting takes {spent / total:.0%} of the time, and a step {1000 * per_step:.3g} ms.",
-        f"{more}. To need fewer steps, {fewer}.",
+        f"Collecting takes {spent / total:.0%} of the time, at {figure(1 / per_step)} steps/s.",
+        f"{more} To need fewer steps, {fewer}.".strip(),
     )
 
 

@@ -14,9 +14,9 @@ import numpy as np
 
 from surestep.data.batch import PerStep, fields_by_key
 from surestep.errors import USER_ERRORS, EnvError, InputError, brief, summary
-from surestep.maths.arrays import to_numpy
+from surestep.maths.arrays import as_numbers
 from surestep.spaces import Spaces
-from surestep.spaces.tree import BadValue
+from surestep.spaces.tree import BadValue, without_text
 
 # Rewards are stored as float32.
 LARGEST_REWARD = float(np.finfo(np.float32).max)
@@ -44,7 +44,7 @@ def spaces_of(env: Any, label: str) -> Spaces:
     for name in names:
         if getattr(env, name, None) is None:
             raise InputError(f"{label} has no {name}.")
-    return Spaces.of(*(getattr(env, name) for name in names))
+    return Spaces.of(without_text(getattr(env, names[0])), getattr(env, names[1]))
 
 
 def has_time_limit(env: Any) -> bool:
@@ -52,6 +52,11 @@ def has_time_limit(env: Any) -> bool:
     if isinstance(env, gym.Wrapper):
         return isinstance(env, gym.wrappers.TimeLimit) or has_time_limit(env.env)
     return getattr(env, "is_limited_team", False)
+
+
+def time_limit_of(env: Any) -> int | None:
+    """Return the steps of an environment's outermost TimeLimit wrapper, if it has one."""
+    return attribute(env, "_max_episode_steps") if has_time_limit(env) else None
 
 
 def level_of(env: gym.Env) -> int | None:
@@ -121,9 +126,9 @@ def mask_of(info: Any, method: Callable[[], Any] | None) -> Any:
 def info_numbers(info: Any, keys: tuple[str, ...]) -> Iterator[tuple[str, float]]:
     """Yield (key, number) for each of `keys` in `info`. Raise BadValue if one is not a number."""
     for key in keys:
-        if key in info:
-            value = to_numpy(info[key])
-            if value.size != 1 or value.dtype.kind not in "biuf":
+        if info and key in info:
+            value = as_numbers(info[key])
+            if value is None or value.size != 1:
                 raise BadValue(f"an info[{key!r}] that is not one number")
             yield key, float(value.item())
 
@@ -153,9 +158,10 @@ def reset(env: Any, seed: int | None, options: dict[str, Any] | None = None) -> 
     if options:
         keywords["options"] = copy.deepcopy(options)  # the environment may change them
     result: Any = env.reset(**keywords)
-    if not (isinstance(result, tuple) and len(result) == 2):
+    is_pair = isinstance(result, tuple | list) and len(result) == 2
+    if not (is_pair and (isinstance(result, tuple) or isinstance(result[1], dict))):
         raise BadValue(f"{brief(result)} from reset, and not (observation, info)")
-    return result
+    return result[0], result[1]
 
 
 class ResetOptions(gym.Wrapper):
@@ -171,8 +177,8 @@ class ResetOptions(gym.Wrapper):
 
 def as_reward(reward: Any) -> float:
     """Return a reward as a float. Raise BadValue unless it is one number within float32's range."""
-    array = np.asarray(reward)
-    if array.size != 1 or array.dtype.kind not in "biuf":
+    array = as_numbers(reward)
+    if array is None or array.size != 1:
         raise BadValue(f"a reward that is not one number: {brief(reward)}")
     number = float(array.item())
     if not abs(number) < LARGEST_REWARD:
@@ -204,6 +210,11 @@ def env_error(error: BaseException, who: str, when: str) -> EnvError:
             f"{who} returned 4 values from step {when}, as old Gym did. Gymnasium's step returns "
             "5: (observation, reward, terminated, truncated, info)."
         )
+    if re.search(r"too many values to unpack \(expected 5", str(error)):
+        return EnvError(
+            f"{who} returned 6 values or more from step {when}. Gymnasium's step returns 5: "
+            "(observation, reward, terminated, truncated, info). Put a cost into info."
+        ).caused_by(error)
     if re.search(r"reset\(\) got an unexpected keyword argument '(seed|options)'", str(error)):
         return EnvError(
             f"{who} has old Gym's reset. Gymnasium's is reset(self, *, seed=None, options=None), "

@@ -23,8 +23,8 @@ from surestep.envs.contract import is_vector
 from surestep.envs.multi_agent import MultiAgentEnv, is_parallel, registered
 from surestep.errors import (
     USER_ERRORS,
-    EnvError,
     InputError,
+    NotMade,
     SurestepError,
     brief,
     log,
@@ -34,10 +34,16 @@ from surestep.errors import (
 )
 from surestep.settings.files import refuse_if_lost
 from surestep.settings.run import EnvSettings
+from surestep.spaces.tree import is_from
+from surestep.util.notices import notify
 from surestep.util.task_ids import NAMESPACE
 from surestep.util.user_code import anchored, load_callable, load_module
 
 INDEX = "env_index"  # the parameter by which an environment learns its number
+_OTHER_INTERFACES = {
+    "gym": ("old Gym", "shimmy.GymV26CompatibilityV0, or GymV21CompatibilityV0 before Gym 0.26"),
+    "dm_env": ("dm_env", "shimmy.DmControlCompatibilityV0"),
+}
 _reserved: set[int] = set()  # the id() of each user's instance that is in the middle of a run
 
 
@@ -181,8 +187,15 @@ class EnvFactory:
             unknown = re.search(r"unexpected keyword argument '(\w+)'", str(error))
             if unknown and unknown[1] in {**self.settings.env_args, **extra_args}:
                 raise self._unknown_argument(unknown[1]) from None
-            failure = EnvError(f"Making {self.label} raised {summary(error)}")
+            failure = NotMade(f"Making {self.label} raised {summary(error)}")
             raise failure.caused_by(error) from error
+
+    def makers(self) -> list[Any]:
+        """Return the user's classes and functions that `make` calls."""
+        if self.members:
+            return [maker for member in self.members for maker in member.makers()]
+        wrappers = [load_callable(x) if isinstance(x, str) else x for x in self.settings.wrappers]
+        return [getattr(each, "func", each) for each in (self._source(), *wrappers)]
 
     def release(self, env: Any) -> None:
         """Close an environment that `make` returned, unless it is the user's own instance.
@@ -251,6 +264,11 @@ class EnvFactory:
             raise InputError(
                 "max_episode_steps cannot reach a batched simulator's environments. Limit them "
                 "there."
+            )
+        if limit and (own := contract.time_limit_of(env)) and own < limit:
+            notify(
+                "setting",
+                f"max_episode_steps has no effect since {self.label} has a TimeLimit of {own:,}.",
             )
         return gym.wrappers.TimeLimit(env, limit) if limit and not is_parallel(env) else env
 
@@ -352,6 +370,12 @@ def _parameters(function: Any) -> Collection[str]:
 def _require_env(env: object, what: str) -> Any:
     """Return `env` if it is an environment. Otherwise raise InputError, naming it as `what`."""
     if not _is_env(env):
+        for package, (name, adapter) in _OTHER_INTERFACES.items():
+            if is_from(env, package):
+                raise InputError(
+                    f"{what} is written for {name}. Derive it from gymnasium.Env, or wrap it in "
+                    f"{adapter}."
+                )
         raise InputError(
             f"{what} must be a gymnasium.Env or VectorEnv, a PettingZoo ParallelEnv, or a batched "
             f"simulator with num_envs; it is {brief(env)}."

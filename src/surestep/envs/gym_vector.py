@@ -23,11 +23,12 @@ from surestep.envs.contract import InfoKeys
 from surestep.envs.groups import Groups
 from surestep.envs.sub_envs import step_sub_envs
 from surestep.envs.vec_env import OnFailure, VecEnv, VecStep
-from surestep.errors import USER_ERRORS, InputError, log, summary
+from surestep.errors import USER_ERRORS, InputError, summary
 from surestep.maths.arrays import is_tensor, to_numpy
 from surestep.settings.run import EnvSettings
 from surestep.spaces.actions import Actions, invalid_actions_of_batch
 from surestep.spaces.tree import BadValue, part_of
+from surestep.util.notices import notify
 
 
 class GymVecEnv(VecEnv):
@@ -65,7 +66,7 @@ class GymVecEnv(VecEnv):
             # seeds are fixed when the pool is made.
             own_seed = None if self._pool_config else seed // 2
             observations, info = contract.reset(self._env, own_seed, self._settings.reset_options)
-            first_leaf = self.spaces.observations.leaves[0]
+            self.reset_info, first_leaf = info, self.spaces.observations.leaves[0]
             self._example = part_of(observations, first_leaf.path, "an observation")
             self._resets_next[:] = False
             if self.spaces.actions.options:
@@ -170,7 +171,7 @@ class GymVecEnv(VecEnv):
         if any(key in info for key in FINAL_KEYS) or rewards[self._resets_next].any():
             self._mode, self._is_mode_known = AutoresetMode.SAME_STEP, True
             self._resets_next[:] = False
-            log.warning(f"{self._label} resets within the step, so it counts as SameStep.")
+            notify("autoreset", f"{self._label} resets within the step, so it counts as SameStep.")
 
     def _call_step(self, actions: Any) -> Any:
         actions = _map_leaves(self._converter, actions)
@@ -378,7 +379,7 @@ class GymVecEnv(VecEnv):
     def _tell_once(self, text: str) -> None:
         if text not in self._told:
             self._told.add(text)
-            log.warning(text)
+            notify("autoreset", text)
 
 
 def _stays_truncated(endings: np.ndarray) -> bool:
@@ -417,9 +418,10 @@ def _autoreset_mode(env: Any, label: str) -> tuple[AutoresetMode, bool]:
     if not is_known:
         is_on_gpu = str(getattr(env.unwrapped, "device", "cpu")).startswith(("cuda", "mps"))
         mode = AutoresetMode.SAME_STEP if is_on_gpu else AutoresetMode.NEXT_STEP
-        log.warning(
+        notify(
+            "autoreset",
             f"{label} declares no metadata['autoreset_mode']; assuming {mode.value}. Set it to one "
-            "of gymnasium.vector.AutoresetMode: SAME_STEP if it resets within the step."
+            "of gymnasium.vector.AutoresetMode: SAME_STEP if it resets within the step.",
         )
     try:
         return AutoresetMode(mode), is_known or mode is AutoresetMode.SAME_STEP

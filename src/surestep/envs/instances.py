@@ -1,5 +1,6 @@
 """A run's environments: their configuration, those that one process has made, and their adapter."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +14,8 @@ from surestep.envs.gym_vector import GymVecEnv
 from surestep.envs.heartbeat import HeartbeatWrapper, Monitor
 from surestep.envs.multi_agent import MultiAgentEnv, MultiAgentVecEnv, groups_of
 from surestep.envs.vec_env import SyncVecEnv, VecEnv
-from surestep.errors import InputError
+from surestep.errors import InputError, NotMade
+from surestep.util.notices import notify
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,17 @@ class EnvInstances:
 
     def make(self, factory: EnvFactory, index: int) -> Any:
         """Make the environment of that number."""
-        env = factory.make(index)
+        folder = os.getcwd()
+        try:
+            env = factory.make(index)
+        except NotMade as error:
+            raise (error.in_company() if self._open else error) from error.__cause__
+        if self._open and os.getcwd() != folder:
+            notify(
+                "shared folder",
+                f"Each environment of {factory.label} changes the working folder, and those of one "
+                "process share the last. Use absolute paths, or as many --workers as --envs.",
+            )
         if any(_core_of(env) is _core_of(other) for other, _ in self._open.values()):
             raise InputError(
                 f"{factory.label} returns the same environment every time. "

@@ -17,7 +17,8 @@ from surestep.errors import USER_ERRORS, InputError, brief
 from surestep.spaces import Spaces
 from surestep.spaces.actions import Actions, invalid_actions
 from surestep.spaces.observations import OWN_KEY, STATE_KEY
-from surestep.spaces.tree import BadValue
+from surestep.spaces.tree import BadValue, without_text
+from surestep.util.notices import notify
 
 
 class AgentStep(NamedTuple):
@@ -51,6 +52,7 @@ class MultiAgentEnv(gym.Env):
         self._numbers = {name: number for number, name in enumerate(self.names)}
         self._state_space = self._space_of_state(label) if central_critic else None
         self._state: Any = None
+        self._lingering: set[Any] = set()  # agents that have ended, and are still listed
         spaces = {name: self._spaces_of(name) for name in self.names}
         self.groups, first = Groups.of_agents(spaces), spaces[self.names[0]]
         self.observation_space, self.action_space = first.observations.space, first.actions.space
@@ -62,7 +64,7 @@ class MultiAgentEnv(gym.Env):
         observations, infos = contract.reset(self.parallel, seed, options)
         if not self.parallel.agents:
             raise BadValue("no agents")
-        self._steps = 0
+        self._steps, self._lingering = 0, set()
         self._read_state()
         return self._new_agents(observations, infos, {}), {}
 
@@ -78,8 +80,9 @@ class MultiAgentEnv(gym.Env):
             truncated = _entry(truncations, name, "truncation") or is_at_limit or name not in alive
             seen = self._seen_by(name, observations, infos)
             steps[self._numbers[name]] = AgentStep(*seen, reward, terminated, bool(truncated))
+        self._note_lingering(steps, alive, terminations, truncations)
         if not is_at_limit:
-            steps |= self._new_agents(observations, infos, named)
+            steps |= self._new_agents(observations, infos, {*named, *self._lingering})
         is_over = all(step.terminated or step.truncated for step in steps.values())
         return steps, 0.0, is_over, False, {}
 
@@ -88,6 +91,20 @@ class MultiAgentEnv(gym.Env):
 
     def close(self) -> None:
         self.parallel.close()
+
+    def _note_lingering(self, steps: dict[int, AgentStep], listed: set[Any], *ends: Any) -> None:
+        """Keep an ended agent out until it leaves `agents`, or is reported as going on."""
+        self._lingering &= listed
+        for name in list(self._lingering):
+            if all(name in flags and not flags[name] for flags in ends):
+                self._lingering.discard(name)
+                notify(
+                    "listed agents",
+                    "An agent ended, stayed in `agents`, and was then reported as going on. That "
+                    "counts as a new episode of it. If it is over, remove it from `agents`.",
+                )
+        ended = (self.names[x] for x, step in steps.items() if step.terminated or step.truncated)
+        self._lingering |= listed.intersection(ended)
 
     def _new_agents(self, observations: Any, infos: Any, known: Any) -> dict[int, AgentStep]:
         names = [name for name in self.parallel.agents if name not in known]
@@ -110,7 +127,7 @@ class MultiAgentEnv(gym.Env):
             self._state = self.parallel.state()
 
     def _spaces_of(self, name: Any) -> Spaces:
-        space = self.parallel.observation_space(name)
+        space = without_text(self.parallel.observation_space(name))
         if self._state_space is not None:
             space = gym.spaces.Dict({OWN_KEY: space, STATE_KEY: self._state_space})
         return Spaces.of(space, self.parallel.action_space(name))

@@ -84,9 +84,11 @@ class VecEnv(ABC):
         invalid: [rows, options], True where an action mask rules an option out. None until the
             first mask is seen.
         has_filler_steps: Whether a step may only reset an environment, and so be ABSENT.
+        reset_info: The `info` of the last reset that this adapter made, if it has one.
     """
 
     has_filler_steps = False
+    reset_info: Any = None
 
     def __init__(self, groups: Groups, num_envs: int, info_keys: InfoKeys) -> None:
         self.groups, self.spaces, self.num_envs = groups, groups.first_spaces, num_envs
@@ -242,11 +244,11 @@ class SyncVecEnv(SeparateEnvs):
         slot, codec = self._slots[index], self.spaces.observations
         if self._autoreset:  # an evaluation takes no checkpoint
             slot.checkpointer.before_reset(seed)
-        observation, info = contract.reset(slot.env, seed)
+        observation, self.reset_info = contract.reset(slot.env, seed)
         codec.write(observation, slot.observation)
         codec.check_finite(slot.observation)
         if self.spaces.actions.options:
-            self._read_mask(index, info)
+            self._read_mask(index, self.reset_info)
 
     def replace_env(self, index: int, env: gym.Env) -> None:
         super().replace_env(index, env)

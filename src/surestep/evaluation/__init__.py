@@ -16,6 +16,8 @@ from surestep.envs.factory import EnvFactory
 from surestep.envs.groups import Groups
 from surestep.envs.instances import EnvConfig
 from surestep.envs.multi_agent import groups_of
+from surestep.envs.pitfalls import notify_of_wrappers
+from surestep.envs.record import EnvRecord
 from surestep.errors import InputError, brief, log
 from surestep.evaluation import rendering
 from surestep.nets.actor import Actor
@@ -26,6 +28,8 @@ from surestep.settings.files import lost_object, written
 from surestep.settings.run import EnvSettings, EvalSettings, Operation
 from surestep.storage.run_folder import SHARED_POLICY, RunFolder
 from surestep.util.machine import one_thread
+from surestep.util.native_exit import failing_on_exit
+from surestep.util.notices import said_once
 from surestep.workers import open_sampler
 
 CAP_NOTICE = (
@@ -67,6 +71,8 @@ class Evaluation:
         )
 
 
+@said_once()
+@failing_on_exit()
 def evaluate(
     agent: Agent | Agents | str | os.PathLike[str],
     env: Any = None,
@@ -95,11 +101,11 @@ def evaluate(
     first = next(iter(agents.values()))
     env_factory = recorded_env_factory(first, pick(EnvSettings, given))
 
-    def request_for(groups: Groups) -> EvaluationRequest:
+    def request_for(groups: Groups, record: EnvRecord) -> EvaluationRequest:
         actor, numbers = _actor_for(agents, groups, env_factory.label), range(options.episodes)
-        return EvaluationRequest(
-            actor, numbers, options.seed, options.stochastic, first.curriculum_level
-        )
+        record.notify_if_unlike(first.env_record)
+        how = options.seed, options.stochastic, first.curriculum_level
+        return EvaluationRequest(actor, numbers, *how, expects_masks=first.was_masked)
 
     if options.workers == 1:
         with env_factory.reserved():
@@ -112,7 +118,7 @@ def evaluate(
         with open_sampler(
             EnvConfig(env_factory, 0, options.seed), Operation(workers=workers)
         ) as sampler:
-            played = sampler.play(request_for(sampler.groups))
+            played = sampler.play(request_for(sampler.groups, sampler.record))
     result = Evaluation.of(played)
     if result.capped:
         log.warning(CAP_NOTICE)
@@ -206,7 +212,7 @@ def _actor_for(agents: Agents, groups: Groups, label: str) -> Actor:
 
 def _play_here(
     env_factory: EnvFactory,
-    request_for: Callable[[Groups], EvaluationRequest],
+    request_for: Callable[[Groups, EnvRecord], EvaluationRequest],
     render: bool,
     video: Path | None,
 ) -> list[Episode]:
@@ -220,7 +226,9 @@ def _play_here(
     with ExitStack() as stack:
         stack.callback(env_factory.release, env)
         stack.enter_context(one_thread())
-        request = request_for(groups_of(env, env_factory.label))
+        notify_of_wrappers(env, env_factory.label)
+        record = EnvRecord.of(env, *env_factory.makers())
+        request = request_for(groups_of(env, env_factory.label), record)
         show: Callable[[int], None] = lambda _: None  # noqa: E731
         if video:
             show = stack.enter_context(rendering.filming(env, video))

@@ -6,9 +6,9 @@ from contextlib import suppress
 from typing import Any
 
 from surestep.agent import Agent
-from surestep.errors import InputError, as_path, brief, missing_extra
+from surestep.errors import InputError, as_path, brief, log, missing_extra
 from surestep.evaluation import opened_agent
-from surestep.exporting.source_files import BANNER, MLPPolicy, c_source, numpy_source
+from surestep.exporting.source_files import BANNER, MLPPolicy, c_source, caveats_of, numpy_source
 from surestep.settings.run import EvalSettings
 from surestep.storage.atomic import write_atomically
 
@@ -57,6 +57,8 @@ def export(
     agent = opened_agent(agent, EvalSettings(network=network, algo=algo))
     if mask and not agent.spaces.actions.options:
         raise InputError(f"{brief(agent.action_space)} has no discrete actions to mask.")
+    for caveat in caveats_of(agent):
+        log.warning(caveat)
     if chosen != "onnx":
         policy = MLPPolicy.of(agent, chosen)
         source = c_source(policy) if chosen == "c" else numpy_source(policy)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from surestep.agent import Agent
 from surestep.errors import InputError, log, summary
-from surestep.exporting.source_files import ActionHead
+from surestep.exporting.source_files import ActionHead, header_of
 from surestep.maths.distributions import MASKED
 from surestep.nets.network import Inputs
 from surestep.nets.torch.distributions import TorchDistribution
@@ -46,6 +46,7 @@ def onnx_content(agent: Agent, takes_mask: bool) -> bytes:
         )
     for node in model.graph.node:
         del node.metadata_props[:]  # they are stack traces, with the exporting machine's paths
+    model.doc_string = "\n".join(header_of(agent))
     return model.SerializeToString()
 
 

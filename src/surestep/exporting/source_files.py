@@ -80,7 +80,7 @@ class MLPPolicy:
     activation: str
     layer_norm: bool
     head: ActionHead
-    title: str  # the file's first line
+    header: list[str]  # the file's first lines
 
     @classmethod
     def of(cls, agent: Agent, format_name: str) -> "MLPPolicy":
@@ -106,10 +106,43 @@ class MLPPolicy:
             np.concatenate([array[extras:][logits], head.continuous_values(array[extras:])])
             for array in last
         )
-        title = f"{BANNER} by {agent.algorithm.name}, for {agent.steps:,} steps."
         leaves, statistics = policy.view.codec.leaves, policy.normalizer.read.constants
         layers = [*hidden, (weight, bias)]
-        return cls(leaves, statistics, layers, shape.activation, shape.layer_norm, head, title)
+        return cls(
+            leaves, statistics, layers, shape.activation, shape.layer_norm, head, header_of(agent)
+        )
+
+
+def header_of(agent: Agent) -> list[str]:
+    """Return the lines that say what an exported policy is, and what its user must provide."""
+    sentences = [f"{BANNER} by {agent.algorithm.name}, for {agent.steps:,} steps."]
+    for path, leaf in agent.spaces.actions.continuous_leaves.items():
+        low, high = (
+            np.array2string(x.ravel(), threshold=32, separator=", ", formatter={"all": str})
+            for x in (leaf.space.low, leaf.space.high)
+        )
+        what = f"The action's part {name_of(path)!a}" if path else "The action"
+        sentences.append(f"{what} lies between {low} and {high}.")
+    lines = (line for text in [*sentences, *caveats_of(agent)] for line in textwrap.wrap(text, 96))
+    return [_for_a_comment(line) for line in lines]
+
+
+def caveats_of(agent: Agent) -> list[str]:
+    """Return what took part in training, and is not in the exported policy."""
+    caveats = []
+    if wrappers := agent.env_record.wrappers:
+        caveats.append(
+            f"The policy was trained behind the wrappers {', '.join(wrappers)}, which are not "
+            "exported. It takes the observations that they give, and gives what they take."
+        )
+    if agent.was_masked:
+        caveats.append("The policy was trained with action masks, so pass it one as its mask.")
+    return caveats
+
+
+def _for_a_comment(text: str) -> str:
+    """Escape whatever could end a comment or a line, or form a trigraph."""
+    return re.sub(r"[^ -~]|[*?]|\\$", lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
 def numpy_source(policy: MLPPolicy) -> str:
@@ -137,7 +170,8 @@ def numpy_source(policy: MLPPolicy) -> str:
     template = (resources.files(__package__) / "numpy_template.py").read_text()
     # The template ends in `_NUMBERS = {}`, whose braces are replaced by the numbers.
     literal = pprint.pformat(numbers, width=100, compact=True, sort_dicts=False)
-    return f"# {policy.title}\n{template.rstrip().removesuffix('{}')}{literal}\n"
+    header = "".join(f"# {line}\n" for line in policy.header)
+    return f"{header}{template.rstrip().removesuffix('{}')}{literal}\n"
 
 
 def _option_ranges(space: gym.Space) -> list[tuple[int, int]]:
@@ -194,7 +228,7 @@ def c_source(policy: MLPPolicy) -> str:
     layout += _layout_comment("action", action_spaces)
     return "\n".join(
         [
-            f"/* {policy.title}\n *",
+            "/* " + "\n * ".join(policy.header) + "\n *",
             *(f" * {line}" for line in layout),
             " */",
             *(f"#define {name} {value}" for name, value in sizes.items()),
@@ -216,8 +250,7 @@ def _layout_comment(role: str, leaves: dict[Path, gym.Space]) -> list[str]:
     """Return comment lines that say where each part of a space lies in the C array `role`."""
     lines = []
     for path, span in _index_ranges(leaves).items():
-        # A key must not end the comment, or form a trigraph.
-        key = re.sub(r"[*?]", lambda x: f"\\u{ord(x[0]):04x}", json.dumps(name_of(path)))
+        key = _for_a_comment(json.dumps(name_of(path)))
         kind = f"{type(leaves[path]).__name__} of shape {leaves[path].shape}"
         lines.append(f"{role}[{span[0]}..{span[-1]}]: {f'{key}, ' if path else ''}{kind}")
     return lines

@@ -44,6 +44,29 @@ def to_numpy(array: Array) -> np.ndarray:
     return (array.float() if is_unknown_to_numpy else array).detach().cpu().numpy()
 
 
+def as_numbers(value: Any) -> np.ndarray | None:
+    """Return whatever an environment gave as an array of real numbers, or None if it holds others.
+
+    Beside arrays and tensors, this takes lists of them, pandas' types, and Decimal or Fraction.
+    """
+    try:
+        if isinstance(value, list | tuple) and any(is_tensor(x) or np.iterable(x) for x in value):
+            parts = list(map(as_numbers, value))
+            if any(part is None for part in parts):
+                return None
+            if all(part.size == 1 for part in parts) and len({x.shape for x in parts}) > 1:  # type: ignore[union-attr]
+                parts = [part.reshape(()) for part in parts]  # type: ignore[union-attr]
+            value = parts
+        array = to_numpy(value)
+        if array.dtype == object and all(hasattr(x, "__float__") for x in array.flat):
+            array = np.array(list(map(float, array.flat))).reshape(array.shape)
+        elif array.dtype.kind == "V" and not array.dtype.names:  # such as JAX's bfloat16
+            array = array.astype(np.float32)
+    except (TypeError, ValueError, OverflowError):
+        return None
+    return array if array.dtype.kind in "biuf" else None
+
+
 def on_host(array: Array) -> np.ndarray:
     """Return a NumPy copy in float64, a precision that not every device has."""
     return to_numpy(array).astype(np.float64)

@@ -40,6 +40,7 @@ class Actor:
         previous: With `see_previous`, widens each observation by the previous step.
         noise_process: Correlates the exploration noise in time. The network then has no state.
         is_batched: Whether actions come as a vector environment takes them, and not row by row.
+        mask_columns: Where an observation holds its own action mask, if it does.
     """
 
     policy_function: PolicyFunction
@@ -49,6 +50,7 @@ class Actor:
     previous: PreviousStep | None = None
     noise_process: NoiseProcess | None = None
     is_batched: bool = False
+    mask_columns: slice | None = None
 
     def act(
         self,
@@ -78,6 +80,8 @@ class Actor:
             parameters, states = self.policy_function(inputs, states, first_row)
         if parameters.shape[1] > distribution.parameter_size:  # a learner's own outputs come first
             parameters = parameters[:, -distribution.parameter_size :]
+        if self.mask_columns:
+            invalid = self.codec.invalid_under(observations[:, self.mask_columns], invalid)
         if invalid is not None:
             parameters[:, : self.codec.options][invalid] = MASKED
         if noise is None:

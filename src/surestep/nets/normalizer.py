@@ -35,6 +35,8 @@ class Normalizer:
     def __init__(self, view: View, settings: Algorithm) -> None:
         self.view, self._clip = view, settings.observation_clip
         self._scaled = view.codec.continuous & settings.normalize_observations
+        if settings.normalize_integers is False:
+            self._scaled &= ~view.codec.integers
         pixels = 4 * (view.codec.size - view.codec.numbers) if settings.normalize_pixels else 0
         self._pixel_stats = RunningMeanStd.empty(pixels) if pixels else None
         self._mute_sparse = settings.mute_sparse

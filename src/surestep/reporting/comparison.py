@@ -7,6 +7,7 @@ A group's score is the interquartile mean of its seeds, with a bootstrap confide
 import json
 import math
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ import numpy as np
 from surestep.diagnostics.history import Histories, History, measure_for
 from surestep.diagnostics.rules import Diagnosis, diagnose
 from surestep.errors import InputError, as_path
+from surestep.settings.files import RECORD_TABLES
 from surestep.settings.run import INCIDENTAL
 from surestep.settings.serving import Serving
 from surestep.storage.run_folder import RunFolder
@@ -29,7 +31,7 @@ POINTS = 150  # the most that a drawn curve has
 FOLDER_DEPTH = 3  # the levels of folders in which runs are looked for
 FINISHED = "finished"
 # Runs that differ only in these settings belong to one group.
-_UNCOMPARED = {*INCIDENTAL, "versions", "out", *Serving.model_fields} - {"launch"}
+_UNCOMPARED = {*INCIDENTAL, *RECORD_TABLES, "out", *Serving.model_fields} - {"launch"}
 _MOST_IN_A_NAME = 3  # the most settings that a group's name lists
 
 
@@ -48,6 +50,7 @@ class PolicyRun:
     name: str
     history: History
     state: str  # FINISHED, or why the run stopped short
+    compares_code: bool = False  # whether all the runs beside it have a record of their code too
 
     @cached_property
     def settings(self) -> dict[str, str]:
@@ -55,6 +58,9 @@ class PolicyRun:
         table = dict(self.history.settings)
         if isinstance(table.get("env_args"), dict):
             table |= {f"env_args.{key}": value for key, value in table.pop("env_args").items()}
+        table |= self.history.record("identities")
+        if self.compares_code:
+            table |= {f"code of {name}": x for name, x in self.history.record("code").items()}
         if self.history.policy:
             table["policy"] = self.history.policy
         return {key: as_text(table[key]) for key in table if key not in _UNCOMPARED}
@@ -119,16 +125,16 @@ def compare(folders: list[RunFolder], states: dict[Path, str] | None = None) -> 
     paths = [Path(os.path.abspath(folder.path)) for folder in folders]
     root = os.path.commonpath([path.parent for path in paths])
     by_env: dict[str, dict[str, list[PolicyRun]]] = {}
-    for folder, path in zip(folders, paths, strict=True):
-        histories = list(Histories.read(folder).values())
+    runs = [list(Histories.read(folder).values()) for folder in folders]
+    compares_code = all(histories[0].record("code") for histories in runs)
+    for folder, path, histories in zip(folders, paths, runs, strict=True):
         left = histories[0].setting("steps") - max(history.steps for history in histories)
         state = "unfinished" if left >= histories[0].env_count else FINISHED
         state = (states or {}).get(folder.path.absolute(), state)
         for history in histories:
             name = as_text(str(path.relative_to(root)))
-            seed = PolicyRun(
-                f"{name}: {history.policy}" if history.policy else name, history, state
-            )
+            title = f"{name}: {history.policy}" if history.policy else name
+            seed = PolicyRun(title, history, state, compares_code)
             env = seed.settings.get("env") or seed.settings.get("launch") or "Simulators"
             key = json.dumps(seed.settings, sort_keys=True) if seed.settings else name
             by_env.setdefault(env, {}).setdefault(key, []).append(seed)
@@ -178,7 +184,12 @@ def _comparison(env: str, groups: list[list[PolicyRun]]) -> Comparison:
         for seeds in groups
     ]
     scored.sort(key=_rank_key)
-    return Comparison(Path(env).name if ".py:" in env else env, scored, measure)
+    return Comparison(_without_folders(env), scored, measure)
+
+
+def _without_folders(env: str) -> str:
+    """Return an environment's name or identity, with each file.py:name bare of its folder."""
+    return re.sub(r"(?:[A-Z]:)?[/\\][^(=,]*[/\\](?=[^/\\]*\.py:)", "", env)
 
 
 def _scored_histories(seeds: list[PolicyRun]) -> list[History]:

@@ -88,11 +88,17 @@ class Progress:
 
         def draw() -> None:
             steps, status = self._status()
-            bar.update(task, completed=steps, description=status, refresh=True)
+            with suppress(OSError):  # a closed terminal must not end the run
+                bar.update(task, completed=steps, description=status, refresh=True)
 
         print(f"Training {self._label}", file=sys.stderr)
-        with bar, self._ticking(draw, lambda: BAR_SECONDS):
-            yield
+        bar.start()
+        try:
+            with self._ticking(draw, lambda: BAR_SECONDS):
+                yield
+        finally:
+            with suppress(OSError):
+                bar.stop()
 
     @contextmanager
     def _ticking(self, show: Callable[[], None], interval: Callable[[], float]) -> Iterator[None]:

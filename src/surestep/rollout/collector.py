@@ -8,17 +8,19 @@ import math
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from surestep.data.rollout_buffer import ABSENT, FAILED, RUNNING, RolloutBuffer
-from surestep.envs import contract
+from surestep.envs import contract, pitfalls
 from surestep.envs.attributes import Attributes
 from surestep.envs.checkpoint import MAX_REPLAY_SECONDS, EnvCheckpoint, NotRestored
+from surestep.envs.groups import Groups
 from surestep.envs.heartbeat import Monitor
 from surestep.envs.instances import EnvConfig, EnvInstances, as_vec_env
 from surestep.envs.on_device import DeviceVecEnv
+from surestep.envs.record import EnvRecord
 from surestep.envs.vec_env import SeparateEnvs, SyncVecEnv, VecStep
 from surestep.errors import USER_ERRORS, EnvError, InputError, summary
 from surestep.maths.arrays import Array, beside, write_where
@@ -68,6 +70,7 @@ class RolloutResult:
         logged: A (row, key, value) for each logged `info` value at an episode's end.
         failures: A message for each environment that was replaced.
         level: The highest curriculum level.
+        written_files: What the environments wrote in the collector's first batch.
     """
 
     time_steps: int
@@ -75,6 +78,14 @@ class RolloutResult:
     logged: list[tuple[int, str, float]] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
     level: int | None = None
+    written_files: pitfalls.WrittenFiles = field(default_factory=dict)
+
+
+class Description(NamedTuple):
+    """What a collector has found out about its environments by making them."""
+
+    groups: Groups
+    record: EnvRecord
 
 
 class Collector:
@@ -100,6 +111,7 @@ class Collector:
         try:
             envs = self._make_envs()
             self.env = as_vec_env(envs, config.factory, config.info_keys)
+            record = EnvRecord.of(envs[0], *config.factory.makers())
         except BaseException:
             self.close()
             raise
@@ -110,6 +122,9 @@ class Collector:
         self._states: Array = np.zeros((len(self.env.observations), 0), np.float32)
         self._unstarted = {0} if self.is_vector else set(range(self.env.num_envs))
         self._failures_in_a_row = [0] * self.env.num_envs
+        self.description, self._has_collected = Description(self.env.groups, record), False
+        self._watch = None if self.is_vector else pitfalls.ActionSpaceWatch(envs[0], config.label)
+        pitfalls.notify_of_wrappers(envs[0], config.label)
 
     def keep_beside(self, model: Array) -> None:
         """Keep a vector environment's steps on a tensor's device. This comes before the first."""
@@ -119,6 +134,18 @@ class Collector:
 
     def collect(self, buffer: RolloutBuffer, request: RolloutRequest) -> RolloutResult:
         """Fill a cleared buffer, which has a row for each row of this collector's `VecEnv`."""
+        if self._has_collected:
+            return self._collect(buffer, request)
+        self._has_collected, env = True, self.env
+        envs = env.envs if isinstance(env, SeparateEnvs) else []
+        with pitfalls.noting_written_files(dict(zip(self.indices, envs, strict=False))) as written:
+            result = self._collect(buffer, request)
+        if not env.groups.is_multi_agent:
+            first = envs[0] if envs else self.first_env
+            pitfalls.notify_of_unused_masks(first, env.reset_info, env.spaces, self.config.label)
+        return replace(result, written_files=written)
+
+    def _collect(self, buffer: RolloutBuffer, request: RolloutRequest) -> RolloutResult:
         env, result = self.env, RolloutResult(buffer.steps)
         actor = replace(request.actor, is_batched=True) if self.is_vector else request.actor
         has_fillers = env.has_filler_steps  # the buffer then has room for them
@@ -158,6 +185,10 @@ class Collector:
     def play(self, request: EvaluationRequest) -> list[Episode]:
         """Play evaluation episodes on an environment apart from those that train."""
         factory = self.config.eval_factory or self.config.factory
+        if request.borrows:
+            envs = self.env.envs if isinstance(self.env, SeparateEnvs) else [self.first_env]
+            self._unstarted, self._states[...] = set(range(len(envs))), 0
+            return play_episodes(envs[0], request, factory)
         if self._evaluation_env is None:
             made = 1 if self.is_vector else self.config.envs
             self._evaluation_env = self._instances.make(factory, made + request.share)
@@ -321,6 +352,8 @@ class Collector:
     def _finish(self, buffer: RolloutBuffer, result: RolloutResult) -> None:
         """Add the environments' checkpoints and their curriculum level to a rollout's result."""
         env = self.env
+        if self._watch and isinstance(env, SeparateEnvs):
+            self._watch.look(env.envs)
         result.checkpoints = [] if self.is_vector else [None] * env.num_envs
         for index in range(0 if self.is_vector else env.num_envs):
             if FAILED not in buffer.endings[env.rows_of(index)]:

@@ -16,6 +16,7 @@ from surestep.envs.instances import as_vec_env
 from surestep.envs.vec_env import VecEnv
 from surestep.errors import InputError
 from surestep.nets.actor import Actor
+from surestep.util.notices import notify
 from surestep.util.seeds import Purpose, draw_reset_seed, rng_for
 
 # Where an episode stops if its environment declares no time limit.
@@ -28,7 +29,8 @@ class EvaluationRequest:
 
     `level` is the curriculum level to play at, if the environment has a curriculum. `attributes`
     are those of the environments that train. `share` is the number of the worker that plays. The
-    environment must fit any `groups`.
+    environment must fit any `groups`. With `borrows`, it is one of those that train, and they all
+    begin new episodes afterwards. `expects_masks` says that the actor was trained with masks.
     """
 
     actor: Actor
@@ -39,6 +41,8 @@ class EvaluationRequest:
     attributes: Attributes = field(default_factory=dict)
     groups: Groups | None = None
     share: int = 0
+    borrows: bool = False
+    expects_masks: bool = False
 
     def shares(self, count: int) -> list["EvaluationRequest"]:
         """Divide the episodes in advance. First come, first served would favour short episodes."""
@@ -80,9 +84,12 @@ def play_episodes(
     request = replace(request, actor=replace(request.actor, is_batched=contract.is_vector(env)))
     size, numbers = vec_env.num_envs, request.episodes
     rounds = (numbers[first : first + size] for first in range(0, len(numbers), size))
-    return in_order(
+    played = in_order(
         _play_round(vec_env, replace(request, episodes=each), label, show) for each in rounds
     )
+    if request.expects_masks and vec_env.invalid is None and not vec_env.spaces.mask_columns:
+        notify("no mask", f"The agent was trained with action masks, and {label} gave none.")
+    return played
 
 
 def _play_round(

@@ -21,10 +21,12 @@ from surestep.envs.checkpoint import MAX_ACTION_LOG_BYTES, EnvCheckpoint
 from surestep.envs.groups import Groups
 from surestep.envs.gym_vector import GymVecEnv
 from surestep.envs.instances import EnvConfig, unequal_envs
+from surestep.envs.pitfalls import notify_of_shared_files
+from surestep.envs.record import EnvRecord
 from surestep.errors import log
 from surestep.maths.arrays import Array
 from surestep.nets.actor import Actor
-from surestep.rollout.collector import Collector, RolloutRequest, RolloutResult
+from surestep.rollout.collector import Collector, Description, RolloutRequest, RolloutResult
 from surestep.rollout.evaluation import Episode, EvaluationRequest
 from surestep.rollout.grouped_actor import GroupedActor
 from surestep.spaces import Spaces
@@ -81,6 +83,7 @@ class Sampler(ABC):
     """Collects batches from a run's environments. A batch does not depend on where they run."""
 
     groups: Groups
+    record: EnvRecord
     is_vector = False  # whether the user gave a vector environment
     local_env: Any = None  # one of the environments, if they are in this process
     workers = 1
@@ -201,16 +204,17 @@ class Sampler(ABC):
         edges = [self.config.envs * share // workers for share in range(workers + 1)]
         return list(itertools.starmap(range, itertools.pairwise(edges)))
 
-    def _describe(self, descriptions: list[Groups]) -> None:
+    def _describe(self, descriptions: list[Description]) -> None:
         """Take in what the collectors found, and check that they agree."""
-        self.groups, *others = descriptions
+        self.groups, *others = (each.groups for each in descriptions)
+        self.record = descriptions[0].record
         if mismatch := next(filter(None, map(self.groups.mismatch, others)), None):
             raise unequal_envs(self.config.label, mismatch)
         rows = self.config.envs * self.rows_per_env
         self._episodes = EpisodeTotals(np.zeros(rows, np.int64), np.zeros(rows))  # under way
 
-    def _forget_episodes(self, indices: range) -> None:
-        """Note that these environments are starting anew, since their worker was lost."""
+    def forget_episodes(self, indices: range) -> None:
+        """Note that these environments are starting anew, as they do when their worker is lost."""
         for totals in self._episodes:
             totals[indices.start * self.rows_per_env : indices.stop * self.rows_per_env] = 0
 
@@ -223,6 +227,7 @@ class Sampler(ABC):
             self._buffer = self._allocate(self._layout)
             self._buffer.clear()
         results = self._fill(self._buffer, request, meanwhile)
+        notify_of_shared_files([result.written_files for result in results], self.config.label)
         filled = self._buffer.first_steps(results[0].time_steps).with_scalars_on_host()
         rollouts = {name: self._to_rollout(name, filled, request, results) for name in self.groups}
         if not self.is_vector:
@@ -305,7 +310,7 @@ class LocalSampler(Sampler):
         self._collector = Collector(config, range(config.envs))
         env, self.is_vector = self._collector.env, self._collector.is_vector
         super().__init__(replace(config, envs=env.num_envs) if self.is_vector else config)
-        self._describe([env.groups])
+        self._describe([self._collector.description])
         self.local_env = self._collector.first_env
         self._model: Array = None
 

@@ -36,6 +36,7 @@ class LearningBatcher(InferenceBatcher):
     def __init__(self, agent: Agent, rng: np.random.Generator, budget: Budget) -> None:
         super().__init__(agent, rng)
         self._budget, self._trajectories = budget, TrajectoryBuilder()
+        self.most_episodes = 1  # that have been under way at once
         self._reported: dict[str, list[float]] = {}
         self._fields = {
             key: x for key, x in fields_by_key(agent.algorithm).items() if x.key_setting
@@ -61,6 +62,7 @@ class LearningBatcher(InferenceBatcher):
         outcome = reward, next_observation, terminated, truncated
         self._trajectories.record(slot, slot.decision, *outcome, self._take_fields(slot))
         self._budget.left -= 1
+        self.most_episodes = max(self.most_episodes, self._trajectories.episodes_under_way)
         if terminated or truncated:
             for name, value in slot.reports.items():
                 self._reported.setdefault(name, []).append(value)
@@ -137,6 +139,9 @@ class ServedTrainer(Trainer):
                 if batcher.is_due:
                     return self.learn(policy, batcher.drain(), is_last=not self._budget.left)
             self._service.poll()
+
+    def parallel_episodes(self) -> int:
+        return sum(batcher.most_episodes for batcher in self._service.batchers.values())
 
     def steps_so_far(self) -> int:
         return self.total - self._budget.left

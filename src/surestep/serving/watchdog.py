@@ -17,7 +17,7 @@ SECONDS_TO_END = 5.0
 def main() -> None:
     """Track the groups until the input ends, then send them SIGTERM and, if need be, SIGKILL."""
     # A scheduler signals every process of a job, and this one has to be the last.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)
     groups: set[int] = set()
     for line in sys.stdin:

@@ -39,6 +39,7 @@ NETWORK_SETTINGS = (
     "network_output",
     "critic_only",
     "normalize_observations",
+    "normalize_integers",
     "observation_clip",
     "mute_sparse",
     "normalize_pixels",
@@ -138,6 +139,11 @@ class Algorithm(Settings):
     )
     normalize_observations: bool = setting(
         True, "Standardise Box observations by their running mean and standard deviation."
+    )
+    normalize_integers: bool | None = setting(
+        None,
+        "Standardise Boxes of whole numbers too. Default: on, unless your own network has an "
+        "nn.Embedding, which needs them as they are.",
     )
     observation_clip: PositiveNumber = setting(
         10.0, "Clip standardised observations to plus or minus this value."

@@ -14,6 +14,8 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from surestep.errors import InputError, brief, nearest
+from surestep.settings import stable_baselines
+from surestep.util.notices import notify
 
 
 class Settings(BaseModel):
@@ -21,9 +23,16 @@ class Settings(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
-    def __init__(self, /, **values: Any) -> None:
-        if unknown := [name for name in values if name not in type(self).model_fields]:
-            raise unknown_setting(unknown[0], list(type(self).model_fields))
+    def __init__(self, /, *unnamed: Any, **values: Any) -> None:
+        fields = type(self).model_fields
+        if unnamed:
+            raise InputError(
+                f"{type(self).__name__}(...) holds only settings, as keywords. To train with them: "
+                f"ss.train(env, ss.{type(self).__name__}(...), steps=...)."
+            )
+        values = stable_baselines.translated(values, fields)
+        if unknown := [name for name in values if name not in fields]:
+            raise unknown_setting(unknown[0], list(fields))
         try:
             super().__init__(**values)
         except ValidationError as error:
@@ -58,8 +67,9 @@ def redefault(owner: type[Settings], name: str, default: Any) -> Any:
 
 def unknown_setting(name: str, known: list[str]) -> InputError:
     """Return the error for an unknown setting, which suggests the nearest known name."""
-    hint = nearest(name, known) or " `surestep train --help` lists the settings."
-    return InputError(f"There is no setting {brief(name)}.{hint}")
+    hint = stable_baselines.hint_for(name) or nearest(name, known).strip()
+    hint = hint or "`surestep train --help` lists the settings."
+    return InputError(f"There is no setting {brief(name)}. {hint}")
 
 
 MAX_LAYER_WIDTH = 4096
@@ -130,6 +140,9 @@ def parse_widths(value: Any) -> tuple[int, ...]:
         raise ValueError(
             f"at most {MAX_LAYERS} layer widths from 1 to {MAX_LAYER_WIDTH}, such as 64,64"
         )
+    if "x" in str(value) and len(widths) == 2 and widths[0] <= MAX_LAYERS < widths[1]:
+        meant = ",".join([str(widths[1])] * widths[0])
+        notify("setting", f"{value} is a layer of {widths[0]} and one of {widths[1]}, not {meant}.")
     return widths
 
 

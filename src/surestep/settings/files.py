@@ -1,4 +1,4 @@
-"""Reading settings files in TOML or JSON, and writing a run's settings as one.
+"""Reading settings files in TOML, YAML or JSON, and writing a run's settings as one.
 
 TOML and JSON cannot hold two kinds of value. An environment argument such as a tuple, a path or a
 date is stored as tagged text, like "<path> maps/a.txt", and is restored on reading. Any other
@@ -22,12 +22,16 @@ import tomli_w
 from surestep import __version__
 from surestep.errors import InputError, as_path, brief
 from surestep.settings.base import AMBIGUOUS_THOUSANDS
+from surestep.settings.stable_baselines import names_a_section
 
 MAX_FILE_BYTES = 256 * 1024
 MAX_NESTING = 16
 # The settings that hold keywords for the user's own code.
 KEYWORD_TABLES = "env_args", "eval_env_args", "reset_options"
-_JSON_SUFFIXES = ".json", ".json5", ".jsonc"
+_SUFFIXES = {".json": "JSON", ".json5": "JSON", ".jsonc": "JSON", ".yaml": "YAML", ".yml": "YAML"}
+_BARE_VALUE = re.compile(r"""(\s*[\w-]+\s*=\s*)([^\s"'\[{#=][^"'#=]*?)(\s+#.*|\s*)""")
+# The tables in which a run's settings.toml describes the run. They hold no settings.
+RECORD_TABLES = "versions", "record"
 
 
 def read_settings_file(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -41,24 +45,41 @@ def read_settings_file(path: str | os.PathLike[str]) -> dict[str, Any]:
     if len(raw) > MAX_FILE_BYTES:
         raise InputError(f"{path} is over {MAX_FILE_BYTES // 1024} KiB: too large for settings.")
     text = _decode(raw).replace("\r\n", "\n").replace("\r", "\n")
-    is_json = path.suffix.lower() in _JSON_SUFFIXES or text.lstrip().startswith(("{", "/"))
+    kind = _SUFFIXES.get(path.suffix.lower(), "TOML")
+    if kind == "TOML" and text.lstrip().startswith(("{", "/")):
+        kind = "JSON"
     try:
-        table = _parse_json(text) if is_json else tomllib.loads(text, parse_float=_parse_float)
-        if _nests_deeper(table, MAX_NESTING):
-            raise RecursionError
+        table = {"TOML": _parse_toml, "YAML": _parse_yaml, "JSON": _parse_json}[kind](text)
+        _check_entries(table)
     except RecursionError:
         raise InputError(f"{path} nests more than {MAX_NESTING} levels deep.") from None
     except ValueError as error:
         problem = str(error).replace("<string>:", "line ")
-        raise InputError(
-            f"{path} is not valid {'JSON' if is_json else 'TOML'}: {problem}"
-        ) from None
+        if kind == "TOML" and re.search(r"(?m)^[\w-]+:\s", text):
+            problem += ". If it is YAML, end its name in .yaml."
+        raise InputError(f"{path} is not valid {kind}: {problem}") from None
     if not isinstance(table, dict):
         raise InputError(f"{path} must hold names and their values; it holds {brief(table)}.")
-    return {
-        key: getattr(value, "text", None) or _with_plain_floats(value)
-        for key, value in table.items()
-    }
+    try:
+        return _settled(table)
+    except ValueError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def is_yaml(path: str | os.PathLike[str]) -> bool:
+    return _SUFFIXES.get(Path(path).suffix.lower()) == "YAML"
+
+
+def _settled(table: dict[Any, Any]) -> dict[str, Any]:
+    """Return a table of settings with each ambiguous value as text, for its setting to judge."""
+    settled = {}
+    for key, value in table.items():
+        if isinstance(value, dict) and names_a_section(key):
+            value = _settled(value)
+        elif isinstance(value, dict | list):
+            value = _plain(value, key if isinstance(value, dict) else None)
+        settled[str(key)] = getattr(value, "text", None) or _plain(value, None)
+    return settled
 
 
 class _AmbiguousFloat(float):
@@ -79,12 +100,19 @@ def _parse_float(text: str) -> float:
     return number
 
 
-def _with_plain_floats(value: Any) -> Any:
-    """Return the value with every `_AmbiguousFloat` in it turned into a float."""
+def _plain(value: Any, keyword: str | None) -> Any:
+    """Return a value in Python's own types. `keyword` names it, if it is for the user's code."""
     if isinstance(value, dict):
-        return {key: _with_plain_floats(item) for key, item in value.items()}
+        return {_plain(key, None): _plain(x, keyword and str(key)) for key, x in value.items()}
     if isinstance(value, list):
-        return list(map(_with_plain_floats, value))
+        return [_plain(item, keyword) for item in value]
+    if isinstance(value, str) and type(value) is not str and keyword:  # YAML's AmbiguousWord
+        raise ValueError(
+            f"{keyword} is {value}, which may be text or not. Write true, false or null, or put "
+            "it in quotes."
+        )
+    if isinstance(value, str):
+        return "".join(value)
     return float(value) if isinstance(value, _AmbiguousFloat) else value
 
 
@@ -95,6 +123,32 @@ def _decode(raw: bytes) -> str:
         return raw.decode(json.detect_encoding(raw)).lstrip("\ufeff")
     except UnicodeDecodeError:
         return raw.removeprefix(codecs.BOM_UTF8).decode("cp1252", errors="replace")
+
+
+def _parse_toml(text: str) -> Any:
+    """Parse TOML, in which a setting such as `steps = 1M` may lack its quotes."""
+    lines = text.split("\n")
+    while True:
+        try:
+            return tomllib.loads("\n".join(lines), parse_float=_parse_float)
+        except tomllib.TOMLDecodeError as error:
+            place = re.search(r"at line (\d+)", str(error))
+            number = int(place[1]) - 1 if place else len(lines) - 1
+            bare = _BARE_VALUE.fullmatch(lines[number])
+            if not bare or "overwrite" in str(error):
+                raise
+            # Only a setting's own type can tell what a bare word means.
+            if any(line.lstrip().startswith("[") for line in lines[:number]):
+                raise ValueError(f"{error}. Put text in quotes, and write true or false") from None
+            if bare[2].lower() in ("none", "null"):
+                raise ValueError(f"{error}. To keep a default, leave its line out") from None
+            lines[number] = f"{bare[1]}{json.dumps(bare[2], ensure_ascii=False)}"
+
+
+def _parse_yaml(text: str) -> Any:
+    from surestep.settings.yaml_files import parse_yaml  # slow to import
+
+    return parse_yaml(text, _parse_float)
 
 
 def _parse_json(text: str) -> Any:
@@ -116,12 +170,21 @@ def _without_repeats(pairs: Any) -> dict[str, Any]:
     return table
 
 
-def _nests_deeper(value: Any, levels: int) -> bool:
-    """Return whether lists and dicts are nested more than `levels` deep in the value."""
-    if not isinstance(value, dict | list):
-        return False
-    children = value.values() if isinstance(value, dict) else value
-    return levels == 0 or any(_nests_deeper(child, levels - 1) for child in children)
+def _check_entries(table: Any) -> None:
+    """Refuse a table that is too deep, or that YAML's references make too large."""
+    level, count = [table], 0
+    for _ in range(MAX_NESTING + 1):
+        branches = [x.values() if isinstance(x, dict) else x for x in level if _is_branch(x)]
+        if not branches:
+            return
+        if (count := count + sum(map(len, branches))) > MAX_FILE_BYTES:
+            raise ValueError(f"its references expand to over {MAX_FILE_BYTES:,} values")
+        level = [item for branch in branches for item in branch]
+    raise RecursionError
+
+
+def _is_branch(value: Any) -> bool:
+    return isinstance(value, dict | list)
 
 
 _RECORDED_PACKAGES = ("numpy", "gymnasium", "torch", "mujoco", "ale-py")
@@ -133,8 +196,8 @@ _TAG_READERS: dict[str, Callable[[str], Any]] = {
 }
 
 
-def to_toml(values: dict[str, Any]) -> str:
-    """Return the text of a run's settings.toml: the settings, and the packages' versions."""
+def to_toml(values: dict[str, Any], record: dict[str, Any] | None = None) -> str:
+    """Return the text of a run's settings.toml: the settings, a record, and packages' versions."""
     from importlib import metadata
 
     versions = {"surestep": __version__, "python": platform.python_version()}
@@ -143,7 +206,7 @@ def to_toml(values: dict[str, Any]) -> str:
             versions.setdefault(package, installed.version)
     # A time limit belongs to one job: a run that it stopped must be able to finish.
     values = written_settings({**values, "max_time": None})
-    return tomli_w.dumps({**values, "versions": versions})
+    return tomli_w.dumps({**values, **({"record": record} if record else {}), "versions": versions})
 
 
 def written_settings(values: dict[str, Any]) -> dict[str, Any]:

@@ -213,6 +213,12 @@ class Operation(Settings):
         None, "Print metrics, and render, only every N updates. This implies verbose.", "N"
     )
     tensorboard: bool = setting(False, "Also log the metrics to the run folder's tensorboard/.")
+    wandb: Text | None = setting(
+        None, "Also log the metrics to this project of Weights & Biases.", "PROJECT"
+    )
+    mlflow: Text | None = setting(
+        None, "Also log the metrics to this experiment of MLflow.", "EXPERIMENT"
+    )
 
     @property
     def cluster(self) -> str | None:
@@ -251,3 +257,9 @@ class CheckSettings(Settings):
     steps: PositiveCount = setting(3000, "Environment steps to take, with random actions.", "N")
     max_time: Duration = setting(10.0, "Stop taking steps after this time.", "T")
     seed: Seed = setting(0, "Seed of the episodes and the random actions.", "S")
+    envs: ParallelCount | None = setting(
+        None, "Environments in the trial of training. Default: as many as train would make.", "E"
+    )
+    workers: ParallelCount | None = setting(
+        None, "Processes that step them. Default: as many as train would use.", "W"
+    )

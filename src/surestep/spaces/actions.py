@@ -13,7 +13,7 @@ import gymnasium as gym
 import numpy as np
 
 from surestep.errors import InputError, brief
-from surestep.maths.arrays import Tiles
+from surestep.maths.arrays import Tiles, as_numbers
 from surestep.maths.distributions import (
     ActionDistribution,
     Beta,
@@ -103,6 +103,19 @@ class ActionCodec:
     def _decoded_leaves(self, samples: np.ndarray) -> dict[Path, Actions]:
         leaf_columns = zip(self.leaves.items(), self._columns, strict=True)
         return {path: leaf.decode(samples[:, columns]) for (path, leaf), columns in leaf_columns}
+
+    def invalid_under(self, masks: np.ndarray, given: np.ndarray | None) -> np.ndarray:
+        """Return the invalid options [batch, options] for masks that are part of observations.
+
+        A row of `given` that rules anything out wins. A dimension with no allowed option, as after
+        an episode's end, is left free.
+        """
+        counts = np.concatenate([leaf.dimensions.counts for leaf in self.discrete_leaves.values()])
+        invalid = masks == 0
+        invalid &= ~np.logical_and.reduceat(invalid, np.cumsum(counts) - counts, 1).repeat(
+            counts, 1
+        )
+        return invalid if given is None else np.where(given.any(1, keepdims=True), given, invalid)
 
     def initial_parameters(self, std: float) -> np.ndarray:
         """Return the distribution parameters of an untrained policy, [parameter_size].
@@ -264,7 +277,6 @@ def _flat_mask(mask: Any) -> np.ndarray:
     """Return the entries of a possibly nested mask as one flat array."""
     if _is_nested(mask):
         return np.concatenate([_flat_mask(part) for part in mask])
-    array = np.asarray(mask if np.iterable(mask) or mask is None else [mask])
-    if array.dtype.kind not in "biuf":
+    if (array := as_numbers(mask)) is None:
         raise BadValue(f"an action mask that is not an array of 0 and 1: {brief(mask)}")
     return array.ravel()

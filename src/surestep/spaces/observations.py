@@ -15,7 +15,7 @@ import gymnasium as gym
 import numpy as np
 
 from surestep.errors import InputError, brief, nearest
-from surestep.maths.arrays import to_numpy
+from surestep.maths.arrays import as_numbers
 from surestep.spaces.tree import (
     BadValue,
     DiscreteDimensions,
@@ -52,8 +52,12 @@ class ObservationCodec:
         self.has_images = any(leaf.image for leaf in leaves)
         # True at the columns of Box leaves. One-hot codes and bits are not worth standardising.
         self.continuous = np.zeros(self.numbers, bool)
+        self.integers = np.zeros(self.numbers, bool)  # those of them that hold whole numbers
         for leaf in leaves:
             self.continuous[leaf.columns] = type(leaf) is Leaf
+            self.integers[leaf.columns] = (
+                type(leaf) is Leaf and np.dtype(leaf.space.dtype).kind in "iu"
+            )
         is_vector = isinstance(space, gym.spaces.Box) and len(space.shape) == 1
         self._vector_shape = space.shape if is_vector else None
 
@@ -218,11 +222,7 @@ class Leaf:
 
     def _flattened(self, value: Any, row: np.ndarray) -> np.ndarray:
         """Return a value as a flat array. Raise BadValue if its type or its shape is wrong."""
-        try:
-            array = to_numpy(value)
-        except (TypeError, ValueError):
-            array = np.asarray(None)
-        if array.dtype.kind not in "biuf":
+        if (array := as_numbers(value)) is None:
             raise self.error(f"that is not an array of numbers: {brief(value)}")
         self.check_shape(array.shape, row.shape[:-1])
         return array.reshape(*row.shape[:-1], self.count)

@@ -13,6 +13,7 @@ import gymnasium as gym
 import numpy as np
 
 from surestep.errors import InputError, brief
+from surestep.util.notices import notify
 
 DISCRETE_SPACES = (gym.spaces.Discrete, gym.spaces.MultiDiscrete, gym.spaces.MultiBinary)
 # The keys that lead from the root of a space to one part. The root's own path is ().
@@ -91,6 +92,10 @@ def _leaves(space: object, role: str, path: Path) -> dict[Path, gym.Space]:
         children = list(enumerate(space.spaces))
     elif isinstance(space, gym.spaces.Dict):
         children = sorted(space.spaces.items(), key=lambda item: str(item[0]))
+    elif is_from(space, "gym"):
+        raise InputError(
+            f"{what} is from old Gym's gym.spaces: {brief(space)}. Take it from gymnasium.spaces."
+        )
     else:
         raise InputError(
             f"{what} is a {type(space).__name__}: {brief(space)}. surestep takes Gymnasium's Box, "
@@ -102,6 +107,30 @@ def _leaves(space: object, role: str, path: Path) -> dict[Path, gym.Space]:
             raise InputError(f"{what} has the key {brief(key)}. Keys must be text or integers.")
         leaves.update(_leaves(child, role, (*path, key)))
     return leaves
+
+
+def is_from(value: object, package: str) -> bool:
+    """Return whether a value's class, or one of its bases, is defined in a package."""
+    return any(base.__module__.partition(".")[0] == package for base in type(value).__mro__)
+
+
+def without_text(space: Any) -> Any:
+    """Return an observation space without the Dict keys that hold text, which no network reads."""
+    keys = key_names(space)
+    texts = [name for name, part in zip(keys, _parts(space), strict=True) if _is_text(part)]
+    if not texts or len(texts) == len(keys):
+        return space
+    notify("unused text", f"The policy does not see the observation's text {brief(texts)[1:-1]}.")
+    return without(space, texts)
+
+
+def _parts(space: Any) -> list[gym.Space]:
+    children = space.spaces.values() if isinstance(space, gym.spaces.Dict) else ()
+    return [part for child in children for part in (child, *_parts(child))]
+
+
+def _is_text(space: gym.Space) -> bool:
+    return space.dtype is not None and space.dtype.kind == "U"
 
 
 def _flat_size(space: gym.Space) -> float:

@@ -10,12 +10,13 @@ import math
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal, get_args
 
 from surestep.errors import InputError, as_path, brief
-from surestep.storage.atomic import PARTIAL_FILES, write_atomically, writing
+from surestep.storage.atomic import PARTIAL_FILES, sync, write_atomically, writing
+from surestep.storage.lock import locked
 
 SHARED_POLICY = ""  # the name of a run's default policy; a run with several names them
 POLICY_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}")
@@ -28,9 +29,13 @@ class RunFolder:
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = as_path(path, "A run folder")
+        self.move_to(as_path(path, "A run folder"))
+
+    def move_to(self, path: Path) -> None:
+        """Stand for another folder from now on. Nothing is moved on disk."""
+        self.path = path
         # Absolute, because a simulator may change the working folder.
-        self._root = root = self.path.absolute()
+        self.root = root = self.path.absolute()
         self.settings = root / "settings.toml"
         self.metrics = root / "metrics.jsonl"
         self.agent = root / "agent.zip"
@@ -43,6 +48,10 @@ class RunFolder:
         self.simulators = root / "simulators"
         self.address = root / "address.txt"
 
+    def tracker_id(self, tracker: str) -> Path:
+        """Return the file that names this run at a service such as wandb."""
+        return self.root / f"{tracker}-run.txt"
+
     def agent_of(self, policy: str) -> Path:
         """Return the path of a policy's agent file: agent.zip, or policies/NAME.zip."""
         if policy and not POLICY_NAME.fullmatch(policy):
@@ -51,7 +60,7 @@ class RunFolder:
 
     def best_of(self, policy: str) -> Path:
         """Return the path of a policy's best agent: best.zip, or best/policies/NAME.zip."""
-        return RunFolder(self._root / "best").agent_of(policy) if policy else self.best
+        return RunFolder(self.root / "best").agent_of(policy) if policy else self.best
 
     def saved_policies(self) -> list[str]:
         """Return the names of the policies that have an agent file, with the shared one first."""
@@ -101,25 +110,14 @@ class RunFolder:
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """Create the folder, lock it against other writers, and remove half-written files.
-
-        The system frees the lock when its holder dies.
-        """
-        import filelock
-
-        with self._explaining_os_errors():
-            self._root.mkdir(parents=True, exist_ok=True)
-            lock = filelock.FileLock(self._root / ".lock")
-            try:
-                lock.acquire(timeout=0)
-            except filelock.Timeout:
-                raise InputError(f"Another process is already training in {self.path}.") from None
-        try:
-            for leftover in (*self._root.glob(PARTIAL_FILES), *self.policies.glob(PARTIAL_FILES)):
+        """Create the folder, lock it against other writers, and remove half-written files."""
+        with ExitStack() as stack:
+            with self._explaining_os_errors():
+                self.root.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(locked(lambda: self.root, self.path))
+            for leftover in (*self.root.glob(PARTIAL_FILES), *self.policies.glob(PARTIAL_FILES)):
                 leftover.unlink(missing_ok=True)
             yield
-        finally:
-            lock.release()
 
     @contextmanager
     def _explaining_os_errors(self) -> Iterator[None]:
@@ -150,7 +148,7 @@ class MetricsLog:
         """Open the log, and drop the rows past `keep_bytes`, which no checkpoint covers."""
         self._path = path
         with writing(path):
-            self._file = path.open("ab", buffering=0)
+            self._file = path.open("a+b", buffering=0)
             self.size = path.read_bytes().rfind(b"\n", 0, keep_bytes) + 1
             self._file.truncate(self.size)
 
@@ -170,7 +168,23 @@ class MetricsLog:
     def sync(self) -> None:
         """Wait until the rows are on the disk."""
         with writing(self._path):
-            os.fsync(self._file.fileno())
+            sync(self._file)
+
+    def present_path(self) -> Path | None:
+        """Return where the open file is now, or None if it was deleted or cannot be found."""
+        for place in (self._path, Path(f"/proc/self/fd/{self._file.fileno()}")):
+            with suppress(OSError):
+                path = place if place is self._path else place.readlink()
+                if os.path.samestat(path.stat(), os.fstat(self._file.fileno())):
+                    self._path = path
+                    return path
+        return None
+
+    def copied_to(self, path: Path) -> "MetricsLog":
+        """Return a log that goes on at another path, with the rows so far."""
+        self._file.seek(0)
+        write_atomically(path, self._file.readall())
+        return MetricsLog(path, self.size)
 
     def close(self) -> None:
         self._file.close()

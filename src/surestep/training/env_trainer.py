@@ -3,6 +3,7 @@
 import itertools
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from surestep.envs.factory import EnvFactory
 from surestep.envs.groups import Groups
 from surestep.envs.instances import EnvConfig
 from surestep.envs.multi_agent import groups_of
-from surestep.errors import EnvError, InputError, Interrupted, log
+from surestep.errors import EnvError, InputError, Interrupted, NotMade, log
 from surestep.evaluation import CAP_NOTICE, Evaluation
 from surestep.evaluation.rendering import EpisodeRenderer
 from surestep.nets.actor import Actor
@@ -36,6 +37,7 @@ from surestep.spaces.observations import STATE_KEY
 from surestep.storage.run_folder import MetricsRow
 from surestep.training.trainer import RunOptions, Trainer, one_or_all, shared_settings
 from surestep.util.machine import keep_freed_memory, one_thread
+from surestep.util.notices import notify
 from surestep.util.stopping import Stop
 from surestep.workers import open_sampler
 
@@ -52,7 +54,8 @@ class EnvTrainer(Trainer):
         default_envs = len(factory.members) or (1 if factory.is_instance else None)
         self.envs = config.experiment.envs or default_envs or config.algorithm.default_envs
         self._eval_factory = self._evaluation_factory()
-        self._restarts, self._is_on_device = 0, False
+        self._restarts, self._is_on_device, self._borrows = 0, False, False
+        self._record: dict[str, Any] = {}
         self._unlearned: list[tuple[str, Rollout, bool]] = []  # of the last collection
         if factory.is_instance or factory.members:
             self._settle_envs(batch_size_of(factory.settings.env, self.label))
@@ -138,7 +141,7 @@ class EnvTrainer(Trainer):
             self._go_on_after(error, "This evaluation is skipped.")
             return
         if result.capped:
-            self.warn_once(CAP_NOTICE)
+            notify("no time limit", CAP_NOTICE)
         row["eval_return"], state.evaluated_at = result.mean, state.steps
         if state.best_return is None or result.mean > state.best_return:
             self.logger.save_best(result.mean)
@@ -154,11 +157,36 @@ class EnvTrainer(Trainer):
             level=next(iter(self.agents.values())).curriculum_level,
             attributes=self.state.env_attributes,
             groups=self.sampler.groups,
+            borrows=self._borrows,
         )
         if (factory := self._eval_factory) and factory.is_instance:
             with factory.reserved():
                 return play_episodes(factory.make(), request, factory)
+        if self._borrows:
+            self.state.env_checkpoints = (None,) * self.envs
+            self.sampler.forget_episodes(range(self.envs))
         return self.sampler.play(request)
+
+    def _prepare_evaluation(self) -> None:
+        """Make the environments of `eval_every` now, so that a failure comes before any step."""
+        try:
+            self._play(0)
+        except NotMade as error:
+            if self._eval_factory:
+                raise
+            self._borrows = True
+            cause = str(error).partition("\n")[0].rstrip(".")
+            log.warning(
+                f"{cause}, so eval_every evaluates on the environments that train. Each evaluation "
+                "cuts their episodes short."
+            )
+
+    def parallel_episodes(self) -> int | None:
+        rows = self.sampler.rows_per_env
+        return self.envs * rows if rows > 1 else None
+
+    def record(self) -> dict[str, Any]:
+        return self._record | super().record()
 
     def steps_so_far(self) -> int:
         return self.state.steps + self.sampler.steps_in_flight()
@@ -187,7 +215,10 @@ class EnvTrainer(Trainer):
         )
         self._settle_envs(sampler.config.envs if sampler.is_vector else None)
         self._spare_indices = itertools.count(self.envs + sampler.workers)  # after the evaluation's
+        workers = f" and workers {sampler.workers}" if sampler.workers > 1 else ""
+        self.say(f"{algorithm.name} on {self.label}, with envs {self.envs:,}{workers}.")
         self._prepare_agents(sampler.groups, sampler.is_vector, self._goal_reward(stack))
+        self._take_record()
         for agent in self.agents.values():
             agent.env_attributes, agent.is_training = self.state.env_attributes, True
             stack.callback(setattr, agent, "is_training", False)
@@ -204,8 +235,19 @@ class EnvTrainer(Trainer):
             )
         else:
             self.state.env_checkpoints = (None,) * self.envs
-        if self._eval_factory:
-            self._play(0)  # so that one that does not fit is refused before any step is spent
+        if experiment.eval_every:
+            self._prepare_evaluation()
+
+    def _take_record(self) -> None:
+        """Compare the environment with the one that the agents had, and remember this one."""
+        record = self.sampler.record
+        for agent in self.agents.values():
+            record.notify_if_unlike(agent.env_record)
+            agent.env_record = record
+        if self.sampler.is_vector or self.env_factory.is_instance:
+            self._record["kind"] = "batched" if self.sampler.is_vector else "instance"
+        if record.code:
+            self._record["code"] = record.code
 
     def _keep_steps_on_device(self) -> None:
         """Leave a batched simulator's steps on the learner's device, if all parts can do that."""

@@ -1,20 +1,24 @@
 """Where a run's metrics and checkpoints go: to the displays, and to the run folder."""
 
+import math
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from typing import Any
 
 from surestep.agent import Agents
 from surestep.config import RunConfig
 from surestep.diagnostics.history import Histories
 from surestep.diagnostics.rules import Diagnosis
-from surestep.errors import InputError
+from surestep.errors import InputError, StorageError, log
 from surestep.reporting import Observer
 from surestep.reporting.console import DiagnosticsMonitor, RecentReturn, UpdateLines
 from surestep.reporting.curve import Curve
-from surestep.reporting.tensorboard import TensorBoardWriter
+from surestep.reporting.trackers import TRACKERS, Tracker
+from surestep.settings.files import RECORD_TABLES
 from surestep.storage.archive import Archive
 from surestep.storage.atomic import write_atomically
+from surestep.storage.lock import is_held_here
 from surestep.storage.run_folder import (
     SHARED_POLICY,
     Activity,
@@ -25,6 +29,7 @@ from surestep.storage.run_folder import (
     write_timing,
 )
 from surestep.training.checkpoint import RunState, write_checkpoint
+from surestep.util.notices import notify
 
 
 class RunLogger:
@@ -37,12 +42,15 @@ class RunLogger:
         state: RunState,
         quiet: bool,
         observers: Iterable[Observer],
+        record: dict[str, Any],
     ) -> None:
         self._config, self._agents, self._state = config, agents, state
         self.folder: RunFolder | None = None
         self.recent_return = RecentReturn(agents)
         names_policies = bool(config.serving or agents.keys() - {SHARED_POLICY})
-        self._histories = Histories(config.values(), state.spent, names_policies)
+        self._histories = Histories(
+            config.values() | {"record": record}, state.spent, names_policies
+        )
         self._monitor = DiagnosticsMonitor(self._histories, quiet)
         self._observers = [self.recent_return, self._monitor, *observers]
         operation = config.operation
@@ -53,7 +61,7 @@ class RunLogger:
 
     def write_to(self, folder: RunFolder, settings_toml: str, stack: ExitStack) -> None:
         """Start to write in a claimed folder. `stack` closes the files."""
-        self.folder = folder
+        self.folder, self._settings_toml, self._stack = folder, settings_toml, stack
         metrics = MetricsLog(folder.metrics, self._state.metrics_bytes)
         self._metrics = stack.enter_context(closing(metrics))
         best = folder.best_of(next(iter(self._agents), SHARED_POLICY))
@@ -63,11 +71,15 @@ class RunLogger:
         write_atomically(folder.settings, settings_toml.encode())
         self._observers.append(Curve(folder, self._config))
         self._histories.add_logged(folder)
-        if self._config.operation.tensorboard:
-            self._observers.append(stack.enter_context(closing(TensorBoardWriter(folder))))
+        for kind in TRACKERS:
+            if place := getattr(self._config.operation, kind.name):
+                settings = Histories.settings_of(folder)
+                settings = {key: settings[key] for key in settings if key not in RECORD_TABLES}
+                self._observers.append(stack.enter_context(_closing(kind(folder, place, settings))))
 
     def write_row(self, row: MetricsRow) -> None:
         if self.folder:
+            self._find_folder(self.folder)
             self._metrics.append(row)
 
     def show_row(self, row: MetricsRow) -> None:
@@ -90,24 +102,66 @@ class RunLogger:
         `resume` reads only the checkpoint, so a kill between these steps loses nothing.
         """
         assert self.folder is not None
+        self._find_folder(self.folder)
+        self._saved_at, self._saved_steps = time.monotonic(), self._state.steps
         self._metrics.sync()
         self._state.metrics_bytes = self._metrics.size
         if self._agents:  # a served run has none until a client has declared its spaces
             write_checkpoint(self.folder.checkpoint, self._agents, self._state)
         save_agents(self.folder, self._agents)
-        write_timing(self.folder.timing, self._state.spent)
-        self._saved_at, self._saved_steps = time.monotonic(), self._state.steps
+        with _going_on_without("the timing"):
+            write_timing(self.folder.timing, self._state.spent)
         if self._state.steps:
             for observer in self._observers:
-                observer.on_save()
+                with _going_on_without("the curve"):
+                    observer.on_save()
+        self._saved_at = time.monotonic()
 
     def save_best(self, eval_return: float) -> None:
         """Keep the agents as the best so far."""
         if self.folder:
+            self._find_folder(self.folder)
             for name, agent in self._agents.items():
                 archive = agent.to_archive()
                 archive.metadata["eval_return"] = eval_return
                 archive.write(self.folder.best_of(name))
+
+    def _find_folder(self, folder: RunFolder) -> None:
+        """Follow a run folder that was renamed, or write one anew that was deleted."""
+        path, was = self._metrics.present_path(), folder.path
+        if path == folder.metrics:
+            return
+        if path and path.name == folder.metrics.name and is_held_here(path.parent):
+            folder.move_to(path.parent)
+            return log.warning(f"The run folder {was} is now {folder.path}. The run goes on there.")
+        if not is_held_here(folder.root):
+            while folder.holds_run():  # another run has taken its place
+                folder.move_to(folder.root.with_name(f"{folder.root.name}-2"))
+            self._stack.enter_context(folder.claimed())
+            self._state.replay_files, self._state.best_return = {}, None
+        self._metrics = self._stack.enter_context(closing(self._metrics.copied_to(folder.metrics)))
+        write_atomically(folder.settings, self._settings_toml.encode())
+        self._saved_at = -math.inf
+        log.warning(f"Files of the run in {was} have gone. They are written anew in {folder.path}.")
+
+
+@contextmanager
+def _closing(tracker: Tracker) -> Iterator[Tracker]:
+    try:
+        yield tracker
+    except BaseException:
+        tracker.close(has_failed=True)
+        raise
+    tracker.close()
+
+
+@contextmanager
+def _going_on_without(what: str) -> Iterator[None]:
+    """Only warn if a file that nothing depends on cannot be written."""
+    try:
+        yield
+    except StorageError as error:
+        notify("storage", f"{error} The run goes on, with {what} as it was.")
 
 
 def save_agents(folder: RunFolder, agents: Agents) -> None:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from surestep.agent import Agent
-from surestep.config import RunConfig, gather
+from surestep.config import RunConfig, gather_with_chosen
 from surestep.errors import InputError
 from surestep.settings.algorithms import Algorithm
 from surestep.storage.run_folder import RunFolder
@@ -14,6 +14,7 @@ from surestep.training.continuation import continue_run
 from surestep.training.env_trainer import EnvTrainer
 from surestep.training.trainer import Callback, RunOptions, RunResult, Trainer
 from surestep.training.warm_start import with_inherited_settings
+from surestep.util.notices import said_once
 
 MakeTrainer = Callable[[RunConfig, RunOptions], Trainer]
 
@@ -56,7 +57,7 @@ def train(
         **settings: Any other flag of `surestep train`, as a keyword.
 
     Raises:
-        Interrupted: After Ctrl-C or SIGTERM, once the run is saved. The error holds the agent.
+        Interrupted: After Ctrl-C or another signal, once the run is saved. It holds the agent.
     """
     named = {"env": env, "algo": algo, "steps": steps, "seed": seed, "envs": envs}
     given = {**named, "workers": workers, "out": out, "network": network, "device": device}
@@ -66,14 +67,15 @@ def train(
     return start_run(EnvTrainer, given | settings, options, resume).for_the_caller()
 
 
+@said_once()
 def start_run(
     make_trainer: MakeTrainer, given: dict[str, Any], options: RunOptions, resume: bool = False
 ) -> RunResult:
     """Turn the given keywords or flags into a `RunConfig`, and carry the run out."""
-    values = gather(given)
+    values, chosen = gather_with_chosen(given)
     out = values.pop("out", None)
     folder = None if out is None else RunFolder(out)
-    options = replace(options, folder=folder)
+    options = replace(options, folder=folder, chosen=chosen)
     if resume and folder is None:
         raise InputError("--resume needs --out, to know which run to continue.")
     if folder and resume and folder.holds_run():
@@ -85,12 +87,14 @@ def start_run(
     return make_trainer(config, options).run()
 
 
+@said_once()
 def resolve_settings(make_trainer: MakeTrainer, given: dict[str, Any]) -> tuple[Any, str]:
     """Return the untrained agent, if the spaces are known, and the run's settings as TOML."""
-    values = gather(given)
+    values, chosen = gather_with_chosen(given)
     values.pop("out", None)
     config = RunConfig.from_values(with_inherited_settings(values))
-    return make_trainer(config, RunOptions(quiet=True, names_its_folder=True)).dry_run()
+    options = RunOptions(quiet=True, names_its_folder=True, chosen=chosen)
+    return make_trainer(config, options).dry_run()
 
 
 def print_settings(make_trainer: MakeTrainer, given: dict[str, Any]) -> Any:

@@ -1,9 +1,10 @@
 """The training loop: collect, learn and log, until the steps are spent or something says stop."""
 
+import sys
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,25 +12,30 @@ import numpy as np
 
 from surestep.agent import Agent, Agents, agent_of
 from surestep.agent.arguments import network_maker
+from surestep.agent.choices import describe
 from surestep.agent.sizes import refuse_if_too_large
 from surestep.algorithms.learner import Submit, UpdateContext
 from surestep.config import RunConfig
 from surestep.diagnostics.rules import Diagnosis
-from surestep.errors import EnvError, InputError, Interrupted, log
+from surestep.errors import EnvError, InputError, Interrupted, StorageError, log, refusal_of
 from surestep.nets.factory import present_device
 from surestep.reporting import Observer
 from surestep.reporting.console import Progress
-from surestep.reporting.tensorboard import require_tensorboard
+from surestep.reporting.trackers import TRACKERS
 from surestep.rollout.sampler import Rollout
 from surestep.rollout.statistics import EpisodeStatistics
 from surestep.settings.algorithms import Algorithm
-from surestep.settings.files import to_toml
+from surestep.settings.files import lost_object, to_toml, written
+from surestep.settings.unused import notify_of_unused
 from surestep.spaces import Spaces
 from surestep.spaces.goals import GoalReward
 from surestep.storage.run_folder import SHARED_POLICY, MetricsRow, RunFolder
 from surestep.training.checkpoint import RunState
 from surestep.training.logger import RunLogger, Stopwatch
 from surestep.training.warm_start import WarmStart
+from surestep.util.fingerprint import identity_of
+from surestep.util.native_exit import failing_on_exit
+from surestep.util.notices import notify, said_once
 from surestep.util.stopping import SIGNALS, Reason, Stop, Stopper
 
 Callback = Callable[[MetricsRow, Agent], object]
@@ -47,6 +53,7 @@ class RunOptions:
         is_claimed: Whether the caller holds the folder's lock, as it does for a run that goes on.
         checkpoint: The agents and the state that such a run goes on from.
         names_to_record: The names that the folder keeps, where Python objects now stand for them.
+        chosen: The names of the settings that the user gave.
     """
 
     folder: RunFolder | None = None
@@ -56,6 +63,7 @@ class RunOptions:
     is_claimed: bool = False
     checkpoint: tuple[Agents, RunState] | None = None
     names_to_record: dict[str, Any] = field(default_factory=dict)
+    chosen: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -96,10 +104,13 @@ class Trainer(ABC):
         # network's folder on their path.
         present_device(config.operation.device)
         network_maker(config.experiment.network)
-        if config.operation.tensorboard:
-            require_tensorboard()
-            if not (options.folder or options.names_its_folder):
-                raise InputError("tensorboard needs out, the folder to write in.")
+        operation, has_folder = config.operation, options.folder or options.names_its_folder
+        for tracker in (each for each in TRACKERS if getattr(operation, each.name)):
+            tracker.require()
+            if not has_folder:
+                raise InputError(f"{tracker.name} needs out, the folder to write in.")
+        groups = config.experiment, operation, config.algorithm
+        notify_of_unused(groups, options.chosen, has_folder=has_folder, uses_ray=operation.cluster)
         self.config, self.options, self.label = config, options, label
         self.agents, self.state = options.checkpoint or ({}, RunState())
         self.total = config.experiment.steps
@@ -108,7 +119,8 @@ class Trainer(ABC):
             Stopwatch(self.state.spent),
         )
         self._is_consistent = True
-        self._warnings: set[str] = set()
+        self._started: float | None = None
+        self._unsaid: list[str] = []
 
     @abstractmethod
     def open(self, stack: ExitStack) -> None:
@@ -133,10 +145,34 @@ class Trainer(ABC):
         """Return what the user can do about an environment that failed."""
         return ""
 
+    def parallel_episodes(self) -> int | None:
+        """Return how many episodes run side by side, unless that is `envs`."""
+        return None
+
+    def record(self) -> dict[str, Any]:
+        """Return what settings.toml says of the run, beside its settings.
+
+        `identities` tells Python objects apart, and gives a class one name however it was passed.
+        """
+        values = self.config.values() | self.options.names_to_record
+        named = {name: values.get(name) for name in ("env", "eval_env", "wrappers", "network")}
+        named["algo"] = values["algo"]
+        arguments = values.get("env_args", {})
+        named |= {f"env_args.{key}": x for key, x in arguments.items() if lost_object(written(x))}
+        texts = {name: identity_of(x) for name, x in named.items() if x is not None and x != ()}
+        identities = {name: text for name, text in texts.items() if text != written(named[name])}
+        return {"identities": identities} if identities else {}
+
+    @said_once()
     def run(self) -> RunResult:
         """Open the run, train, and close it."""
-        with self.stopper, ExitStack() as stack:
-            self.open(stack)
+        with self.stopper, failing_on_exit(self._last_words), ExitStack() as stack:
+            try:
+                self.open(stack)
+            except OSError as error:
+                raise refusal_of(error) from error
+            self._started = time.monotonic() - self.state.seconds
+            self.say()
             if not self.options.quiet:
                 warmups = [agent.learner.warmup_to_announce() for agent in self.agents.values()]
                 recent, warmup = self.logger.recent_return, min(sum(warmups), self.total)
@@ -154,7 +190,6 @@ class Trainer(ABC):
     def _loop(self) -> Reason:
         """Train until the steps are spent. However this ends, the last update is saved."""
         state = self.state
-        self._started = time.monotonic() - state.seconds
         self.save()
         try:
             while state.steps < self.total or state.unfinished_row:
@@ -165,7 +200,7 @@ class Trainer(ABC):
                 if row and not self._finish_row(row) and state.steps < self.total:
                     return Reason.CALLBACK
                 if self.logger.checkpoint_is_due(state.steps):
-                    self.save()
+                    self._save_unless_refused()
             if not any(agent.steps for agent in self.agents.values()):
                 raise EnvError("Every episode failed, so nothing was learned.")
             return Reason.FINISHED
@@ -205,10 +240,38 @@ class Trainer(ABC):
 
     def save(self) -> None:
         """Write a checkpoint, if the run has a folder."""
-        self.state.seconds = time.monotonic() - self._started
+        self.state.seconds = self._seconds()
         if self.logger.folder:
             with self.stopwatch.timing("saving"):
                 self.logger.save()
+
+    def _seconds(self) -> float:
+        assert self._started is not None
+        return time.monotonic() - self._started
+
+    def _save_unless_refused(self) -> None:
+        """Save, but go on if a file is locked, as one is on Windows while a program reads it."""
+        try:
+            self.save()
+        except StorageError as error:
+            if not isinstance(error.__cause__, PermissionError):
+                raise
+            notify("storage", f"{error} The run goes on, and tries again at each checkpoint.")
+
+    def _last_words(self) -> str:
+        """Save the last update, since the simulator is ending this process, and say where."""
+        if self._started is None or not self.logger.folder:
+            return ""
+        if self._is_consistent:
+            self.save()
+        return f"The run is not finished. `surestep resume` goes on in {self.logger.folder.path}."
+
+    def say(self, *lines: str) -> None:
+        """Print lines of the progress display. They wait until the run is sure to start."""
+        self._unsaid += lines
+        while self._started is not None and self._unsaid and not self.options.quiet:
+            with suppress(OSError):
+                print(self._unsaid.pop(0), file=sys.stderr, flush=True)
 
     def open_logger(self, stack: ExitStack, *observers: Observer) -> None:
         """Claim the run folder. This comes last, so that a run that cannot start leaves nothing."""
@@ -218,7 +281,9 @@ class Trainer(ABC):
         if folder and not options.is_claimed:
             stack.enter_context(folder.claimed())
             folder.refuse_if_taken()
-        self.logger = RunLogger(self.config, self.agents, self.state, options.quiet, observers)
+        self.logger = RunLogger(
+            self.config, self.agents, self.state, options.quiet, observers, self.record()
+        )
         if folder:
             self.logger.write_to(folder, self.settings_toml(), stack)
 
@@ -235,6 +300,8 @@ class Trainer(ABC):
         if warm_start:
             warm_start.check_spaces(spaces, self.label)
             algorithm = warm_start.with_stored_defaults(algorithm)
+            if experiment.network is not None and algorithm.normalize_integers is None:
+                algorithm = algorithm.replace(normalize_integers=True)  # as its weights expect
         agent = Agent(
             algorithm,
             spaces.observations.space,
@@ -244,7 +311,9 @@ class Trainer(ABC):
             fast=experiment.fast,
             device=self.config.operation.device,
             compute_reward=compute_reward,
+            chosen=self.options.chosen,
         )
+        self.say(describe(agent, self.config.algorithm, policy))
         if warm_start:
             warm_start.copy_weights_to(agent)
         return agent
@@ -259,20 +328,17 @@ class Trainer(ABC):
         agent.learner.check_replay_fits(sum(each.learner.check_replay_fits() for each in others))
 
     def settings_toml(self) -> str:
-        return to_toml(self.config.values() | self.options.names_to_record)
-
-    def warn_once(self, text: str) -> None:
-        if text not in self._warnings:
-            self._warnings.add(text)
-            log.warning(text)
+        return to_toml(self.config.values() | self.options.names_to_record, self.record())
 
     def _row(self, policy: str, statistics: EpisodeStatistics, metrics: MetricsRow) -> MetricsRow:
         keys = self.config.experiment.log_info
         for key in keys:
             if statistics.episodes and not statistics.infos.get(key):
-                self.warn_once(f"Episodes ended without {key!r} in their info.")
-        totals = self.state.steps, time.monotonic() - self._started, self.state.episodes
+                notify("info", f"Episodes ended without {key!r} in their info.")
+        totals = self.state.steps, self._seconds(), self.state.episodes
         row = statistics.row(*totals, metrics, [*keys, *statistics.infos])
+        if count := self.parallel_episodes():
+            row["parallel_episodes"] = count
         if self.config.serving or policy:
             row.pop("policy", None)  # a user's learner cannot change whose row it is
         return {"policy": policy} | row if policy else row

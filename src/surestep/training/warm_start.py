@@ -173,6 +173,8 @@ class WarmStart:
 
 def _in_force(name: str, settings: dict[str, Any]) -> Any:
     """Return a setting's value. Unless the critic has its own layers, it has the policy's."""
+    if name == "normalize_integers":
+        return settings[name] is not False
     return settings[name.removeprefix("critic_") if settings[name] is None else name]
 
 

@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 
 from surestep import __version__
 from surestep.errors import SurestepError, summary
+from surestep.spelling import keep_flags
 from surestep.storage.atomic import write_atomically
 from surestep.storage.replay_files import FOLDER, files_in
 from surestep.storage.run_folder import RunFolder
@@ -108,6 +109,7 @@ def main() -> None:
     scratch = Path(sys.argv.pop())
     segment, folder = pickle.loads((scratch / "segment").read_bytes())
     _stop_when_stdin_ends()
+    keep_flags()
     deadline = time.monotonic() + segment.max_seconds
 
     def should_continue(row: dict[str, Any], _: object) -> bool:
@@ -203,7 +205,7 @@ def _read_run_files(folder: Path) -> Files:
     run = RunFolder(folder)
     paths = [run.settings, run.metrics, *files_in(folder / FOLDER), run.checkpoint, run.agent]
     paths += [*folder.glob("policies/*.zip"), *folder.glob("best/policies/*.zip")]
-    paths += [run.best, run.curve, run.timing]
+    paths += [run.best, run.curve, run.timing, *folder.glob(run.tracker_id("*").name)]
     existing = [path for path in (*paths, log_of(folder)) if path.is_file()]
     return {str(path.relative_to(folder.parent)): path.read_bytes() for path in existing}
 

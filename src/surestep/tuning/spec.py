@@ -11,7 +11,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-from surestep.config import RUN_GROUPS, RunConfig, gather, merge, pick, setting_names
+from surestep.config import (
+    RUN_GROUPS,
+    RunConfig,
+    gather,
+    gather_with_chosen,
+    merge,
+    pick,
+    setting_names,
+)
 from surestep.envs.contract import spaces_of
 from surestep.envs.factory import EnvFactory
 from surestep.errors import InputError, brief, log, missing_extra
@@ -26,8 +34,10 @@ from surestep.settings.sweeping import (
     search_space,
     settings_at,
 )
+from surestep.settings.unused import notify_of_unused
 from surestep.storage.run_folder import file_stem
 from surestep.storage.sweep_state import SweepState, Trial
+from surestep.util.notices import said_once
 
 if TYPE_CHECKING:
     from surestep.tuning.tuner import Tuner
@@ -50,7 +60,8 @@ class SweepSpec:
     def __init__(self, given: dict[str, Any], options: SweepSettings) -> None:
         self._given, self._options = given, options
         self._configs: dict[str, RunConfig] = {}
-        self.common = common = gather(given)
+        self.common, self._chosen = gather_with_chosen(given)
+        common = self.common
         algorithms = *listed_algorithms().values(), algorithm_class(common.get("algo", "trpo"))
         names = ["algo", "preset", *setting_names(*RUN_GROUPS, *algorithms)]
         self.space = search_space(options.vary, names)
@@ -60,8 +71,10 @@ class SweepSpec:
         self.space = {name: self._typed_range(name, values) for name, values in self.space.items()}
         self.tuner = self._new_tuner() if options.tune else None
         self._choices = self._choices_to_validate() if options.tune else self._all_combinations()
-        for choice in self._choices:
-            self.config(choice)
+        with said_once():
+            for choice in self._choices:
+                config = self.config(choice)
+                notify_of_unused([config.experiment, config.algorithm], {*self._chosen, *choice})
 
     @property
     def seeds(self) -> list[str]:

@@ -2,9 +2,12 @@
 
 import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, cached_property, update_wrapper
 from pathlib import Path
 from typing import Any
+
+from surestep.errors import log
 
 # Fused multiply-adds and no checks for division by 0, so that loops vectorise. NaN keeps its sense.
 _OPTIONS: dict[str, Any] = {"fastmath": {"contract"}, "error_model": "numpy", "nogil": True}
@@ -68,9 +71,43 @@ class _Kernel:
         folder = Path(self._function.__code__.co_filename).parent
         self._function.__qualname__ = self._function.__name__ + _checksum(folder)
         try:
-            return numba.njit(self._function, cache=True, **self._options)
+            dispatcher: Any = numba.njit(self._function, cache=True, **self._options)
         except RuntimeError:  # no folder for the cache can be written
             return numba.njit(self._function, **self._options)
+        dispatcher._cache = _OptionalCache(dispatcher._cache)
+        return dispatcher
+
+
+class _OptionalCache:
+    """Numba's cache of one kernel, whose failures cost only the time of compiling again."""
+
+    def __init__(self, cache: Any) -> None:
+        self._cache = cache
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._cache, name)
+
+    def load_overload(self, *arguments: Any) -> Any:
+        try:
+            return self._cache.load_overload(*arguments)
+        except Exception:  # a damaged pickle may raise anything
+            with suppress(OSError):
+                self._cache.flush()  # so that the next save replaces it
+            return None
+
+    def save_overload(self, *arguments: Any) -> None:
+        try:
+            self._cache.save_overload(*arguments)
+        except Exception as error:
+            _tell_of_cache(getattr(error, "strerror", None) or type(error).__name__)
+
+
+@cache
+def _tell_of_cache(reason: str) -> None:
+    log.warning(
+        f"Compiled code cannot be cached ({reason}), so each run compiles it again. The variable "
+        "NUMBA_CACHE_DIR names another folder."
+    )
 
 
 class _Intrinsic(_Kernel):

@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -19,25 +19,51 @@ Result = TypeVar("Result")
 CGROUPS = Path("/sys/fs/cgroup")
 OWN_CGROUP = Path("/proc/self/cgroup")
 MAX_THREADS = 8  # each thread holds the activations of one chunk of a batch
+THREAD_VARIABLES = (
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
+)
 _has_two_cores = contextvars.ContextVar("has_two_cores", default=False)
 
 
 def usable_cores() -> int:
     """Return the number of cores that the affinity mask and the cgroup quota allow."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    version_1 = _read_limits(CGROUPS / "cpu/cpu.cfs_quota_us", CGROUPS / "cpu/cpu.cfs_period_us")
-    quotas = [version_1, *(_read_limits(folder / "cpu.max") for folder in _own_cgroups())]
+    quotas = [_read_limits(folder / "cpu.max") for folder in _own_cgroups()]
+    for folder in _own_cgroups("cpu"):
+        quotas.append(_read_limits(folder / "cpu.cfs_quota_us", folder / "cpu.cfs_period_us"))
     shares = [math.ceil(quota[0] / quota[1]) for quota in quotas if len(quota) == 2]
     return min([cores or 1, *shares])
 
 
 def usable_memory() -> float:
     """Return the bytes of RAM within the cgroup limit, or infinity if the system does not say."""
-    limits = [math.inf, *_read_limits(CGROUPS / "memory/memory.limit_in_bytes")]
-    limits += [limit for folder in _own_cgroups() for limit in _read_limits(folder / "memory.max")]
+    files = [folder / "memory.max" for folder in _own_cgroups()]
+    files += [folder / "memory.limit_in_bytes" for folder in _own_cgroups("memory")]
+    limits = [math.inf, *_read_limits(*files)]
     if hasattr(os, "sysconf"):
         limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
     return min(limits)
+
+
+def hidden_busy_seconds() -> float:
+    """Return the time so far that looks like waiting to this process, but takes a core.
+
+    That is the CPU time of its descendants, such as a solver, and the time in which they or it
+    were ready to run on a busy machine.
+    """
+    import psutil
+
+    own, seconds = psutil.Process(), 0.0
+    for process in (own, *own.children(recursive=True)):
+        with suppress(psutil.Error):
+            times = process.cpu_times()
+            seconds += times.children_user + times.children_system
+            seconds += 0 if process is own else times.user + times.system
+        seconds += sum(_read_limits(Path(f"/proc/{process.pid}/schedstat"))[1:2]) / 1e9
+    return seconds
 
 
 def keep_freed_memory() -> None:
@@ -50,12 +76,24 @@ def keep_freed_memory() -> None:
 
 
 def one_thread_environment() -> dict[str, str]:
-    """Return this process's environment variables, changed to give BLAS one thread.
+    """Return this process's environment variables, with one thread as the default of BLAS.
 
-    If the user has set OMP_NUM_THREADS, it is kept, because a simulator may need it.
+    If the user has set any of the counts, all stay as they are, because a simulator may need them.
     """
-    blas = "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"
-    return {"OMP_NUM_THREADS": "1", **os.environ, **dict.fromkeys(blas, "1")}
+    has_chosen = not os.environ.keys().isdisjoint(THREAD_VARIABLES)
+    return dict.fromkeys(() if has_chosen else THREAD_VARIABLES, "1") | dict(os.environ)
+
+
+@contextmanager
+def environ_defaults(defaults: dict[str, str]) -> Iterator[None]:
+    """Set the environment variables that are not set yet, and remove them again afterwards."""
+    added = defaults.keys() - os.environ.keys()
+    os.environ.update({name: defaults[name] for name in added})
+    try:
+        yield
+    finally:
+        for name in added:
+            os.environ.pop(name, None)
 
 
 @contextmanager
@@ -121,11 +159,15 @@ def cause_of_exit(status: int) -> str:
     return f"was killed by {names.get(-status, f'signal {-status}')}"
 
 
-def _own_cgroups() -> list[Path]:
-    """Return this process's version 2 cgroup and its ancestors, whose limits all apply."""
-    paths = [word[3:] for word in _read_words(OWN_CGROUP) if word.startswith("0::")]
+def _own_cgroups(controller: str = "") -> list[Path]:
+    """Return this process's cgroup and its ancestors, whose limits all apply.
+
+    Version 1 has a tree of cgroups for each `controller`. Version 2 has one, without a name.
+    """
+    entries = [word.split(":", 2) for word in _read_words(OWN_CGROUP) if word.count(":") > 1]
+    paths = [path for _, names, path in entries if controller in names.split(",")]
     own = Path(paths[0].lstrip("/") if paths else "")
-    return [CGROUPS / folder for folder in (own, *own.parents)]
+    return [CGROUPS / controller / folder for folder in (own, *own.parents)]
 
 
 def _read_words(path: Path) -> list[str]:

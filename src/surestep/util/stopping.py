@@ -1,13 +1,14 @@
-"""Stopping on Ctrl-C, SIGTERM or the time limit.
+"""Stopping on Ctrl-C, on a signal from a scheduler or a closed terminal, or at the time limit.
 
 A stop may cut a rollout short, but never an update or a save.
 """
 
 import _thread
+import os
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import Enum
 from typing import Any, Self
@@ -24,9 +25,61 @@ class Reason(Enum):
     TIME_LIMIT = "the time limit"
     SIGINT = "Ctrl-C"
     SIGTERM = "SIGTERM"
+    SIGHUP = "SIGHUP"
+    SIGUSR1 = "SIGUSR1"
+    SIGUSR2 = "SIGUSR2"
+    SIGXCPU = "SIGXCPU"
 
 
-SIGNALS = (Reason.SIGINT, Reason.SIGTERM)
+# The signals that ask for a stop, as far as this system has them.
+STOP_SIGNALS = {getattr(signal, each.name): each for each in Reason if hasattr(signal, each.name)}
+SIGNALS = tuple(STOP_SIGNALS.values())
+# Each handler of ours that is in force -> what a plain script would have in its place.
+_replaced: dict[Callable[..., Any], dict[signal.Signals, Any]] = {}
+_blocked = threading.local()
+
+
+def take_over(handler: Callable[..., Any]) -> dict[signal.Signals, Any]:
+    """Give the stop signals to a handler, and return the handlers that they had.
+
+    Apart from SIGINT and SIGTERM, a signal is left alone if the user ignores it, as nohup does, or
+    has another use for it. A forked child gets the earlier handlers back.
+    """
+    taken = [
+        number
+        for number in STOP_SIGNALS
+        if number in (signal.SIGINT, signal.SIGTERM) or signal.getsignal(number) == signal.SIG_DFL
+    ]
+    _replaced[handler] = {x: signal.signal(x, handler) or signal.SIG_DFL for x in taken}
+    return _replaced[handler]
+
+
+def give_back(handler: Callable[..., Any]) -> None:
+    """Undo `take_over`, except where a simulator has set a handler of its own since."""
+    for number, previous in _replaced.pop(handler, {}).items():
+        if signal.getsignal(number) == handler:
+            signal.signal(number, previous)
+
+
+def _before_fork() -> None:
+    """Hold the signals back, since one that reaches a new child too early would be lost."""
+    _blocked.before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS if _replaced else ())
+
+
+def _after_fork() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, _blocked.before)
+
+
+def _in_the_child() -> None:
+    for handler in reversed(list(_replaced)):
+        give_back(handler)
+    _after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_the_child
+    )
 
 
 class Stop(BaseException):
@@ -40,10 +93,11 @@ class Stop(BaseException):
 
 
 class Stopper:
-    """A context manager that turns Ctrl-C, SIGTERM and a time limit into a request to stop.
+    """A context manager that turns the stop signals and a time limit into a request to stop.
 
     A request sets `reason`. It raises `Stop` only in `check` or inside `interruptible`. The time
-    limit fires somewhat before `max_time` seconds have passed, to leave time for a save.
+    limit fires somewhat before `max_time` seconds have passed, to leave time for a save. If the
+    user has a handler for the signal that came, it is called as the block ends.
     """
 
     def __init__(self, max_time: float | None) -> None:
@@ -61,8 +115,7 @@ class Stopper:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
-                self._previous_handlers[number] = signal.signal(number, self._on_signal)
+            self._previous_handlers = take_over(self._on_signal)
         if self._timer:
             self._timer.start()
         return self
@@ -71,8 +124,11 @@ class Stopper:
         if self._timer:
             self._timer.cancel()
             self._timer.join()
+        give_back(self._on_signal)
         for number, handler in self._previous_handlers.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+            is_users = callable(handler) and handler is not signal.default_int_handler
+            if is_users and STOP_SIGNALS[number] is self.reason:
+                handler(number, None)
 
     def signal_or(self, reason: Reason) -> Reason:
         """Return the signal that came, or else `reason`, so that a late signal is not lost.
@@ -110,7 +166,7 @@ class Stopper:
             raise Stop(self.reason)
 
     def _on_signal(self, number: int, _: object) -> None:
-        """Handle SIGINT or SIGTERM. The time limit also arrives here, as a SIGINT."""
+        """Handle a stop signal. The time limit also arrives here, as a SIGINT."""
         if self._timer_has_signalled and number == signal.SIGINT:
             self._timer_has_signalled = False
             return self._raise_if_interruptible()
@@ -118,7 +174,7 @@ class Stopper:
         self._first_signal_at = self._first_signal_at or now
         if number == signal.SIGINT and now - self._first_signal_at > PATIENCE_SECONDS:
             raise KeyboardInterrupt
-        self.reason = Reason.SIGINT if number == signal.SIGINT else Reason.SIGTERM
+        self.reason = STOP_SIGNALS[number]
         self._raise_if_interruptible()
 
     def _on_time_limit(self) -> None:

@@ -3,7 +3,6 @@
 A user names code as package.module:name or path/file.py:name.
 """
 
-import hashlib
 import importlib
 import importlib.util
 import os
@@ -15,6 +14,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from surestep import user_files
 from surestep.errors import (
     USER_ERRORS,
     EnvError,
@@ -173,16 +173,7 @@ def _load_file(path: Path) -> ModuleType:
     """Run a .py file as a module, unless it has been loaded and not modified since."""
     version = path, path.stat().st_mtime_ns
     if version not in _loaded_files:
-        # Two users' env.py must not share a name, nor shadow a real module.
-        name = f"surestep_user_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
-        spec = importlib.util.spec_from_file_location(name, path)
-        assert spec is not None
-        assert spec.loader is not None
-        module = sys.modules[name] = importlib.util.module_from_spec(spec)
-        if str(path.parent) not in sys.path:
-            sys.path.append(str(path.parent))  # it may import its neighbours
-        spec.loader.exec_module(module)
-        _loaded_files[version] = module
+        _loaded_files[version] = user_files.load(path)
     return _loaded_files[version]
 
 

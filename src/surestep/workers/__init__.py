@@ -8,6 +8,7 @@ from surestep.errors import InputError, log
 from surestep.rollout.sampler import LocalSampler, Sampler, fitting_workers
 from surestep.settings.run import Operation
 from surestep.util.machine import usable_cores
+from surestep.util.notices import notify
 from surestep.workers.processes import ProcessSampler
 from surestep.workers.worker import IsVector, Unsendable
 
@@ -67,5 +68,5 @@ def _open_here(
         raise InputError(
             f"{problem} Name it as file.py:callable, or use one worker and no timeout."
         )
-    log.warning(f"{problem} It runs in this process alone.")
+    notify("one process", f"{problem} It runs in this process alone.")
     return LocalSampler(config)

@@ -18,12 +18,13 @@ from surestep.rollout.sampler import Result
 from surestep.util.machine import cause_of_exit, one_thread_environment
 from surestep.util.user_code import moved_folders, pickled
 from surestep.workers.shared_memory import Region, SharedBlock
+from surestep.workers.worker import DISMISSAL
 
 # A fresh interpreter: a fork is unsafe once threads run, and multiprocessing's spawn would run
 # the user's script again.
 _BOOTSTRAP = (
-    "import json, sys; sys.path[:], moved = json.loads(sys.argv.pop()); "
-    "from surestep.workers.worker import main; main(int(sys.argv.pop()), moved)"
+    "import json, sys; sys.path[:], *rest = json.loads(sys.argv.pop()); "
+    "from surestep.workers.worker import main; main(int(sys.argv.pop()), *rest)"
 )
 # How long a worker's environments may take to close.
 SECONDS_TO_CLOSE = 10.0
@@ -81,13 +82,11 @@ class WorkerHandle:
         Raise WorkerLost if the worker has died.
         """
         try:
-            result, error = self.channel.recv()
+            reply = self.channel.recv()
         except (EOFError, OSError):
             raise WorkerLost(self._cause_of_death()) from None
         self.is_busy = False
-        if error is not None:
-            raise error
-        return result
+        return reply.opened()
 
     def check_alive(self, step_timeout: float | None) -> None:
         """Raise WorkerLost if the worker has died, or has hung past the timeout and is killed."""
@@ -99,9 +98,9 @@ class WorkerHandle:
             raise WorkerLost(f"hung past the step timeout of {step_timeout:g} s")
 
     def ask_to_close(self) -> None:
-        """Tell the worker to close, without waiting. A busy worker is interrupted by SIGHUP."""
+        """Tell the worker to close, without waiting. A busy worker is interrupted by a signal."""
         if self.is_busy and sys.platform != "win32":
-            self._process.send_signal(signal.SIGHUP)
+            self._process.send_signal(DISMISSAL)
         else:
             self.channel.close()
 
@@ -195,9 +194,11 @@ def _launch(channel: int, shared: list[int]) -> "subprocess.Popen[bytes]":
     else:
         # In a session of its own, the worker gets no Ctrl-C and can be ended with its children.
         inheritance = {"pass_fds": [channel, *shared], "start_new_session": True}
-    import_paths = json.dumps([sys.path, list(moved_folders.items())], default=str)
+    script = getattr(sys.modules["__main__"], "__file__", None)
+    is_users = script and not getattr(sys.modules["__main__"], "__spec__", None)
+    context = sys.path, list(moved_folders.items()), sys.argv, script if is_users else None
     return subprocess.Popen(
-        [sys.executable, "-P", "-c", _BOOTSTRAP, str(channel), import_paths],
+        [sys.executable, "-P", "-c", _BOOTSTRAP, str(channel), json.dumps(context, default=str)],
         stdin=subprocess.PIPE,
         env=one_thread_environment(),
         **inheritance,

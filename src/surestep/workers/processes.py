@@ -25,6 +25,7 @@ from surestep.workers.shared_memory import Region, SharedBlock
 from surestep.workers.worker import (
     InferenceRequest,
     infer_in_the_parent,
+    raise_if_not_made,
     refuse_inside_a_worker,
     sendable,
 )
@@ -178,6 +179,7 @@ class ProcessSampler(Sampler):
         """Return every worker's reply, in order. An error is raised once all replies are read."""
         workers = workers or self._workers
         replies = dict(self._replies(list(workers)))
+        raise_if_not_made([replies[worker] for worker in workers])
         for reply in map(replies.get, workers):
             if isinstance(reply, WorkerLost):
                 raise EnvError(f"A worker for {self.config.label} {reply} {when}.")

@@ -5,7 +5,6 @@ The cluster is joined for the length of a run, and this process is left as it wa
 
 import importlib.util
 import itertools
-import os
 import re
 import signal
 import socket
@@ -22,16 +21,16 @@ from surestep import __version__
 from surestep.data.rollout_buffer import RolloutBuffer
 from surestep.envs.checkpoint import EnvCheckpoint
 from surestep.envs.instances import EnvConfig
-from surestep.errors import EnvError, InputError, brief, log, missing_extra, summary
+from surestep.errors import EnvError, InputError, NotMade, brief, log, missing_extra, summary
 from surestep.rollout.collector import MAX_FAILURES_IN_A_ROW, RolloutRequest, RolloutResult
 from surestep.rollout.evaluation import Episode, EvaluationRequest, in_order
 from surestep.rollout.sampler import Meanwhile, Result, Sampler, fitting_workers
 from surestep.settings.run import Operation
 from surestep.spaces.actions import ActionCodec
-from surestep.util.machine import usable_cores
+from surestep.util.machine import environ_defaults, usable_cores
 from surestep.util.user_code import CodeBundle
 from surestep.workers.handle import SECONDS_TO_CLOSE, SECONDS_TO_REACT, JobWorker
-from surestep.workers.worker import Unsendable, refuse_inside_a_worker, sendable
+from surestep.workers.worker import Unsendable, raise_if_not_made, refuse_inside_a_worker, sendable
 
 # Not 0, which would also put workers on a head node that offers no CPU.
 TOKEN_CPUS = 0.01
@@ -162,18 +161,22 @@ class RaySampler(Sampler):
     def _gather(self, when: str) -> list[Any]:
         """Return every actor's result of the last call, and note any actor that Ray replaced."""
         slots, results = {future: slot for slot, future in enumerate(self._pending)}, {}
+        unmade: dict[int, NotMade] = {}
         for future in futures.as_completed(slots):
             slot = slots[future]
             try:
-                incarnation, results[slot], error = future.result()
+                incarnation, reply = future.result()
             except self._ray.exceptions.RayError as lost:
                 reason = summary(lost)[:2000]
                 raise EnvError(f"{self._name(slot)} failed for good {when}. {reason}") from None
-            if error:
-                raise error
+            try:
+                results[slot] = reply.opened()
+            except NotMade as error:
+                unmade[slot] = error
             if self._incarnations.setdefault(slot, incarnation) != incarnation:
                 self._incarnations[slot] = incarnation
                 self._note_loss(slot, when)
+        raise_if_not_made([(results | unmade)[slot] for slot in sorted(slots.values())])
         return [results[slot] for slot in sorted(results)]
 
     def _note_loss(self, slot: int, when: str) -> None:
@@ -187,7 +190,7 @@ class RaySampler(Sampler):
             f"{self._name(slot)} was lost {when}, and Ray has replaced it. Its episodes count as "
             "truncated, and fresh ones start."
         )
-        self._forget_episodes(self._indices[slot])
+        self.forget_episodes(self._indices[slot])
 
     def _name(self, slot: int) -> str:
         first, last = self._indices[slot][0], self._indices[slot][-1]
@@ -207,7 +210,8 @@ SECONDS_TO_CONNECT = 10.0
 _HOST_AND_PORT = re.compile(r"(?:ray://)?\[?([^/\s]+?)\]?:([0-9]{1,5})")
 # Environment variables for a cluster that surestep starts. Without the second one, Ray listens on
 # every interface, and asks the system for the route to a public address.
-_LOCAL_ENVIRON = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+_OPEN_TO_OTHERS = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
+_LOCAL_ENVIRON = {"RAY_USAGE_STATS_ENABLED": "0", _OPEN_TO_OTHERS: "0"}
 
 
 @contextmanager
@@ -224,14 +228,18 @@ def joined(address: str) -> Iterator[Any]:
         raise missing_extra("--ray", "ray")
     if address not in ("auto", "local"):
         _check_reachable(address)
-    with _environ_defaults(_LOCAL_ENVIRON if address == "local" else {}):
+    with ExitStack() as stack:
+        stack.enter_context(environ_defaults(_LOCAL_ENVIRON if address == "local" else {}))
         import ray
 
-        try:
-            _connect(ray, address)
-            yield ray
-        finally:
-            ray.shutdown()
+        if address == "local":
+            # Ray reads the variable as it is imported, which the user may have done already.
+            constants = importlib.import_module("ray._private.ray_constants")
+            stack.callback(setattr, constants, "ENABLE_RAY_CLUSTER", constants.ENABLE_RAY_CLUSTER)
+            vars(constants)["ENABLE_RAY_CLUSTER"] = constants.env_bool(_OPEN_TO_OTHERS, False)
+        stack.callback(ray.shutdown)
+        _connect(ray, address)
+        yield ray
 
 
 def _connect(ray: Any, address: str) -> None:
@@ -262,15 +270,3 @@ def _check_reachable(address: str) -> None:
             f"No Ray cluster answers at {address} ({error}). Pass its current address as --ray, "
             "or --ray off for this machine's own workers."
         ) from None
-
-
-@contextmanager
-def _environ_defaults(defaults: dict[str, str]) -> Iterator[None]:
-    """Set the environment variables that are not set yet, and remove them again afterwards."""
-    added = defaults.keys() - os.environ.keys()
-    os.environ.update({name: defaults[name] for name in added})
-    try:
-        yield
-    finally:
-        for name in added:
-            os.environ.pop(name, None)

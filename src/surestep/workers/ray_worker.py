@@ -15,10 +15,10 @@ from threadpoolctl import threadpool_limits
 
 from surestep import __version__
 from surestep.data.rollout_buffer import BufferLayout
-from surestep.envs.groups import Groups
 from surestep.envs.heartbeat import Alarm
 from surestep.errors import InputError
-from surestep.rollout.collector import RolloutRequest, RolloutResult
+from surestep.rollout.collector import Description, RolloutRequest, RolloutResult
+from surestep.spelling import keep_flags
 from surestep.util.machine import keep_freed_memory, one_thread_environment
 from surestep.util.user_code import CodeBundle
 from surestep.workers import worker
@@ -36,37 +36,32 @@ class Setup(NamedTuple):
     board: str
 
 
-class Reply(NamedTuple):
-    """A call's result, or its error."""
-
-    incarnation: str  # another one each time that Ray starts the worker anew
-    result: Any
-    error: Exception | None
-
-
 class RayWorker(worker.Worker):
     """A worker that makes its environments at its first call, so that Ray can retry any call."""
 
     def __init__(self, indices: range) -> None:
         super().__init__()
         self._indices, self._incarnation = indices, uuid.uuid4().hex
-        self._description: Groups | None = None
+        self._description: Description | None = None
         self._layout: BufferLayout | None = None
         self._under_way: tuple[int, float] | None = (
             None  # the steps before that batch, and its start
         )
         self._scratch = tempfile.TemporaryDirectory(prefix="surestep-")
 
-    def call(self, setup: list[Any], method: str, arguments: bytes) -> Reply:
-        """Call a method. The `Setup` comes in a list, so that Ray fetches it only if needed."""
+    def call(self, setup: list[Any], method: str, arguments: bytes) -> tuple[str, worker.Reply]:
+        """Call a method, and return its reply after a name that changes if Ray starts us anew.
+
+        The `Setup` comes in a list, so that Ray fetches it only if needed.
+        """
 
         def opened_and_called() -> Any:
             self._description = self._description or self._open(ray.get(setup[0]))
             return getattr(self, method)(*worker.received(arguments))
 
-        return Reply(self._incarnation, *worker.attempt(opened_and_called))
+        return self._incarnation, worker.attempt(opened_and_called)
 
-    def describe(self) -> Groups | None:
+    def describe(self) -> Description | None:
         return self._description
 
     def collect_packed(
@@ -89,10 +84,11 @@ class RayWorker(worker.Worker):
         super().close()
         self._scratch.cleanup()
 
-    def _open(self, setup: Setup) -> Groups:
+    def _open(self, setup: Setup) -> Description:
         if setup.version != __version__:
             raise InputError(f"A node has surestep {__version__}, and not {setup.version}.")
         worker.is_worker = True
+        keep_flags()
         os.environ.update(one_thread_environment())
         threadpool_limits(1, user_api="blas")
         keep_freed_memory()
@@ -103,7 +99,9 @@ class RayWorker(worker.Worker):
         # that crashed the simulator.
         is_successor = ray.get_runtime_context().was_current_actor_reconstructed
         salt = (int(self._incarnation[:8], 16),) if is_successor else ()
-        return self._open_collector(setup.pickled_config, self._indices, alarm, salt)
+        return self._open_collector(
+            worker.received(setup.pickled_config), self._indices, alarm, salt
+        )
 
     def _post_progress(self, board: str) -> None:
         """Post the steps of a slow batch every few seconds, for the progress display."""

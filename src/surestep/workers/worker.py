@@ -8,28 +8,34 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from multiprocessing import connection
 from pathlib import Path
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from surestep.data.rollout_buffer import BufferLayout, RolloutBuffer
 from surestep.envs.checkpoint import EnvCheckpoint
-from surestep.envs.groups import Groups
 from surestep.envs.heartbeat import Heartbeat, Monitor
-from surestep.errors import InputError, SurestepError, summary
-from surestep.rollout.collector import Collector, RolloutRequest, RolloutResult
+from surestep.envs.instances import EnvConfig
+from surestep.errors import InputError, NotMade, SurestepError, summary
+from surestep.rollout.collector import Collector, Description, RolloutRequest, RolloutResult
 from surestep.rollout.evaluation import Episode, EvaluationRequest
 from surestep.spaces.actions import ActionCodec
-from surestep.util.machine import keep_freed_memory
+from surestep.spelling import keep_flags
+from surestep.util.machine import THREAD_VARIABLES, keep_freed_memory, one_thread
+from surestep.util.notices import Notice, collected, notify
+from surestep.util.stopping import take_over
 from surestep.util.user_code import moved_folders, pickled
 from surestep.workers.shared_memory import Region
 
 is_worker = False
 _channel: Any = None
+# The signal by which the parent ends a busy worker. Schedulers send the usual ones to everybody.
+DISMISSAL = getattr(signal, "SIGRTMIN", getattr(signal, "SIGINFO", signal.SIGTERM))
 
 
 class Unsendable(InputError):
@@ -51,6 +57,30 @@ class InferenceRequest(NamedTuple):
     states: np.ndarray
 
 
+class Reply(NamedTuple):
+    """A call's result or its error, and the notices that it gave."""
+
+    result: Any
+    error: Exception | None = None
+    notices: Sequence[Notice] = ()
+
+    def opened(self) -> Any:
+        """Give the notices in this process, and return the result or raise the error."""
+        for notice in self.notices:
+            notify(*notice)
+        if self.error is not None:
+            raise self.error
+        return self.result
+
+
+def raise_if_not_made(replies: list[Any]) -> None:
+    """Raise the first worker's failure to make an environment, noting if any was made."""
+    failures = [reply for reply in replies if isinstance(reply, NotMade)]
+    if failures:
+        was_made = len(failures) < len(replies) or any(each.has_company for each in failures)
+        raise failures[0].in_company() if was_made else failures[0]
+
+
 class Worker:
     """The calls that a worker answers. The parent names one by its method's name."""
 
@@ -58,11 +88,17 @@ class Worker:
         self.collector: Collector
         self._mapped: tuple[Region, BufferLayout] | None = None
         self._buffer: RolloutBuffer
+        self._limits = ExitStack()
 
-    def open(self, pickled_config: bytes, indices: range, heartbeat: Region | None) -> Groups:
+    def open(self, pickled_config: bytes, indices: range, heartbeat: Region | None) -> Description:
         """Make this worker's share of the environments."""
         monitor = Heartbeat(heartbeat.map()) if heartbeat else None
-        return self._open_collector(pickled_config, indices, monitor)
+        config = received(pickled_config)
+        _publish_the_scripts_code()
+        description = self._open_collector(config, indices, monitor)
+        if any(os.environ.get(name) != "1" for name in THREAD_VARIABLES):
+            self._limits.enter_context(one_thread())  # the user's counts would change sums
+        return description
 
     def collect(
         self, region: Region, layout: BufferLayout, request: RolloutRequest
@@ -93,21 +129,21 @@ class Worker:
 
     def _open_collector(
         self,
-        pickled_config: bytes,
+        config: EnvConfig,
         indices: range,
         monitor: Monitor | None,
         salt: tuple[int, ...] = (),
-    ) -> Groups:
-        self.collector = Collector(received(pickled_config), indices, monitor, salt)
+    ) -> Description:
+        self.collector = Collector(config, indices, monitor, salt)
         if self.collector.is_vector:
             self.collector.close()
             raise IsVector(f"{self.collector.config.label} makes a vector environment.")
-        return self.collector.env.groups
+        return self.collector.description
 
 
 def infer_in_the_parent(observations: np.ndarray, states: np.ndarray, first_row: int | None) -> Any:
     """Stand in for the policy function of an actor whose network stays in the parent."""
-    _channel.send((InferenceRequest(observations, states), None))
+    _channel.send(Reply(InferenceRequest(observations, states)))
     return _channel.recv()
 
 
@@ -133,13 +169,17 @@ def received(content: bytes) -> Any:
         raise Unsendable(summary(error)) from None
 
 
-def main(handle: int, moved: list[list[str]]) -> None:
+def main(handle: int, moved: list[list[str]], arguments: list[str], script: str | None) -> None:
     """Answer calls on the pipe `handle` until the parent hangs up.
 
-    `moved` pairs each folder of the user's code with its copy on this machine.
+    `moved` pairs each folder of the user's code with its copy on this machine. `arguments` and
+    `script` are the parent's `sys.argv` and main file.
     """
     global is_worker, _channel
-    is_worker = True
+    is_worker, sys.argv = True, arguments
+    keep_flags()
+    if script:  # a process that the simulator spawns imports this
+        sys.modules["__main__"].__file__ = script
     moved_folders.update({Path(folder): Path(copy) for folder, copy in moved})
     _follow_the_parent()
     keep_freed_memory()
@@ -165,7 +205,7 @@ def main(handle: int, moved: list[list[str]]) -> None:
         worker.close()
 
 
-def _answer(worker: Worker, request: bytes) -> tuple[Any, Exception | None]:
+def _answer(worker: Worker, request: bytes) -> Reply:
     def call() -> Any:
         method, arguments = pickle.loads(request)
         return getattr(worker, method)(*arguments)
@@ -173,14 +213,24 @@ def _answer(worker: Worker, request: bytes) -> tuple[Any, Exception | None]:
     return attempt(call)
 
 
-def attempt(call: Callable[[], Any]) -> tuple[Any, Exception | None]:
+def attempt(call: Callable[[], Any]) -> Reply:
     """Return a call's result, or else an error that can be sent to the parent."""
-    try:
-        return call(), None
-    except SurestepError as error:
-        return None, error
-    except Exception:
-        return None, RuntimeError(f"A worker failed:\n{traceback.format_exc()}")
+    with collected() as notices:
+        try:
+            return Reply(call(), None, notices)
+        except SurestepError as error:
+            return Reply(None, error, notices)
+        except Exception:
+            return Reply(None, RuntimeError(f"A worker failed:\n{traceback.format_exc()}"), notices)
+
+
+def _publish_the_scripts_code() -> None:
+    """Let pickle find what the user's script defines, so that a simulator can start a pool."""
+    script = sys.modules["__main__"]
+    for each in gc.get_objects():
+        is_code = type(each) is FunctionType or issubclass(type(each), type)
+        if is_code and getattr(each, "__module__", None) == "__main__":
+            vars(script).setdefault(each.__qualname__, each)
 
 
 def _follow_the_parent() -> None:
@@ -188,10 +238,9 @@ def _follow_the_parent() -> None:
     faulthandler.enable()
     # A scheduler signals every process of a job, and the parent must save first. These are
     # handlers, because a simulator's own children would inherit SIG_IGN.
-    for stop in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(stop, lambda *_: None)
+    take_over(lambda *_: None)
     if sys.platform != "win32":
-        signal.signal(signal.SIGHUP, _dismiss)
+        signal.signal(DISMISSAL, _dismiss)
 
     # Standard input is a pipe that the parent never writes to: it ends when the parent does.
     lifeline = os.dup(0)

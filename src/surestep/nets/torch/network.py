@@ -173,12 +173,10 @@ class TorchNetwork:
             if self.concurrency != "thread":  # the switch is global, and the CNN has no attention
                 stack.enter_context(sdpa_kernel(SDPBackend.MATH))
             if self.device.type == "cuda":
-                usable = not self._has_torch_rnn
-                stack.enter_context(torch.backends.cudnn.flags(enabled=usable, allow_tf32=False))
-            elif self._has_torch_rnn:
-                onednn: Any = torch.backends.mkldnn
-                stack.callback(setattr, onednn, "enabled", onednn.enabled)
-                onednn.enabled = False
+                stack.enter_context(without_tf32())
+            if self._has_torch_rnn:
+                library = "cudnn" if self.device.type == "cuda" else "mkldnn"
+                stack.enter_context(_switched(getattr(torch.backends, library), "enabled", False))
             yield
 
     def _chunks(self, inputs: Inputs) -> list[slice]:
@@ -195,6 +193,29 @@ class TorchNetwork:
             edges = np.unique(starts[np.searchsorted(starts, edges, "right") - 1])
         pairs = itertools.pairwise([*edges.tolist(), len(inputs)])
         return list(itertools.starmap(slice, pairs)) if len(edges) > 1 else []
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """Have cuDNN convolve in full float32, and leave all the user's other switches as they are."""
+    cudnn: Any = torch.backends.cudnn
+    # From torch 2.9, the older switch raises once the user has set the newer one.
+    has_precision = hasattr(cudnn, "conv")
+    switch = (
+        (cudnn.conv, "fp32_precision", "ieee") if has_precision else (cudnn, "allow_tf32", False)
+    )
+    with _switched(*switch):
+        yield
+
+
+@contextmanager
+def _switched(owner: Any, name: str, value: Any) -> Iterator[None]:
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
 
 
 class TorchLinearization:

@@ -18,7 +18,6 @@ import numpy as np
 
 from surestep.algorithms.off_policy.soft.critic import CRITICS, SoftCritic
 from surestep.data.replay_buffer import ReplaySample
-from surestep.errors import log
 from surestep.maths.arrays import Array, namespace, to_numpy
 from surestep.maths.categorical_values import means_and_slopes
 from surestep.maths.distributions import HALF_LOG_TWO_PI, MASKED, log_softmax
@@ -196,10 +195,6 @@ class Temperature:
         self._settings, self._critic = settings, critic
         self._sizes = np.array([len(critic.dimensions), critic.actions.continuous_size])
         self._logs = np.full(2, math.log(settings.initial_temperature))
-        targets = {"entropy_share": "discrete", "target_entropy": "continuous"}
-        for (name, kind), size in zip(targets.items(), self._sizes, strict=True):
-            if not size and getattr(settings, name) != SoftSettings.model_fields[name].default:
-                log.warning("%s has no effect, since there are no %s actions.", name, kind)
 
     @property
     def values(self) -> np.ndarray:

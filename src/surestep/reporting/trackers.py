@@ -1,0 +1,202 @@
+"""Copying a run's metrics to TensorBoard, Weights & Biases or MLflow.
+
+Each tracker reads metrics.jsonl, so it has the rows from before a `resume` too.
+"""
+
+import importlib.util
+import math
+import re
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, ClassVar
+
+from surestep.diagnostics.history import number
+from surestep.errors import InputError, log, missing_extra, summary
+from surestep.reporting import Observer
+from surestep.storage.atomic import write_atomically, writing
+from surestep.storage.run_folder import MetricsRow, RunFolder, read_rows
+from surestep.util.formatting import as_text
+
+Point = tuple[int, dict[str, float]]  # the steps of a row, and its numbers by name
+
+
+class Tracker(Observer):
+    """An observer that copies every number in metrics.jsonl. `name` is its setting and extra."""
+
+    name: ClassVar[str]
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder, self._bytes_read = folder, 0
+
+    @classmethod
+    def require(cls) -> None:
+        """Raise an error with the install command if the tracker's package is missing."""
+        if not importlib.util.find_spec(cls.name):
+            raise missing_extra(f"--{cls.name}", cls.name)
+
+    def close(self, has_failed: bool = False) -> None:
+        """Send what is left."""
+
+    def _new_points(self) -> Iterator[Point]:
+        """Yield the rows that metrics.jsonl has gained since the last call."""
+        with suppress(FileNotFoundError):  # the next checkpoint finds a folder that has moved
+            start, self._bytes_read = self._bytes_read, self._folder.metrics.stat().st_size
+            for row in read_rows(self._folder.metrics, start):
+                numbers = {key: x for key, x in row.items() if not math.isnan(number(x))}
+                steps, prefix = numbers.pop("steps", 0), f"{row.get('policy', '')}/".lstrip("/")
+                yield int(steps), {prefix + key: float(x) for key, x in numbers.items()}
+
+
+class TensorBoardWriter(Tracker):
+    """Writes to the run's tensorboard/ folder.
+
+    It replaces earlier events, so rows that a resume dropped are dropped here too.
+    """
+
+    name = "tensorboard"
+
+    def __init__(self, folder: RunFolder, *_: Any) -> None:
+        from tensorboard.summary import Writer
+
+        super().__init__(folder)
+        with writing(folder.tensorboard):
+            for earlier in folder.tensorboard.glob("events.out.tfevents.*"):
+                with suppress(PermissionError):  # on Windows, a viewer has it open
+                    earlier.unlink()
+            self._writer = Writer(str(folder.tensorboard))
+        self.on_row({})
+
+    def on_row(self, row: MetricsRow) -> None:
+        with writing(self._folder.tensorboard):
+            for steps, numbers in self._new_points():
+                for key, value in numbers.items():
+                    self._writer.add_scalar(key, value, steps)
+            self._writer.flush()
+
+    def close(self, has_failed: bool = False) -> None:
+        with writing(self._folder.tensorboard):
+            self._writer.close()
+
+
+class _Service(Tracker):
+    """A tracker elsewhere, where a resumed run goes on under the same id.
+
+    Once it has started, its failures are warnings, since metrics.jsonl holds everything.
+    """
+
+    def __init__(self, folder: RunFolder, project: str, settings: dict[str, Any]) -> None:
+        super().__init__(folder)
+        self._has_warned, self._sent_steps = False, -1
+        self._pending: list[Point] = []
+        known = folder.tracker_id(self.name)
+        earlier = known.read_text().strip().rpartition(" ") if known.exists() else ("", "", "")
+        try:
+            run_id = self._start(project, settings, earlier[2] if earlier[0] == project else None)
+        except Exception as error:
+            raise InputError(f"Cannot start logging to {self.name}: {summary(error)}") from None
+        write_atomically(known, f"{project} {run_id}\n".encode())
+        self.on_row({})
+
+    def on_row(self, row: MetricsRow) -> None:
+        self._pending += [point for point in self._new_points() if point[0] > self._sent_steps]
+        with self._going_on():
+            self._send(is_last=False)
+
+    def close(self, has_failed: bool = False) -> None:
+        with self._going_on():
+            self._send(is_last=True)
+        with self._going_on():
+            self._finish(has_failed)
+
+    def _start(self, project: str, settings: dict[str, Any], run_id: str | None) -> str:
+        """Begin or continue the service's run, set `_sent_steps`, and return that run's id."""
+        raise NotImplementedError
+
+    def _send(self, is_last: bool) -> None:
+        """Send the pending points, and remove them."""
+        raise NotImplementedError
+
+    def _finish(self, has_failed: bool) -> None:
+        raise NotImplementedError
+
+    @contextmanager
+    def _going_on(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not self._has_warned:
+                self._has_warned = True
+                log.warning(f"Logging to {self.name} failed ({summary(error)}). The run goes on.")
+
+
+class WeightsAndBiases(_Service):
+    """Logs to a project of Weights & Biases, or to the caller's own run if one is open."""
+
+    name = "wandb"
+
+    def _start(self, project: str, settings: dict[str, Any], run_id: str | None) -> str:
+        wandb: Any = importlib.import_module("wandb")
+        self._is_ours = wandb.run is None
+        self._run = wandb.run or wandb.init(
+            project=project,
+            name=self._folder.metrics.parent.name,
+            dir=self._folder.metrics.parent,
+            id=run_id or uuid.uuid4().hex[:12],
+            resume="allow",
+        )
+        self._run.config.update(settings, allow_val_change=True)
+        self._sent_steps = self._run.step - 1
+        return self._run.id
+
+    def _send(self, is_last: bool) -> None:
+        points, self._pending = self._pending, []
+        for steps, numbers in points:
+            self._run.log(numbers, step=steps)
+
+    def _finish(self, has_failed: bool) -> None:
+        if self._is_ours:
+            self._run.finish(int(has_failed))
+
+
+class MLflow(_Service):
+    """Logs to an experiment of the MLflow store that MLFLOW_TRACKING_URI names."""
+
+    name = "mlflow"
+    SEND_SECONDS = 5.0  # each call waits for the store, so rows are sent together
+
+    def _start(self, project: str, settings: dict[str, Any], run_id: str | None) -> str:
+        self._mlflow: Any = importlib.import_module("mlflow")
+        self._client, self._sent_at = (client := self._mlflow.MlflowClient()), 0.0
+        if run_id:
+            with suppress(self._mlflow.MlflowException):  # it is in another store
+                client.update_run(run_id, "RUNNING")
+                history = client.get_metric_history(run_id, "seconds")
+                self._sent_steps = max((each.step for each in history), default=-1)
+                self._id = run_id
+                return run_id
+        found = client.get_experiment_by_name(project)
+        experiment = found.experiment_id if found else client.create_experiment(project)
+        self._id = client.create_run(experiment, run_name=self._folder.path.name).info.run_id
+        params = [self._mlflow.entities.Param(key, as_text(x)[:500]) for key, x in settings.items()]
+        client.log_batch(self._id, params=params)
+        return self._id
+
+    def _send(self, is_last: bool) -> None:
+        if not (is_last or time.monotonic() - self._sent_at > self.SEND_SECONDS):
+            return
+        self._sent_at, now = time.monotonic(), int(1000 * time.time())
+        metrics = [
+            self._mlflow.entities.Metric(re.sub(r"[^\w./ -]", "_", key), value, now, steps)
+            for steps, numbers in self._pending
+            for key, value in numbers.items()
+        ]
+        self._client.log_batch(self._id, metrics)
+        self._pending = []
+
+    def _finish(self, has_failed: bool) -> None:
+        self._client.set_terminated(self._id, "FAILED" if has_failed else "FINISHED")
+
+
+TRACKERS = TensorBoardWriter, WeightsAndBiases, MLflow

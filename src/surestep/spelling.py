@@ -1,0 +1,66 @@
+"""How messages spell a setting: as a flag in the `surestep` command, and as a keyword in Python.
+
+Messages are written with flags. Outside the command, `spelled` turns `--envs 1` into `envs=1`.
+"""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+# The flags that messages name. Any other is the user's own text, such as a solver's complaint.
+SWITCHES = {"atari-preprocessing", "normalize-integers", "normalize-observations", "render"}
+SWITCHES |= {"resume", "see-previous", "tensorboard"}
+FLAGS = SWITCHES | set(
+    """
+    accept-ratio algo batch-size copies critic critic-epochs damping device distribution
+    entropy-bonus entropy-share env env-arg envs eval-every fisher-fraction format frame-skip gamma
+    hidden initial-std launch learning-rate listen max-backtracks max-env-restarts max-episode-steps
+    max-kl memory minibatch mlflow network on-env-error out policy-batch-size policy-learning-rate
+    ratio-clip ray seed seeds steps steps-per-env target-entropy token-file tune updates-per-step
+    vary video wandb workers wrapper
+    """.split()  # noqa: SIM905
+)
+_PLURALS = {"env_arg": "env_args", "wrapper": "wrappers"}
+_WORDS = r"adam|beta|cpu|gru|local|off|onnx|restart|soft-trpo|vracer|[\w.]+:\w+"
+_FLAG_OR_QUOTATION = re.compile(
+    r"""`[^`\n]*`|(?<!\w)'[^'\n]*'|"[^"\n]*"|\b(?:serve|eval|resume) (?:RUN )?--.*"""
+    r"|(?<![\w/=-])--(?P<no>no-)?(?P<flag>[a-z]+(?:-[a-z]+)*)(?![\w/=-])"
+    rf"(?: (?:(?P<key>\w+)=(?P<entry>\w+)|(?P<word>(?:{_WORDS})\b)"
+    r"|(?P<value>\d+(?:[.e-]+\d+)*\b|'[^'\n]*')))?"
+)
+_keeps_flags = False
+
+
+def spelled(message: str) -> str:
+    """Return a message with its settings as the reader would write them."""
+    return message if _keeps_flags else _FLAG_OR_QUOTATION.sub(_as_keyword, message)
+
+
+def keep_flags(keeps: bool = True) -> None:
+    """Leave flags as they are. A worker does, since its parent knows who reads the message."""
+    global _keeps_flags
+    _keeps_flags = keeps
+
+
+@contextmanager
+def on_the_command_line() -> Iterator[None]:
+    """Leave flags as they are within the block."""
+    before = _keeps_flags
+    keep_flags()
+    try:
+        yield
+    finally:
+        keep_flags(before)
+
+
+def _as_keyword(found: re.Match[str]) -> str:
+    if found["flag"] not in FLAGS:
+        return found[0]
+    name = found["flag"].replace("-", "_")
+    name = _PLURALS.get(name, name)
+    if found["flag"] in SWITCHES:
+        return f"{name}={not found['no']}{found.string[found.end('flag') : found.end()]}"
+    if found["key"]:
+        return f"{name}={{{found['key']!r}: {found['entry']}}}"
+    value = repr(found["word"]) if found["word"] else found["value"]
+    return f"{name}={value}" if value else f"`{name}`"

@@ -1,0 +1,161 @@
+"""Telling whether a user's code is the same as before, without storing that code."""
+
+import ast
+import hashlib
+import importlib.util
+import inspect
+import re
+import site
+import sys
+import sysconfig
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import cache, partial
+from pathlib import Path
+from types import CodeType, FunctionType
+from typing import Any
+
+_DEFINITIONS = ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef
+_INCIDENTAL_NAMES = "seed", "env_index", "render_mode"  # these may differ between repeats
+
+
+def code_digests(objects: Iterable[Any]) -> dict[str, str]:
+    """Return a digest of the code of some classes and functions, for each of the user's files.
+
+    It covers what they use by name, also from other files. Comments, layout, the rest of a script
+    and installed packages do not count.
+    """
+    reached: dict[Path, set[str]] = {}
+    for each in objects:
+        if path := _source_file(each):
+            _follow(path, {each.__qualname__.partition(".")[0]}, reached)
+    digests: dict[str, str] = {}
+    for path, names in sorted(reached.items()):
+        if used := [x for x in _statements(path) if _bound_by(x) & names]:
+            text = "\n".join(ast.unparse(x) for x in used if not _is_import(x))
+            digests[path.name] = _digest(digests.get(path.name, "") + text)
+    return digests
+
+
+def identity_of(thing: Any, depth: int = 10) -> str:
+    """Return text that is equal for one class or function, however it was named or passed.
+
+    That is its name as the command takes it. A nameless function's text covers its code and the
+    values that it captures. An object's covers the attributes named by its constructor.
+    """
+    if isinstance(thing, str) and re.fullmatch(r"[\w.]+:[\w.]+", thing):
+        module, _, name = thing.partition(":")
+        with suppress(Exception):  # its package's own code runs
+            origin = getattr(importlib.util.find_spec(module), "origin", None)
+            return f"{_users_file([origin]) or module}:{name}"
+    if thing is None or isinstance(thing, str | bytes | int | float | Path):
+        return str(thing)
+    if not depth:
+        return ""
+    inner = partial(identity_of, depth=depth - 1)
+    if isinstance(thing, dict):
+        kept = sorted((str(key), x) for key, x in thing.items() if key not in _INCIDENTAL_NAMES)
+        return ", ".join(f"{key}={inner(value)}" for key, value in kept)
+    if isinstance(thing, list | tuple):
+        return ", ".join(map(inner, thing))
+    if isinstance(thing, partial):
+        return f"{inner(thing.func)}({inner(thing.args)}{inner(thing.keywords)})"
+    if isinstance(thing, CodeType):
+        return f"{thing.co_code.hex()}{thing.co_names}{inner(thing.co_consts)}"
+    if isinstance(thing, type | FunctionType):
+        name = f"{_source_file(thing) or thing.__module__}:{thing.__qualname__}"
+        if isinstance(thing, type) or "<" not in name:
+            return name
+        with suppress(ValueError):  # a variable that it captures may not be set yet
+            seen = inspect.getclosurevars(thing)
+            parts = thing.__code__, thing.__defaults__, {**seen.globals, **seen.nonlocals}
+            name += f" {_digest(''.join(map(inner, parts)))}"
+        return name
+    if hasattr(thing, "tobytes"):
+        return _digest(thing.tobytes().hex())
+    own = getattr(thing, "__dict__", {})
+    with suppress(TypeError, ValueError):
+        names = inspect.signature(type(thing)).parameters
+        return f"{inner(type(thing))}({inner({x: own[x] for x in names if x in own})})"
+    return inner(type(thing))
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:12]
+
+
+def _source_file(thing: Any) -> Path | None:
+    """Return the user's file that defines a class or a function, if there is one."""
+    # A class that was pickled by value has lost its module, but its methods know their file.
+    members = vars(thing).values() if isinstance(thing, type) else [thing]
+    files = [x.__code__.co_filename for x in members if isinstance(x, FunctionType)]
+    module = sys.modules.get(getattr(thing, "__module__", ""))
+    has_name = isinstance(thing, type | FunctionType)
+    return _users_file([getattr(module, "__file__", None), *files]) if has_name else None
+
+
+def _users_file(names: Iterable[str | None]) -> Path | None:
+    for path in (Path(str(name)).resolve() for name in names if str(name).endswith(".py")):
+        if path.is_file() and not any(map(path.is_relative_to, _installed_folders())):
+            return path
+    return None
+
+
+@cache
+def _installed_folders() -> list[Path]:
+    folders = sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()
+    return [Path(str(folder)).resolve() for folder in (*folders, Path(__file__).parent.parent)]
+
+
+def _statements(path: Path) -> list[ast.stmt]:
+    try:
+        return _parsed(path.read_bytes())
+    except (OSError, SyntaxError, ValueError):
+        return []
+
+
+@cache
+def _parsed(source: bytes) -> list[ast.stmt]:
+    return [x for x in ast.parse(source).body if "__main__" not in ast.dump(getattr(x, "test", x))]
+
+
+def _is_import(statement: ast.AST) -> bool:
+    return isinstance(statement, ast.Import | ast.ImportFrom)
+
+
+def _bound_by(statement: ast.stmt) -> set[str]:
+    """Return the names that a top-level statement defines, and "*", which stands for any."""
+    if isinstance(statement, _DEFINITIONS):
+        return {"*", statement.name}
+    names = {"*"}
+    for node in ast.walk(statement):
+        if isinstance(node, ast.alias):
+            names.add(node.asname or node.name.partition(".")[0])
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            names.add(node.id)
+    return names
+
+
+def _follow(path: Path, names: set[str], reached: dict[Path, set[str]]) -> None:
+    """Add to `reached` these names of a file, and every name that their definitions use."""
+    new = names - reached.setdefault(path, set())
+    reached[path] |= new
+    for statement in (x for x in _statements(path) if _bound_by(x) & new):
+        nodes = list(ast.walk(statement))
+        _follow(path, {node.id for node in nodes if isinstance(node, ast.Name)}, reached)
+        for other, imported in (x for node in nodes for x in _imported_by(node, path)):
+            _follow(other, {imported}, reached)
+
+
+def _imported_by(node: ast.AST, path: Path) -> Iterator[tuple[Path, str]]:
+    """Yield the user's files that an import reads, each with the name that it takes or with "*"."""
+    wanted = [(alias.name, "*") for alias in node.names] if isinstance(node, ast.Import) else []
+    if isinstance(node, ast.ImportFrom):
+        package = f"{node.module}." if node.module else ""
+        wanted = [(node.module or "", alias.name) for alias in node.names]
+        wanted += [(package + alias.name, "*") for alias in node.names]
+    folder = path.parents[max(getattr(node, "level", 0), 1) - 1]
+    for module, name in wanted:
+        beside = f"{folder / module.replace('.', '/')}.py"
+        if found := _users_file([beside, getattr(sys.modules.get(module), "__file__", None)]):
+            yield found, name
