@@ -19,7 +19,7 @@ from surestep.diagnostics.history import Histories
 from surestep.errors import InputError, as_path
 from surestep.reporting.charts import COLOURS, MEASURES, Chart, charts_of, drawn_groups
 from surestep.reporting.comparison import Comparison, PolicyRun, compare, run_folders
-from surestep.reporting.trackers import TensorBoardWriter
+from surestep.reporting.trackers import TensorBoardWriter, require_tracker
 from surestep.storage.atomic import write_atomically
 from surestep.storage.sweep_state import sweeps_of
 from surestep.util.formatting import clock, figure
@@ -54,7 +54,7 @@ def report(
     if path.suffix.lower() not in (".html", ".htm", ".png"):
         raise InputError(f"A report's name must end in .html or .png; got {path}.")
     if tensorboard:
-        TensorBoardWriter.require()
+        require_tracker(TensorBoardWriter.name)
     sweeps = sweeps_of(folders)
     states = {run: state for sweep in sweeps for run, state in sweep.states().items()}
     comparisons = compare(folders, states)

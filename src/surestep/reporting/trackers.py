@@ -22,25 +22,20 @@ from surestep.util.formatting import as_text
 Point = tuple[int, dict[str, float]]  # the steps of a row, and its numbers by name
 
 
-class Tracker(Observer):
-    """An observer that copies every number in metrics.jsonl. `name` is its setting and extra."""
+def require_tracker(name: str) -> None:
+    """Raise an error with the install command if a tracker's package is missing."""
+    if not importlib.util.find_spec(name):
+        raise missing_extra(f"--{name}", name)
 
-    name: ClassVar[str]
+
+class _MetricsReader:
+    """Follows a run's metrics.jsonl as it grows."""
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder, self._bytes_read = folder, 0
 
-    @classmethod
-    def require(cls) -> None:
-        """Raise an error with the install command if the tracker's package is missing."""
-        if not importlib.util.find_spec(cls.name):
-            raise missing_extra(f"--{cls.name}", cls.name)
-
-    def close(self, has_failed: bool = False) -> None:
-        """Send what is left."""
-
-    def _new_points(self) -> Iterator[Point]:
-        """Yield the rows that metrics.jsonl has gained since the last call."""
+    def new_points(self) -> Iterator[Point]:
+        """Yield the rows that the file has gained since the last call."""
         with suppress(FileNotFoundError):  # the next checkpoint finds a folder that has moved
             start, self._bytes_read = self._bytes_read, self._folder.metrics.stat().st_size
             for row in read_rows(self._folder.metrics, start):
@@ -49,7 +44,7 @@ class Tracker(Observer):
                 yield int(steps), {prefix + key: float(x) for key, x in numbers.items()}
 
 
-class TensorBoardWriter(Tracker):
+class TensorBoardWriter(Observer):
     """Writes to the run's tensorboard/ folder.
 
     It replaces earlier events, so rows that a resume dropped are dropped here too.
@@ -60,7 +55,7 @@ class TensorBoardWriter(Tracker):
     def __init__(self, folder: RunFolder, *_: Any) -> None:
         from tensorboard.summary import Writer
 
-        super().__init__(folder)
+        self._folder, self._reader = folder, _MetricsReader(folder)
         with writing(folder.tensorboard):
             for earlier in folder.tensorboard.glob("events.out.tfevents.*"):
                 with suppress(PermissionError):  # on Windows, a viewer has it open
@@ -70,7 +65,7 @@ class TensorBoardWriter(Tracker):
 
     def on_row(self, row: MetricsRow) -> None:
         with writing(self._folder.tensorboard):
-            for steps, numbers in self._new_points():
+            for steps, numbers in self._reader.new_points():
                 for key, value in numbers.items():
                     self._writer.add_scalar(key, value, steps)
             self._writer.flush()
@@ -80,14 +75,16 @@ class TensorBoardWriter(Tracker):
             self._writer.close()
 
 
-class _Service(Tracker):
+class _Service(Observer):
     """A tracker elsewhere, where a resumed run goes on under the same id.
 
     Once it has started, its failures are warnings, since metrics.jsonl holds everything.
     """
 
+    name: ClassVar[str]
+
     def __init__(self, folder: RunFolder, project: str, settings: dict[str, Any]) -> None:
-        super().__init__(folder)
+        self._folder, self._reader = folder, _MetricsReader(folder)
         self._has_warned, self._sent_steps = False, -1
         self._pending: list[Point] = []
         known = folder.tracker_id(self.name)
@@ -100,7 +97,9 @@ class _Service(Tracker):
         self.on_row({})
 
     def on_row(self, row: MetricsRow) -> None:
-        self._pending += [point for point in self._new_points() if point[0] > self._sent_steps]
+        self._pending += [
+            point for point in self._reader.new_points() if point[0] > self._sent_steps
+        ]
         with self._going_on():
             self._send(is_last=False)
 
@@ -199,4 +198,6 @@ class MLflow(_Service):
         self._client.set_terminated(self._id, "FAILED" if has_failed else "FINISHED")
 
 
-TRACKERS = TensorBoardWriter, WeightsAndBiases, MLflow
+Tracker = TensorBoardWriter | _Service
+# A tracker's `name` is that of its setting, its package and its extra.
+TRACKERS: tuple[type[Tracker], ...] = TensorBoardWriter, WeightsAndBiases, MLflow

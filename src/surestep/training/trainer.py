@@ -21,7 +21,7 @@ from surestep.errors import EnvError, InputError, Interrupted, StorageError, log
 from surestep.nets.factory import present_device
 from surestep.reporting import Observer
 from surestep.reporting.console import Progress
-from surestep.reporting.trackers import TRACKERS
+from surestep.reporting.trackers import TRACKERS, require_tracker
 from surestep.rollout.sampler import Rollout
 from surestep.rollout.statistics import EpisodeStatistics
 from surestep.settings.algorithms import Algorithm
@@ -106,7 +106,7 @@ class Trainer(ABC):
         network_maker(config.experiment.network)
         operation, has_folder = config.operation, options.folder or options.names_its_folder
         for tracker in (each for each in TRACKERS if getattr(operation, each.name)):
-            tracker.require()
+            require_tracker(tracker.name)
             if not has_folder:
                 raise InputError(f"{tracker.name} needs out, the folder to write in.")
         groups = config.experiment, operation, config.algorithm
