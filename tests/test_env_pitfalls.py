@@ -2,6 +2,8 @@
 
 import fcntl
 import os
+import re
+from contextlib import closing
 from decimal import Decimal
 from fractions import Fraction
 from functools import partial
@@ -15,6 +17,7 @@ import torch
 from pettingzoo import ParallelEnv
 
 import surestep as ss
+from surestep.util.intercepting import intercepting
 from tests.helpers import rows_in, train, train_with_rows, weights
 from tests.worlds import Steady
 
@@ -109,6 +112,45 @@ def test_a_file_that_environments_share_is_named_by_train(placed, said):
     assert not said()
 
 
+def test_the_agents_of_a_parallel_environment_are_watched_too(said):
+    class Odd(Pair):
+        time = 0
+
+        def action_space(self, agent):
+            return gym.spaces.Discrete(3 if self.time else 2)
+
+        def reset(self, seed=None, options=None):
+            seen, _ = super().reset()
+            self.time = 1
+            return seen, self.each({"avail_actions": [1, 0]})
+
+    train(Odd, batch_size=16, **SHORT)
+    assert re.search(r"(?s)(?=.*changes its action_space).*info\['avail_actions'\]", said())
+
+
+def test_a_shared_file_is_named_however_and_whenever_it_is_written(said):
+    def make():
+        Path("case.txt").write_text("1")
+        return Steady()
+
+    class Patching(Steady):
+        def step(this, action):
+            open("case.txt", "r+").close()
+            return super().step(action)
+
+    for env in (make, Patching):
+        train(env, **SHORT)
+        assert "write the same file" in said()
+
+
+def test_overlapping_watches_leave_pythons_function_as_it_was():
+    calls, real = [], os.getcwd
+    first, second = (intercepting(os, "getcwd", partial(calls.append, n)) for n in (1, 2))
+    first.__enter__(), second.__enter__(), os.getcwd()
+    first.__exit__(None, None, None), os.getcwd(), second.__exit__(None, None, None)
+    assert (calls, os.getcwd) == ([2, 1, 2], real)
+
+
 class Native(Steady):
     """Each step leaves a mark in a file, without Python's `open`. Only processes disturb it."""
 
@@ -151,6 +193,16 @@ def test_a_wrapper_with_statistics_is_named(name, said):
     assert name in said()
 
 
+def test_wrappers_are_seen_in_other_processes_and_in_any_entry_of_a_list(said):
+    wrappers = gym.wrappers.ClipAction, gym.wrappers.NormalizeObservation
+    with closing(gym.make_vec("Pendulum-v1", 2, "async", wrappers=wrappers)) as vector:
+        agent = train(vector, steps=64)
+    assert "behind NormalizeObservation" in said()
+    assert agent.env_record.wrappers == ["ClipAction", "NormalizeObservation"]
+    train([Steady, lambda: gym.wrappers.NormalizeReward(Steady())], steps=64)
+    assert "behind NormalizeReward" in said()
+
+
 def test_an_export_names_its_bounds_and_the_wrappers_that_it_lacks(said):
     import onnx
 
@@ -172,9 +224,15 @@ SIMULATOR = """import gymnasium as gym
 from physics import drag
 GAIN = 1  # a comment
 STEPS = 64
+x = 0
+SIZES = {}
+SIZES["mass"] = 1
+SIZES.update(length=1)
 
 def make():
-    return gym.wrappers.TransformReward(gym.make("CartPole-v1"), lambda x: GAIN * drag(x))
+    'A pole.'
+    scale = GAIN * len(SIZES)
+    return gym.wrappers.TransformReward(gym.make("CartPole-v1"), lambda x: scale * drag(x))
 """
 
 
@@ -183,6 +241,10 @@ def make():
     [
         ("sim.py", "GAIN = 1", "GAIN = 2", True),
         ("physics.py", "-x", "x", True),
+        ("sim.py", '"] = 1', '"] = 2', True),
+        ("sim.py", "length=1", "length=2", True),
+        ("sim.py", "x = 0", "x = 1", False),
+        ("sim.py", "A pole", "A cart", False),
         ("sim.py", "a comment", "another", False),
         ("sim.py", "STEPS = 64", "STEPS = 128", False),
     ],

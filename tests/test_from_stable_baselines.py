@@ -1,6 +1,8 @@
 """Settings files in YAML, the names of Stable-Baselines3 and its Zoo, and their trackers."""
 
 import json
+import re
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -63,6 +65,8 @@ def test_the_environments_arguments_keep_their_types_in_yaml():
     [
         ("a.yaml", "env_args:\n  gravity: no", "gravity is no, which may be text or not"),
         ("a.yaml", "env_args:\n  mesh: [None]", "mesh is None, which may be text"),
+        ("a.yaml", "env_args:\n  size: (2, 3)", "a list in square brackets"),
+        ("a.yaml", 'env_kwargs: "dict(g=3.0)"', "Write it as a table"),
         ("a.yaml", "gamma: 0.9\ngamma: 0.8", "'gamma' is given twice"),
         ("a.yaml", "gamma: 0.9\n---\ngamma: 0.8", "more than one document"),
         ("a.yaml", "steps: 500.000", "written as 500 or as 500000"),
@@ -152,6 +156,27 @@ def test_a_name_that_means_something_else_gets_its_hint(given, hint):
         resolved(env="Pendulum-v1", **given)
 
 
+def test_sacs_settings_of_another_meaning_get_a_notice(said):
+    ss.SAC(buffer_size=5000, learning_rate=3e-4, target_entropy=-3)
+    assert re.search("(?s)policy_learning_rate.*each action dimension", said())
+    assert ss.SAC(target_entropy="auto") == ss.SAC()
+
+
+def test_every_command_answers_their_names(cli):
+    with pytest.raises(ss.InputError, match="It is entropy_bonus here"):
+        ss.sweep("CartPole-v1", vary="ent_coef=0,0.1", out="sweep")
+    with pytest.raises(ss.InputError, match="It is envs here"):
+        ss.check("CartPole-v1", n_envs=2)
+    with pytest.raises(ss.InputError, match="keyword of train"):
+        ss.PPO(seed=1)
+    assert cli("train", "--normalize", "CartPole-v1", "--dry-run")[0] == 0
+
+
+def test_check_takes_the_environment_from_the_file_that_train_reads():
+    Path("a.yaml").write_text("env: Pendulum-v1\ngamma: 0.9\nworkers: 1\nenv_kwargs: {g: .nan}")
+    assert [x.name for x in ss.check(config="a.yaml", steps=10).findings] == ["not finite"]
+
+
 def in_python(code):
     subprocess.run([sys.executable, "-c", f"import surestep as ss\n{code}"], check=True)
 
@@ -172,6 +197,10 @@ def test_mlflow_gets_each_row_once_in_one_run_across_a_resume(monkeypatch, tmp_p
     logged = sorted((x.step, x.value) for x in client.get_metric_history(run.info.run_id, "kl"))
     assert logged == [(row["steps"], row["kl"]) for row in rows_in("run")]
     assert (run.data.params["batch_size"], run.info.status) == ("32", "FINISHED")
+    with pytest.raises(KeyboardInterrupt):
+        ss.resume("run", steps=999, callback=lambda *_: signal.raise_signal(signal.SIGTERM))
+    run = client.get_run(run.info.run_id)
+    assert (run.data.tags["resumed_to_steps"], run.info.status) == ("999", "KILLED")
 
 
 @pytest.mark.slow

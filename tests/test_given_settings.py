@@ -159,7 +159,43 @@ def test_a_mask_in_the_observation_is_obeyed_everywhere(make, said):
     assert not said()
 
 
-@pytest.mark.parametrize(("key", "where"), [("legal_actions", "info"), ("mask", "observation")])
+def test_a_mask_to_add_to_logits_is_not_inverted():
+    def additive():
+        env = Shelf()
+        space = gym.spaces.Dict(action_mask=gym.spaces.Box(-np.inf, 0, (4,)))
+        return gym.wrappers.TransformObservation(
+            env, lambda x: {"action_mask": (x["action_mask"] - 1) * 1e9}, space
+        )
+
+    assert train_with_rows(additive, **SHORT)[1][0]["episode_return"] == 4
+
+
+def test_check_obeys_a_mask_in_the_observation():
+    class Strict(Shelf):
+        def step(self, action):
+            assert self.mask[action]
+            return super().step(action)
+
+    assert not ss.check(Strict, steps=50, workers=1).findings
+
+
+def test_a_method_that_lists_legal_actions_is_named_and_a_padding_mask_is_not(said):
+    class Listing(Shelf):
+        def get_legal_actions(self):
+            return self.mask.nonzero()
+
+    train(Listing, env_args={"key": "other"}, **SHORT)
+    assert "get_legal_actions is not used" in said()
+    space = gym.spaces.Dict(mask=gym.spaces.MultiBinary(3))
+    padded = gym.wrappers.TransformObservation(Shelf(), lambda _: {"mask": [1, 1, 0]}, space)
+    train(padded, steps=64)
+    assert not said()
+
+
+@pytest.mark.parametrize(
+    ("key", "where"),
+    [("legal_actions", "info"), ("invalid_action_mask", "info"), ("mask", "observation")],
+)
 def test_a_mask_under_another_name_is_named_by_train_and_check(key, where, said):
     train(Shelf, env_args={"key": key, "where": where}, **SHORT)
     assert f"{where}[{key!r}] is not used as an action mask" in said()
@@ -215,6 +251,30 @@ def test_ids_reach_an_embedding_as_they_are_and_other_networks_get_a_notice(said
     train(Items, network=torso, normalize_integers=True, **SHORT)
     train(Items, **SHORT)
     assert not said()
+
+
+def test_ids_that_are_declared_as_floats_get_a_notice(said):
+    class Clamping(Lookup):
+        def forward(self, ids):
+            return super().forward(ids.clamp(0, 49))
+
+    floats = gym.wrappers.DtypeObservation(Items(), np.float32)
+    train(floats, network=Clamping, steps=64)
+    assert "is standardised, though your network has an nn.Embedding" in said()
+
+
+def test_none_turns_an_agents_early_stopping_off():
+    agent = train("CartPole-v1", "ppo", target_kl=0.01, **SHORT)
+    agent.algorithm = agent.algorithm.replace(target_kl=None)
+    assert agent.algorithm.target_kl is None
+
+
+def test_a_simulators_own_words_are_not_respelled():
+    def make():
+        raise RuntimeError("solver --steps 5 failed\nusage: solver --seed 1")
+
+    with pytest.raises(ss.EnvError, match="--steps 5 failed\nusage: solver --seed 1"):
+        train(make)
 
 
 def test_a_float_array_that_gets_a_cnn_is_announced_and_the_cure_works(said):

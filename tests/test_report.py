@@ -1,6 +1,9 @@
 import json
 import math
+import os
 import re
+import shutil
+from argparse import Namespace
 from pathlib import Path
 
 import numpy as np
@@ -256,10 +259,27 @@ def test_runs_are_pooled_by_their_code_however_it_was_passed():
     def closure(length):
         return lambda: Steady(length)
 
+    def from_flags(length, seed=0):
+        flags = Namespace(length=length, seed=seed)
+        return lambda: Steady(flags.length)
+
     envs = {"a0": Steady, "a1": f"{WORLDS}:Steady", "a2": "tests.worlds:Steady"}
     envs |= {"b0": lambda: Steady(3), "b1": lambda: Steady(3), "c0": lambda: Steady(4)}
     envs |= {"d0": closure(3), "d1": closure(3), "e0": closure(4)}
     envs |= {"f0": Steady(3), "f1": Steady(3), "g0": Steady(4)}
+    envs |= {"h0": from_flags(3), "h1": from_flags(3, seed=1), "i0": from_flags(4)}
     for name, env in envs.items():
         train(env, seed=int(name[1]), steps=8, envs=1, out=f"runs/{name}")
-    assert pools() == [[x for x in envs if x[0] == letter] for letter in "abcdefg"]
+    assert pools() == [[x for x in envs if x[0] == letter] for letter in "abcdefghi"]
+
+
+@pytest.mark.parametrize("fate", ["renamed", "deleted"])
+def test_tensorboard_follows_a_run_folder_that_goes(fate):
+    def remove(row, _):
+        if row["steps"] == 64:
+            os.rename("run", "moved") if fate == "renamed" else shutil.rmtree("run")
+
+    settings = {"steps": 128, "envs": 2, "batch_size": 32, "callback": remove}
+    train("CartPole-v1", out="run", tensorboard=True, **settings)
+    logged = scalars("moved" if fate == "renamed" else "run", "kl")
+    assert [steps for steps, _ in logged] == [32, 64, 96, 128]

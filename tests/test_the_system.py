@@ -65,6 +65,27 @@ def test_a_simulator_that_ends_its_process_fails_the_command_and_the_run_resumes
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("end", ["ctypes.CDLL(None).quick_exit(0)", "os._exit(256)"])
+def test_rarer_exits_are_no_success_either(end):
+    write_simulator(in_step=end)
+    Path("fail").touch()
+    assert run("train", "sim.py:Sim", *FLAGS, "--steps", 128, "--workers", 1).returncode == 1
+
+
+@pytest.mark.slow
+def test_a_script_may_end_while_a_daemon_thread_trains():
+    script = """import threading, surestep as ss
+began = threading.Event()
+def hold(*_):
+    began.set(), threading.Event().wait()
+settings = dict(env="CartPole-v1", workers=1, quiet=True, callback=hold)
+threading.Thread(target=ss.train, kwargs=settings, daemon=True).start()
+began.wait()"""
+    ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (ended.returncode, ended.stderr) == (0, "")
+
+
+@pytest.mark.slow
 def test_fortrans_stop_fails_a_script_and_its_files_are_still_written():
     if not shutil.which("gfortran") and "CI" not in os.environ:
         pytest.skip("needs gfortran")

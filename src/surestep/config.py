@@ -35,7 +35,8 @@ _SINGULARS = {
     "wrapper": "wrappers",
     "algorithm": "algo",
 }
-_SHARED_NAMES = "learning_rate", "clip_range", "target_kl"  # with values of Stable-Baselines3's own
+# Stable-Baselines3 has values of its own for these.
+_SHARED_NAMES = "learning_rate", "clip_range", "target_kl", "target_entropy"
 
 
 @dataclass(frozen=True)

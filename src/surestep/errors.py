@@ -31,7 +31,7 @@ class SurestepError(Exception):
     user_traceback: str | None = None
 
     def __str__(self) -> str:
-        return spelled(super().__str__())
+        return spelled(super().__str__(), self.user_traceback or "")
 
     def caused_by(self, error: BaseException) -> Self:
         """Record the exception that the user's own code raised, with its traceback; return self."""

@@ -21,19 +21,24 @@ FLAGS = SWITCHES | set(
     """.split()  # noqa: SIM905
 )
 _PLURALS = {"env_arg": "env_args", "wrapper": "wrappers"}
-_WORDS = r"adam|beta|cpu|gru|local|off|onnx|restart|soft-trpo|vracer|[\w.]+:\w+"
+_WORDS = r"adam|beta|cpu|gru|local|off|onnx|ppo|restart|sac|soft-trpo|trpo|vracer|[\w.]+:\w+"
 _FLAG_OR_QUOTATION = re.compile(
     r"""`[^`\n]*`|(?<!\w)'[^'\n]*'|"[^"\n]*"|\b(?:serve|eval|resume) (?:RUN )?--.*"""
-    r"|(?<![\w/=-])--(?P<no>no-)?(?P<flag>[a-z]+(?:-[a-z]+)*)(?![\w/=-])"
+    r"|\braised [\w.]+: .*|(?<![\w/=-])--(?P<no>no-)?(?P<flag>[a-z]+(?:-[a-z]+)*)(?![\w/=-])"
     rf"(?: (?:(?P<key>\w+)=(?P<entry>\w+)|(?P<word>(?:{_WORDS})\b)"
     r"|(?P<value>\d+(?:[.e-]+\d+)*\b|'[^'\n]*')))?"
 )
 _keeps_flags = False
 
 
-def spelled(message: str) -> str:
-    """Return a message with its settings as the reader would write them."""
-    return message if _keeps_flags else _FLAG_OR_QUOTATION.sub(_as_keyword, message)
+def spelled(message: str, users_text: str = "") -> str:
+    """Return a message with its settings as the reader would write them.
+
+    What the message repeats of `users_text`, such as a simulator's complaint, stays as it is.
+    """
+    if _keeps_flags:
+        return message
+    return _FLAG_OR_QUOTATION.sub(lambda x: x[0] if x[0] in users_text else _as_keyword(x), message)
 
 
 def keep_flags(keeps: bool = True) -> None:

@@ -14,7 +14,7 @@ import numpy as np
 
 from surestep.agent import arguments, saving
 from surestep.agent.adjusting import adjusted
-from surestep.agent.choices import notify_of_choices
+from surestep.agent.choices import has_embedding, notify_of_choices
 from surestep.agent.sizes import refuse_if_too_large, task_of
 from surestep.agent.streams import Streams
 from surestep.algorithms.learner import Metrics, UpdateContext, learner_class
@@ -458,12 +458,8 @@ class Agent:
         """Return whether the user's network seems to need whole numbers as they are."""
         algorithm = self.algorithm
         is_open = algorithm.normalize_integers is None and algorithm.normalize_observations
-        if not (is_open and self._user_modules and self.spaces.observations.integers.any()):
-            return False
-        from torch import nn
-
-        layers = self._user_modules[0].modules()
-        return any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in layers)
+        has_ids = is_open and self._user_modules and self.spaces.observations.integers.any()
+        return bool(has_ids) and has_embedding(self._user_modules[0])
 
     def _warn_if_unmasked(self, rows: np.ndarray, mask: Any) -> None:
         if not self.was_masked or mask is not None or self._has_warned_of_masks:

@@ -26,7 +26,7 @@ def adjusted(present: Algorithm, wanted: Algorithm, names: Iterable[str]) -> Alg
     adjustable = _adjustable(present)
     for name in sorted(names):
         was, now = getattr(present, name), getattr(wanted, name)
-        if now is None or now == was:
+        if now == was or (now is None and name != "target_kl"):  # there None is off, elsewhere auto
             continue
         if name in adjustable:
             changes[name] = now

@@ -10,7 +10,7 @@ from surestep.settings.off_policy import DDPG
 from surestep.settings.soft import SoftSettings
 from surestep.settings.unused import notify_of_unused
 from surestep.spaces import Spaces
-from surestep.spaces.observations import Pixels
+from surestep.spaces.observations import Leaf, OneHot, Pixels
 from surestep.spaces.tree import name_of
 from surestep.util.formatting import as_text, figure
 from surestep.util.notices import notify
@@ -44,6 +44,35 @@ def notify_of_choices(agent: Built, given: Algorithm, chosen: Collection[str]) -
                 )
         elif agent.network is not None and observations.integers[leaf.columns].any():
             _notify_of_integers(agent.algorithm, given, _part(leaf.path))
+    if agent.network is not None and has_embedding(agent.network):
+        _notify_of_changed_ids(agent, chosen)
+
+
+def has_embedding(network: Any) -> bool:
+    """Return whether a user's module has a layer that looks up ids."""
+    from torch import nn
+
+    return any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in network.modules())
+
+
+def _notify_of_changed_ids(agent: Built, chosen: Collection[str]) -> None:
+    """Name what may be meant for an embedding, if no part of the observation is plainly ids."""
+    leaves = agent.spaces.observations.leaves
+    if agent.spaces.observations.integers.any() or any(isinstance(x, OneHot) for x in leaves):
+        return
+    is_standardised = agent.algorithm.normalize_observations
+    for leaf in leaves:
+        if isinstance(leaf, Pixels):
+            change = "is taken for an image, and scaled to 0 to 1"
+        elif type(leaf) is Leaf and is_standardised and "normalize_observations" not in chosen:
+            change = "is standardised"
+        else:
+            continue
+        return notify(
+            "guess",
+            f"{_part(leaf.path)} {change}, though your network has an nn.Embedding. If it holds "
+            "ids, give its space the dtype int64.",
+        )
 
 
 def _notify_of_integers(algorithm: Algorithm, given: Algorithm, part: str) -> None:
@@ -100,4 +129,6 @@ def describe(agent: Built, given: Algorithm, policy_name: str) -> str:
         if value and value not in (getattr(given, name), "none") and name not in skipped
     ]
     text = f"Policy {policy_name}".strip() + f": {network}."
+    if agent.spaces.mask_columns:
+        text += " It obeys the action mask in the observation."
     return f"{text} Chosen for this task: {', '.join(decided)}." if decided else text

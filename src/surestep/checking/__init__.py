@@ -16,7 +16,7 @@ from surestep.checking.batched import examine_batched, random_actor
 from surestep.checking.findings import Checkup as Checkup
 from surestep.checking.findings import Finding as Finding
 from surestep.checking.trial import TRIAL_STEPS, note_limited_instances, try_as_train_does
-from surestep.config import merge, pick, setting_names
+from surestep.config import gather, merge, pick, setting_names
 from surestep.envs import contract
 from surestep.envs.factory import EnvFactory
 from surestep.envs.groups import Groups
@@ -45,7 +45,7 @@ MOST_WAITING_WORKERS = 64
 _UNREPEATABLE = {"ignored seed", "shared state"}
 
 
-def check(env: Any, **settings: Any) -> Checkup:
+def check(env: Any = None, **settings: Any) -> Checkup:
     """Try an environment with random actions, and return what was found.
 
     Args:
@@ -54,6 +54,10 @@ def check(env: Any, **settings: Any) -> Checkup:
         **settings: Any other flag of `surestep check`, as a keyword.
     """
     given, known = merge({"env": env}, settings), setting_names(EnvSettings, CheckSettings)
+    if "config" in given:
+        trained = gather({"env": env, "config": given.pop("config")})
+        shared = "envs", "workers", *EnvSettings.model_fields
+        given = merge({name: trained.get(name) for name in shared}, given)
     if name := min(given.keys() - known, default=None):
         raise unknown_setting(name, known)
     options, env_factory = pick(CheckSettings, given), EnvFactory.of(pick(EnvSettings, given))
@@ -148,7 +152,7 @@ class _RandomPlay:
                 outcome.mask,
             )
             with contract.reporting_errors(self._label, self._when), np.errstate(over="ignore"):
-                row = codec.encode(outcome.observation)
+                row = self._rows[agent, : codec.size] = codec.encode(outcome.observation)
                 if actions.options and not (outcome.terminated or outcome.truncated):
                     invalid = False if mask is None else invalid_actions(actions, mask)
                     self._invalid[agent, : actions.options] = invalid

@@ -96,7 +96,7 @@ def check(flags: dict[str, Any]) -> int:
 
     as_json = flags.pop("json", False)
     with _stdout_to_stderr():
-        checkup = checks.check(flags.pop("env"), **flags)
+        checkup = checks.check(flags.pop("env", None), **flags)
     if checkup.user_traceback:
         print(checkup.user_traceback, file=sys.stderr)
     lines = [

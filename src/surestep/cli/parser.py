@@ -170,7 +170,10 @@ def _add_report(parser: _Parser) -> None:
 
 
 def _add_check(parser: _Parser) -> None:
-    parser.add_argument("ENV", help=EnvSettings.model_fields["env"].description)
+    parser.add_argument("ENV", nargs="?", help=EnvSettings.model_fields["env"].description)
+    parser.add_argument(
+        "--config", metavar="FILE", help="Take the environment, envs and workers from train's file."
+    )
     _add_switch(parser, "--json", "Print the findings as JSON.")
     _add_settings(parser, "the trial", CheckSettings)
     _add_settings(parser, "the environment", EnvSettings, ["env"])
@@ -386,6 +389,8 @@ def _normalize_arguments(arguments: Sequence[str]) -> list[str]:
         if word.startswith("--"):
             flag, equals, value = word.partition("=")
             normalized.append(flag.replace("_", "-") + equals + value)
+        elif normalized[-1:] == ["--normalize"] and word.lower() not in ("true", "false"):
+            normalized[-1:] = "--normalize=true", word
         elif normalized[-2:-1] in _WIDTH_FLAGS and word.rstrip(",").isdigit():
             normalized[-1] += f",{word}"
         elif normalized and re.fullmatch(r"--[\w-]+", normalized[-1]) and re.match(r"-[\d.]", word):

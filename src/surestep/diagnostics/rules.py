@@ -130,7 +130,7 @@ def _constant_rewards(run: _RunSummary) -> Verdict:
         return None
     also = f", and every mean return {figure(returns[0])}" if len(returns) else ""
     explore = "--initial-std" if run.history.has("action_std") else "--envs"
-    by = " with a --wrapper" if run.advise.takes("wrappers") else ""
+    by = " with --wrapper" if run.advise.takes("wrappers") else ""
     reach = run.advise(f"to reach it, raise {explore}", "raise --max-episode-steps")
     return (
         f"In {run.steps:,} steps, every row's reward per step was {figure(rewards[0])}{also}.",
@@ -301,7 +301,7 @@ def _stuck_return(run: _RunSummary) -> Verdict:
     if not (trend and run.shows_no_gain and run.has_had_time) or trend.has_collapsed:
         return None
     gamma, length = run.setting("gamma"), run.recent("episode_length")
-    advice = "Try more --steps, or a --gamma that suits how late the reward comes."
+    advice = "Raise --steps, or suit --gamma to how late the reward comes."
     if gamma < 1 and 4 * length < 1 / (1 - gamma):
         advice = (
             f"Episodes last {length:,.0f} steps, and gamma looks {1 / (1 - gamma):,.0f} ahead: "

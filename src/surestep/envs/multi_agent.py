@@ -180,6 +180,9 @@ class MultiAgentVecEnv(SeparateEnvs):
         self._is_alive[rows] = False
         for agent, agent_step in contract.reset(self.envs[index], seed)[0].items():
             self._observe(rows.start + agent, agent_step)
+            if not agent:
+                mask = agent_step.mask
+                self.reset_info = agent_step.info if mask is None else {"action_mask": mask}
 
     def finished(self, step: VecStep) -> np.ndarray:
         return self._is_over

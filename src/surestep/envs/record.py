@@ -4,6 +4,7 @@ A policy is right only behind the same wrappers, and a resumed run is the same e
 the same code. Neither can be stored, so surestep says when they differ.
 """
 
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -39,7 +40,8 @@ class EnvRecord(NamedTuple):
         """Describe an environment, and the user's functions that made it."""
         layers = list(layers_of(env))
         classes = [base for layer in layers for base in type(layer).__mro__]
-        wrappers = [type(x).__name__ for x in reversed(layers[:-1]) if not _is_passive(x)]
+        wrappers = [x for x in remote_wrappers(layers[-1]) if not (x in _PASSIVE or "Reward" in x)]
+        wrappers += [type(x).__name__ for x in reversed(layers[:-1]) if not _is_passive(x)]
         return cls(code_digests([*classes, *makers]), wrappers)
 
     @classmethod
@@ -79,6 +81,15 @@ def layers_of(env: Any) -> Iterator[Any]:
             env = env.env
         else:
             return
+
+
+def remote_wrappers(core: Any) -> list[str]:
+    """Return the names of the wrappers in an `AsyncVectorEnv`'s first process, innermost first."""
+    if not isinstance(core, gym.vector.AsyncVectorEnv):
+        return []
+    # A wrapper prints as <Wrapper<Inner ...>>. The wrapper itself could not leave its process.
+    printed = re.sub(r"<[^<>]*-v\d+>", "", core.call("__str__")[0])  # without the task's id
+    return re.findall(r"<(\w+)(?=<|, \d)", printed)[::-1]
 
 
 def _wraps_agents(env: Any) -> bool:

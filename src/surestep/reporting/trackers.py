@@ -10,7 +10,7 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from surestep.diagnostics.history import number
 from surestep.errors import InputError, log, missing_extra, summary
@@ -19,6 +19,7 @@ from surestep.storage.atomic import write_atomically, writing
 from surestep.storage.run_folder import MetricsRow, RunFolder, read_rows
 from surestep.util.formatting import as_text
 
+Ending = Literal["FINISHED", "KILLED", "FAILED"]  # as MLflow names them
 Point = tuple[int, dict[str, float]]  # the steps of a row, and its numbers by name
 
 
@@ -53,26 +54,33 @@ class TensorBoardWriter(Observer):
     name = "tensorboard"
 
     def __init__(self, folder: RunFolder, *_: Any) -> None:
-        from tensorboard.summary import Writer
-
-        self._folder, self._reader = folder, _MetricsReader(folder)
-        with writing(folder.tensorboard):
-            for earlier in folder.tensorboard.glob("events.out.tfevents.*"):
-                with suppress(PermissionError):  # on Windows, a viewer has it open
-                    earlier.unlink()
-            self._writer = Writer(str(folder.tensorboard))
+        self._folder = folder
+        self._open()
         self.on_row({})
 
     def on_row(self, row: MetricsRow) -> None:
-        with writing(self._folder.tensorboard):
+        if self._path != self._folder.tensorboard or not self._path.exists():  # the folder moved
+            self.close()
+            self._open()
+        with writing(self._path):
             for steps, numbers in self._reader.new_points():
                 for key, value in numbers.items():
                     self._writer.add_scalar(key, value, steps)
             self._writer.flush()
 
-    def close(self, has_failed: bool = False) -> None:
-        with writing(self._folder.tensorboard):
+    def close(self, ending: Ending = "FINISHED") -> None:
+        with writing(self._path), suppress(FileNotFoundError):
             self._writer.close()
+
+    def _open(self) -> None:
+        from tensorboard.summary import Writer
+
+        self._path, self._reader = self._folder.tensorboard, _MetricsReader(self._folder)
+        with writing(self._path):
+            for earlier in self._path.glob("events.out.tfevents.*"):
+                with suppress(PermissionError):  # on Windows, a viewer has it open
+                    earlier.unlink()
+            self._writer = Writer(str(self._path))
 
 
 class _Service(Observer):
@@ -103,11 +111,11 @@ class _Service(Observer):
         with self._going_on():
             self._send(is_last=False)
 
-    def close(self, has_failed: bool = False) -> None:
+    def close(self, ending: Ending = "FINISHED") -> None:
         with self._going_on():
             self._send(is_last=True)
         with self._going_on():
-            self._finish(has_failed)
+            self._finish(ending)
 
     def _start(self, project: str, settings: dict[str, Any], run_id: str | None) -> str:
         """Begin or continue the service's run, set `_sent_steps`, and return that run's id."""
@@ -117,7 +125,7 @@ class _Service(Observer):
         """Send the pending points, and remove them."""
         raise NotImplementedError
 
-    def _finish(self, has_failed: bool) -> None:
+    def _finish(self, ending: Ending) -> None:
         raise NotImplementedError
 
     @contextmanager
@@ -154,9 +162,9 @@ class WeightsAndBiases(_Service):
         for steps, numbers in points:
             self._run.log(numbers, step=steps)
 
-    def _finish(self, has_failed: bool) -> None:
+    def _finish(self, ending: Ending) -> None:
         if self._is_ours:
-            self._run.finish(int(has_failed))
+            self._run.finish(int(ending != "FINISHED"))
 
 
 class MLflow(_Service):
@@ -174,6 +182,7 @@ class MLflow(_Service):
                 history = client.get_metric_history(run_id, "seconds")
                 self._sent_steps = max((each.step for each in history), default=-1)
                 self._id = run_id
+                client.set_tag(run_id, "resumed_to_steps", settings["steps"])  # a param is final
                 return run_id
         found = client.get_experiment_by_name(project)
         experiment = found.experiment_id if found else client.create_experiment(project)
@@ -194,8 +203,8 @@ class MLflow(_Service):
         self._client.log_batch(self._id, metrics)
         self._pending = []
 
-    def _finish(self, has_failed: bool) -> None:
-        self._client.set_terminated(self._id, "FAILED" if has_failed else "FINISHED")
+    def _finish(self, ending: Ending) -> None:
+        self._client.set_terminated(self._id, ending)
 
 
 Tracker = TensorBoardWriter | _Service

@@ -107,7 +107,7 @@ class Collector:
         salt: tuple[int, ...] = (),
     ) -> None:
         self.config, self.indices, self._salt = config, indices, salt
-        self._instances = EnvInstances(monitor)
+        self._instances, self._files = EnvInstances(monitor), pitfalls.FileWatch()
         try:
             envs = self._make_envs()
             self.env = as_vec_env(envs, config.factory, config.info_keys)
@@ -124,7 +124,8 @@ class Collector:
         self._failures_in_a_row = [0] * self.env.num_envs
         self.description, self._has_collected = Description(self.env.groups, record), False
         self._watch = None if self.is_vector else pitfalls.ActionSpaceWatch(envs[0], config.label)
-        pitfalls.notify_of_wrappers(envs[0], config.label)
+        for env in envs if config.factory.members else envs[:1]:
+            pitfalls.notify_of_wrappers(env, config.label)
 
     def keep_beside(self, model: Array) -> None:
         """Keep a vector environment's steps on a tensor's device. This comes before the first."""
@@ -138,12 +139,11 @@ class Collector:
             return self._collect(buffer, request)
         self._has_collected, env = True, self.env
         envs = env.envs if isinstance(env, SeparateEnvs) else []
-        with pitfalls.noting_written_files(dict(zip(self.indices, envs, strict=False))) as written:
+        with self._files.stepping(zip(self.indices, envs, strict=False)):
             result = self._collect(buffer, request)
-        if not env.groups.is_multi_agent:
-            first = envs[0] if envs else self.first_env
-            pitfalls.notify_of_unused_masks(first, env.reset_info, env.spaces, self.config.label)
-        return replace(result, written_files=written)
+        first, spaces = envs[0] if envs else self.first_env, env.groups.first_spaces
+        pitfalls.notify_of_unused_masks(first, env.reset_info, spaces, self.config.label)
+        return replace(result, written_files=self._files.written)
 
     def _collect(self, buffer: RolloutBuffer, request: RolloutRequest) -> RolloutResult:
         env, result = self.env, RolloutResult(buffer.steps)
@@ -229,8 +229,12 @@ class Collector:
 
     def _make_envs(self) -> list[Any]:
         """Make this collector's environments, or one vector environment if the user gave that."""
-        factory, indices = self.config.factory, self.indices
-        first = self._instances.make(factory, indices.start)
+
+        def make(index: int) -> Any:
+            with self._files.making(index):
+                return self._instances.make(self.config.factory, index)
+
+        first = make(self.indices.start)
         if contract.is_vector(first):
             return [first]
         if self.config.envs > MAX_ENVS:
@@ -238,7 +242,7 @@ class Collector:
                 f"envs must be at most {MAX_ENVS:,}, except within a batched simulator; got "
                 f"{self.config.envs:,}."
             )
-        return [first, *(self._instances.make(factory, index) for index in indices[1:])]
+        return [first, *map(make, self.indices[1:])]
 
     def _noise(self, request: RolloutRequest, steps: int) -> Iterator[tuple[int, np.ndarray]]:
         """Yield each time step with its exploration noise, [rows, noise_size].

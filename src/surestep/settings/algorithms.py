@@ -211,7 +211,8 @@ def built_in_algorithm(name: object) -> type[Algorithm]:
     """Return the settings class of the built-in algorithm with this name, in any case."""
     key = str(name).strip().lower()
     if key not in BUILT_IN:
-        hint = nearest(key, BUILT_IN) or f" Choose from: {', '.join(BUILT_IN)}."
+        guess = nearest(key, BUILT_IN) if len(key) > 3 else ""  # a2c is no slip for sac
+        hint = guess or f" Choose from: {', '.join(BUILT_IN)}."
         raise InputError(f"There is no algorithm {brief(name)}.{hint}")
     found = load(BUILT_IN[key][0])
     if found.name != key:  # its agent files would name an algorithm that cannot be found

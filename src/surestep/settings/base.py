@@ -67,7 +67,7 @@ def redefault(owner: type[Settings], name: str, default: Any) -> Any:
 
 def unknown_setting(name: str, known: list[str]) -> InputError:
     """Return the error for an unknown setting, which suggests the nearest known name."""
-    hint = stable_baselines.hint_for(name) or nearest(name, known).strip()
+    hint = stable_baselines.hint_for(name, known) or nearest(name, known).strip()
     hint = hint or "`surestep train --help` lists the settings."
     return InputError(f"There is no setting {brief(name)}. {hint}")
 
@@ -140,8 +140,8 @@ def parse_widths(value: Any) -> tuple[int, ...]:
         raise ValueError(
             f"at most {MAX_LAYERS} layer widths from 1 to {MAX_LAYER_WIDTH}, such as 64,64"
         )
-    if "x" in str(value) and len(widths) == 2 and widths[0] <= MAX_LAYERS < widths[1]:
-        meant = ",".join([str(widths[1])] * widths[0])
+    if "x" in str(value) and len(widths) == 2 and min(widths) <= MAX_LAYERS < max(widths):
+        meant = ",".join([str(max(widths))] * min(widths))
         notify("setting", f"{value} is a layer of {widths[0]} and one of {widths[1]}, not {meant}.")
     return widths
 

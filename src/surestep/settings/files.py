@@ -108,8 +108,8 @@ def _plain(value: Any, keyword: str | None) -> Any:
         return [_plain(item, keyword) for item in value]
     if isinstance(value, str) and type(value) is not str and keyword:  # YAML's AmbiguousWord
         raise ValueError(
-            f"{keyword} is {value}, which may be text or not. Write true, false or null, or put "
-            "it in quotes."
+            f"{keyword} is {value}, which may be text or not. Write true, false, null or a list "
+            "in square brackets, or put it in quotes."
         )
     if isinstance(value, str):
         return "".join(value)

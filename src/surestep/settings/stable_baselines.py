@@ -65,14 +65,18 @@ _OTHERWISE = {
     "n_epochs": "It is epochs in ppo: pass --algo ppo. In trpo, the critic has critic_epochs.",
     "buffer_size": "It is replay_size in the algorithms that replay, such as soft-trpo and sac.",
     "learning_starts": "It is warmup_steps in the algorithms that replay, such as sac.",
+    **dict.fromkeys(("seed", "verbose", "device"), "It is a keyword of train."),
     "target_kl": "For sb3-contrib's, write max_kl, times the number of continuous actions.",
 }
 NAMES = frozenset({*SAME, *HINTS})
 _AUTOMATIC = {"policy": ("mlppolicy", "cnnpolicy", "multiinputpolicy"), "ent_coef": ("auto",)}
 
 
-def hint_for(name: str) -> str | None:
+def hint_for(name: str, known: Collection[str] = ()) -> str | None:
     """Return what to write in place of one of these programs' names, or None for any other name."""
+    for ours in SAME.get(name, ())[:1]:
+        if found := {ours, ours.removeprefix("eval_")}.intersection(known):
+            return f"It is {max(found, key=len)} here."
     if hint := HINTS.get(name) or _OTHERWISE.get(name):
         return hint
     if name == "n_steps":
@@ -92,6 +96,8 @@ def translated(values: dict[str, Any], known: Collection[str]) -> dict[str, Any]
     hints = []
     for key, value in values.items():
         name, *others = same[key] if key in same and not _is_ours(key, known, same) else (key,)
+        if key == "target_entropy" and value == "auto":
+            continue
         if name not in known:
             if str(value).lower() in _AUTOMATIC.get(key, ()):
                 continue
@@ -108,15 +114,33 @@ def translated(values: dict[str, Any], known: Collection[str]) -> dict[str, Any]
             value, implied["final_learning_rate_fraction"] = value[4:], 0.0
         elif key == "normalize" and str(value).startswith(("{", "dict")):
             hints.append(f"normalize: {HINTS['normalize_kwargs']}")
+        elif key == "env_kwargs" and isinstance(value, str):
+            hints.append("env_kwargs: Write it as a table, such as {g: 3.0}, and not as Python.")
         elif key == "learning_starts" and str(value) == "0":
             value = 1
         result[name] = value
         implied |= {other: value for other in others if other in known}
     if hints:
         raise InputError("\n  ".join(["Stable-Baselines3 has settings that differ here.", *hints]))
-    if is_theirs and "critic_minibatch" in known and "batch_size" in result:
-        notify_of_batch_size(result["batch_size"])
+    if is_theirs and "n_steps" not in result:  # which is about to be refused
+        _notify_of_other_meanings(result, known)
     return implied | result
+
+
+def _notify_of_other_meanings(values: dict[str, Any], known: Collection[str]) -> None:
+    """Name the settings that Stable-Baselines3 has too, with another meaning."""
+    if "batch_size" in values and "critic_minibatch" in known:
+        notify_of_batch_size(values["batch_size"])
+    if "policy_learning_rate" in set(known) - values.keys() and "learning_rate" in values:
+        notify(
+            "setting", "learning_rate is the critics' alone. The policy has policy_learning_rate."
+        )
+    if "target_entropy" in values:
+        notify(
+            "setting",
+            "target_entropy is for each action dimension. Divide Stable-Baselines3's by their "
+            "number.",
+        )
 
 
 def notify_of_batch_size(size: Any) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any
 
 from surestep.errors import InputError, brief, nearest
+from surestep.settings import stable_baselines
 from surestep.settings.base import (
     Count,
     Settings,
@@ -105,6 +106,8 @@ def _setting_name(key: str, known: list[str]) -> str:
         return ENV_ARG + argument
     name = next((name for name in known if normalized_name(name) == normalized_name(key)), None)
     if name is None:
+        if theirs := stable_baselines.hint_for(key.replace("-", "_"), known):
+            raise InputError(f"There is no setting {brief(key)} to vary. {theirs}")
         hint = nearest(key, known) or f" For the environment's own, write env-arg.{key}."
         raise InputError(f"There is no setting {brief(key)} to vary.{hint}")
     if name in INCIDENTAL:

@@ -1,5 +1,6 @@
 """Reading a settings file in YAML 1.2, where 1e-3 is a number and `no` is a word."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -7,7 +8,7 @@ from ruamel.yaml import YAML, MappingNode, ScalarNode, YAMLError
 from ruamel.yaml.constructor import SafeConstructor
 
 # Without quotes, YAML 1.1 or Python would make these something else than text.
-_AMBIGUOUS_WORDS = "yes", "no", "on", "off", "none"
+_AMBIGUOUS = re.compile(r"yes|no|on|off|none|\(.*|dict\(.*")
 
 
 class AmbiguousWord(str):
@@ -30,7 +31,7 @@ def parse_yaml(text: str, parse_float: Callable[[str], float]) -> Any:
         return parse_float(node.value) if is_usual else constructor.construct_yaml_float(node)
 
     def word(_: Constructor, node: ScalarNode) -> str:
-        is_ambiguous = not node.style and node.value.lower() in _AMBIGUOUS_WORDS
+        is_ambiguous = not node.style and _AMBIGUOUS.fullmatch(node.value.lower())
         return AmbiguousWord(node.value) if is_ambiguous else node.value
 
     Constructor.add_constructor("tag:yaml.org,2002:float", number)

@@ -107,11 +107,12 @@ class ActionCodec:
     def invalid_under(self, masks: np.ndarray, given: np.ndarray | None) -> np.ndarray:
         """Return the invalid options [batch, options] for masks that are part of observations.
 
-        A row of `given` that rules anything out wins. A dimension with no allowed option, as after
-        an episode's end, is left free.
+        A 0 rules an option out, except in a row with negative entries, which is a mask to be added
+        to logits. A row of `given` that rules anything out wins. A dimension with no allowed
+        option, as after an episode's end, is left free.
         """
         counts = np.concatenate([leaf.dimensions.counts for leaf in self.discrete_leaves.values()])
-        invalid = masks == 0
+        invalid = np.where((masks < 0).any(1, keepdims=True), masks < 0, masks == 0)
         invalid &= ~np.logical_and.reduceat(invalid, np.cumsum(counts) - counts, 1).repeat(
             counts, 1
         )

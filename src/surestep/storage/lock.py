@@ -23,6 +23,8 @@ _UNSUPPORTED = errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EINVAL
 
 
 class Holder(NamedTuple):
+    """The process that holds a lock, as its file names it."""
+
     host: str
     process: int
 

@@ -46,6 +46,7 @@ class RunLogger:
     ) -> None:
         self._config, self._agents, self._state = config, agents, state
         self.folder: RunFolder | None = None
+        self.was_interrupted = False
         self.recent_return = RecentReturn(agents)
         names_policies = bool(config.serving or agents.keys() - {SHARED_POLICY})
         self._histories = Histories(
@@ -75,7 +76,8 @@ class RunLogger:
             if place := getattr(self._config.operation, kind.name):
                 settings = Histories.settings_of(folder)
                 settings = {key: settings[key] for key in settings if key not in RECORD_TABLES}
-                self._observers.append(stack.enter_context(_closing(kind(folder, place, settings))))
+                tracker = stack.enter_context(self._closing(kind(folder, place, settings)))
+                self._observers.append(tracker)
 
     def write_row(self, row: MetricsRow) -> None:
         if self.folder:
@@ -144,15 +146,14 @@ class RunLogger:
         self._saved_at = -math.inf
         log.warning(f"Files of the run in {was} have gone. They are written anew in {folder.path}.")
 
-
-@contextmanager
-def _closing(tracker: Tracker) -> Iterator[Tracker]:
-    try:
-        yield tracker
-    except BaseException:
-        tracker.close(has_failed=True)
-        raise
-    tracker.close()
+    @contextmanager
+    def _closing(self, tracker: Tracker) -> Iterator[Tracker]:
+        try:
+            yield tracker
+        except BaseException:
+            tracker.close("FAILED")
+            raise
+        tracker.close("KILLED" if self.was_interrupted else "FINISHED")
 
 
 @contextmanager

@@ -183,6 +183,7 @@ class Trainer(ABC):
             except EnvError as error:
                 self._say_what_is_kept(error)
                 raise
+            self.logger.was_interrupted = reason in SIGNALS
             summary = self.logger.recent_return.text, self.logger.diagnoses()
         reason = self.stopper.signal_or(reason)
         return RunResult(self.agents, reason, self.state, self.logger.folder, *summary)

@@ -6,24 +6,26 @@ import importlib.util
 import inspect
 import re
 import site
+import symtable
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 _DEFINITIONS = ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef
 _INCIDENTAL_NAMES = "seed", "env_index", "render_mode"  # these may differ between repeats
+_LONGEST_ARGUMENTS = 40  # a report shows an identity
 
 
 def code_digests(objects: Iterable[Any]) -> dict[str, str]:
     """Return a digest of the code of some classes and functions, for each of the user's files.
 
-    It covers what they use by name, also from other files. Comments, layout, the rest of a script
-    and installed packages do not count.
+    It covers what they use by name, also from other files. Comments, docstrings, layout, the
+    rest of a script and installed packages do not count.
     """
     reached: dict[Path, set[str]] = {}
     for each in objects:
@@ -54,8 +56,8 @@ def identity_of(thing: Any, depth: int = 10) -> str:
         return ""
     inner = partial(identity_of, depth=depth - 1)
     if isinstance(thing, dict):
-        kept = sorted((str(key), x) for key, x in thing.items() if key not in _INCIDENTAL_NAMES)
-        return ", ".join(f"{key}={inner(value)}" for key, value in kept)
+        kept = (key for key in thing if str(key).strip("_").lower() not in _INCIDENTAL_NAMES)
+        return ", ".join(f"{key}={inner(thing[key])}" for key in sorted(kept, key=str))
     if isinstance(thing, list | tuple):
         return ", ".join(map(inner, thing))
     if isinstance(thing, partial):
@@ -64,20 +66,39 @@ def identity_of(thing: Any, depth: int = 10) -> str:
         return f"{thing.co_code.hex()}{thing.co_names}{inner(thing.co_consts)}"
     if isinstance(thing, type | FunctionType):
         name = f"{_source_file(thing) or thing.__module__}:{thing.__qualname__}"
-        if isinstance(thing, type) or "<" not in name:
-            return name
-        with suppress(ValueError):  # a variable that it captures may not be set yet
-            seen = inspect.getclosurevars(thing)
-            parts = thing.__code__, thing.__defaults__, {**seen.globals, **seen.nonlocals}
-            name += f" {_digest(''.join(map(inner, parts)))}"
-        return name
+        parts = _what_tells_apart(thing) if isinstance(thing, FunctionType) else ()
+        return f"{name} {_digest(''.join(map(inner, parts)))}" if parts else name
     if hasattr(thing, "tobytes"):
         return _digest(thing.tobytes().hex())
-    own = getattr(thing, "__dict__", {})
     with suppress(TypeError, ValueError):
-        names = inspect.signature(type(thing)).parameters
-        return f"{inner(type(thing))}({inner({x: own[x] for x in names if x in own})})"
+        arguments = inner(_attributes(thing, inspect.signature(type(thing)).parameters))
+        shown = arguments if len(arguments) <= _LONGEST_ARGUMENTS else _digest(arguments)
+        return f"{inner(type(thing))}({shown})"
     return inner(type(thing))
+
+
+def _what_tells_apart(function: FunctionType) -> tuple[Any, ...]:
+    """Return the code and values that a function's name does not stand for, if there are any."""
+    try:
+        seen = inspect.getclosurevars(function)
+    except ValueError:  # a variable that it captures is not set yet
+        return ()
+    captured, code = {**seen.globals, **seen.nonlocals}, function.__code__
+    values = {
+        name: (value, _attributes(value, code.co_names))  # such as args.gravity
+        for name, value in captured.items()
+        if not isinstance(value, type | FunctionType | ModuleType)
+    }
+    if "<" in function.__qualname__:
+        return code, function.__defaults__, captured, values
+    # A script may change its own variables between two runs.
+    return (values,) if values and function.__module__ == "__main__" else ()
+
+
+def _attributes(thing: Any, names: Iterable[str]) -> dict[str, Any]:
+    """Return an object's attributes of these names, which may begin with an underscore there."""
+    own = getattr(thing, "__dict__", {})
+    return {key: own[key] for name in names for key in (name, f"_{name}") if key in own}
 
 
 def _digest(text: str) -> str:
@@ -116,7 +137,15 @@ def _statements(path: Path) -> list[ast.stmt]:
 
 @cache
 def _parsed(source: bytes) -> list[ast.stmt]:
-    return [x for x in ast.parse(source).body if "__main__" not in ast.dump(getattr(x, "test", x))]
+    module = ast.parse(source)
+    for node in ast.walk(module):
+        if isinstance(node, _DEFINITIONS) and ast.get_docstring(node) is not None:
+            node.body = node.body[1:] or [ast.Pass()]
+    return [x for x in module.body if not _is_script(x)]
+
+
+def _is_script(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.If) and "__main__" in ast.dump(statement.test)
 
 
 def _is_import(statement: ast.AST) -> bool:
@@ -124,16 +153,33 @@ def _is_import(statement: ast.AST) -> bool:
 
 
 def _bound_by(statement: ast.stmt) -> set[str]:
-    """Return the names that a top-level statement defines, and "*", which stands for any."""
+    """Return the names that a top-level statement defines or changes, and "*", for any name."""
     if isinstance(statement, _DEFINITIONS):
         return {"*", statement.name}
     names = {"*"}
     for node in ast.walk(statement):
         if isinstance(node, ast.alias):
             names.add(node.asname or node.name.partition(".")[0])
-        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
-            names.add(node.id)
+        elif isinstance(getattr(node, "ctx", None), ast.Store) or _changes_a_container(node):
+            while isinstance(node, ast.Attribute | ast.Subscript):  # as in PARAMS["gain"] = 2
+                node = node.value
+            names |= {node.id} if isinstance(node, ast.Name) else set()
     return names
+
+
+def _changes_a_container(node: ast.AST) -> bool:
+    return isinstance(node, ast.Attribute) and node.attr in ("update", "append", "extend")
+
+
+@cache
+def _globals_in(statement: ast.stmt) -> frozenset[str]:
+    """Return the top-level names that a statement uses, without its functions' own variables."""
+    names: set[str] = set()
+    scopes = [symtable.symtable(ast.unparse(statement), "", "exec")]
+    for scope in scopes:
+        names |= {symbol.get_name() for symbol in scope.get_symbols() if symbol.is_global()}
+        scopes += scope.get_children()
+    return frozenset(names)
 
 
 def _follow(path: Path, names: set[str], reached: dict[Path, set[str]]) -> None:
@@ -141,9 +187,10 @@ def _follow(path: Path, names: set[str], reached: dict[Path, set[str]]) -> None:
     new = names - reached.setdefault(path, set())
     reached[path] |= new
     for statement in (x for x in _statements(path) if _bound_by(x) & new):
-        nodes = list(ast.walk(statement))
-        _follow(path, {node.id for node in nodes if isinstance(node, ast.Name)}, reached)
-        for other, imported in (x for node in nodes for x in _imported_by(node, path)):
+        _follow(path, set(_globals_in(statement)), reached)
+        for other, imported in (
+            x for node in ast.walk(statement) for x in _imported_by(node, path)
+        ):
             _follow(other, {imported}, reached)
 
 
