@@ -149,7 +149,7 @@ class WeightsAndBiases(_Service):
         self._run = wandb.run or wandb.init(
             project=project,
             name=self._folder.metrics.parent.name,
-            dir=self._folder.metrics.parent,
+            dir=str(self._folder.metrics.parent),
             id=run_id or uuid.uuid4().hex[:12],
             resume="allow",
         )
