@@ -338,7 +338,7 @@ def test_progress_moves_with_the_steps_before_the_first_row():
         with start("train", DRIFT, *slow, stderr=errors) as process:
             wait_until(lambda: Path("errors").read_text().count("left\n") >= 2)
             process.terminate()
-    first, second = Path("errors").read_text().splitlines()[:2]
+    first, second = Path("errors").read_text().splitlines()[2:4]  # after what was chosen
     counts = [int(line.split()[1].split("/")[0]) for line in (first, second)]
     assert 0 < counts[0] < counts[1]
     assert rows_in("run") == []

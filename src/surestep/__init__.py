@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from surestep.checking import check as check
     from surestep.data.batch import Batch as Batch
     from surestep.data.replay_buffer import ReplayBuffer as ReplayBuffer
+    from surestep.data.trajectory import Trajectory as Trajectory
     from surestep.envs.factory import make_env as make_env
     from surestep.errors import EnvError as EnvError
     from surestep.errors import InputError as InputError
@@ -53,6 +54,7 @@ _PUBLIC = {
         "checking.check",
         "data.batch.Batch",
         "data.replay_buffer.ReplayBuffer",
+        "data.trajectory.Trajectory",
         "envs.factory.make_env",
         "errors.EnvError",
         "errors.InputError",

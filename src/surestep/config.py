@@ -72,9 +72,12 @@ class RunConfig:
                 listed = " and ".join(filter(None, (", ".join(owners[:-1]), owners[-1])))
                 raise InputError(f"{name} is a setting of {listed}, and not of {algorithm.name}.")
             raise unknown_setting(name, known)
+        env, experiment = pick(EnvSettings, values), pick(Experiment, values)
+        if not experiment.steps and experiment.demonstrations is None:
+            raise InputError("steps must be at least 1; got 0.")
         return cls(
-            pick(EnvSettings, values),
-            pick(Experiment, values),
+            env,
+            experiment,
             pick(Operation, values),
             pick(algorithm, values),
             algorithm.name if is_built_in(algorithm) else anchored(algo),

@@ -9,10 +9,11 @@ from contextlib import contextmanager
 
 # The flags that messages name. Any other is the user's own text, such as a solver's complaint.
 SWITCHES = {"atari-preprocessing", "normalize-integers", "normalize-observations", "render"}
-SWITCHES |= {"resume", "see-previous", "tensorboard"}
+SWITCHES |= {"resume", "see-previous", "stochastic", "tensorboard"}
 FLAGS = SWITCHES | set(
     """
-    accept-ratio algo batch-size copies critic critic-epochs damping device distribution
+    accept-ratio action-columns observation-columns
+    algo batch-size copies critic critic-epochs damping device distribution
     entropy-bonus entropy-share env env-arg envs eval-every fisher-fraction format frame-skip gamma
     hidden initial-std launch learning-rate listen max-backtracks max-env-restarts max-episode-steps
     max-kl memory minibatch mlflow network on-env-error out policy-batch-size policy-learning-rate

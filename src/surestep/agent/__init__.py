@@ -50,6 +50,8 @@ if TYPE_CHECKING:
     from torch import nn
     from torch.distributions import Distribution
 
+RECENT_EPISODES = 20
+
 
 class Agent:
     """A policy and the learner that trains it. Its methods take raw observations.
@@ -72,6 +74,7 @@ class Agent:
     Attributes:
         steps: The steps that the agent has learned from.
         episodes: The episodes that ended in those steps.
+        recent_returns: The returns of the last 20 of those episodes.
         curriculum_level: The highest level that training reached, or None.
     """
 
@@ -79,6 +82,7 @@ class Agent:
     _exploration_rng: np.random.Generator | None
     _statistics: EpisodeStatistics
     _streams: Streams
+    recent_returns: list[float]
     was_masked: bool
     _has_warned_of_masks: bool
 
@@ -342,22 +346,29 @@ class Agent:
                 "learn takes one batch of surestep's own. To train an agent for n more steps: "
                 "ss.resume(agent, env, steps=agent.steps + n)."
             )
+        batch = self.as_the_learner_sees(batch)
+        with self.learning(), self.learner.in_loop_context(context or UpdateContext()):
+            metrics = self.learner.learn(batch)
+        self.steps += len(batch)
+        latest = batch.episode_returns[-RECENT_EPISODES:].tolist()
+        self.recent_returns = [*self.recent_returns, *latest][-RECENT_EPISODES:]
+        return metrics
+
+    def as_the_learner_sees(self, batch: Batch) -> Batch:
+        """Return a batch with the observations of `see_previous`, and note if it had masks."""
         if self.spaces.actions.options and not self.was_masked:
             logits = batch.behaviour[:, : self.spaces.actions.options]
             self.was_masked = bool((logits <= MASKED).any())
-        if self._previous:
-            rows, states = self._widened(batch.observations, batch.states)
-            last_rows, last_states = self._widened(batch.last_observations, batch.last_states)
-            batch = replace(batch, observations=rows, states=states)
-            batch = replace(batch, last_observations=last_rows, last_states=last_states)
-        with self._learning(), self.learner.in_loop_context(context or UpdateContext()):
-            metrics = self.learner.learn(batch)
-        self.steps += len(batch)
-        return metrics
+        if not self._previous:
+            return batch
+        rows, states = self._widened(batch.observations, batch.states)
+        last_rows, last_states = self._widened(batch.last_observations, batch.last_states)
+        batch = replace(batch, observations=rows, states=states)
+        return replace(batch, last_observations=last_rows, last_states=last_states)
 
     def learn_while_collecting(self) -> None:
         """Do now what the next `learn` would do before it looks at its batch."""
-        with self._learning():
+        with self.learning():
             self.learner.learn_while_collecting()
 
     def actor(self, on_cpu: bool = False) -> Actor:
@@ -406,6 +417,7 @@ class Agent:
             "environment": written_settings(dict(self.env_settings)),
             "env_record": self.env_record._asdict(),
             "was_masked": self.was_masked,
+            "recent_returns": self.recent_returns,
         }
         archive = Archive(metadata, {})
         saving.add_spaces(archive, self.observation_space, self.action_space)
@@ -428,6 +440,7 @@ class Agent:
         agent._load_learner(archive, replay)
         agent.steps, agent.was_masked = int(metadata["steps"]), bool(metadata.get("was_masked"))
         agent.env_record = EnvRecord.from_json(metadata.get("env_record", {}))
+        agent.recent_returns = list(map(float, metadata.get("recent_returns", ())))
         agent.episodes = int(metadata.get("episodes", 0))
         level = metadata.get("curriculum_level")
         agent.curriculum_level = None if level is None else int(level)
@@ -497,6 +510,7 @@ class Agent:
         self._build_learner()
 
         self.steps = self.episodes = 0
+        self.recent_returns = []
         self.curriculum_level: int | None = None
         # Where it was trained. If a file says so, the code that it names is not ours to run.
         self.env_settings, self.env_is_trusted = EnvSettings(), True
@@ -536,7 +550,8 @@ class Agent:
         return replace(actor, mask_columns=self.spaces.mask_columns)
 
     @contextmanager
-    def _learning(self) -> Iterator[None]:
+    def learning(self) -> Iterator[None]:
+        """Mark a block in which surestep's own code changes the learner."""
         self._check_user_modules()
         self._actor = None
         # A step rejects whatever is not finite.

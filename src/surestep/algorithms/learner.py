@@ -110,6 +110,9 @@ class BaseLearner(ABC):
         """Return the present value of a `linear_schedule`."""
         return linear_schedule(first, final_fraction, self.progress)
 
+    def take_in_demonstrations(self, batch: Batch) -> None:  # noqa: B027
+        """Use whole episodes of a teacher that the policy has just been fitted to."""
+
     def steps_wanted(self) -> int:
         """Return the size of the next batch."""
         return self.settings.batch_size

@@ -12,7 +12,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from surestep.checking.batched import examine_batched, random_actor
+from surestep.checking.batched import examine_batched, probing_actor
 from surestep.checking.findings import Checkup as Checkup
 from surestep.checking.findings import Finding as Finding
 from surestep.checking.trial import TRIAL_STEPS, note_limited_instances, try_as_train_does
@@ -76,7 +76,7 @@ class _RandomPlay:
         groups = groups_of(env, label)
         self.spaces, self._is_multi_agent = groups.first_spaces, groups.is_multi_agent
         self._spaces = {agent: each.spaces for each in groups.values() for agent in each.agents}
-        self._actor = random_actor(groups)
+        self._actor = probing_actor(groups)
         self._rows = np.zeros((groups.rows_per_env, groups.observation_size), np.float32)
         self._invalid = np.zeros((len(self._rows), groups.options), bool)
         self._kept: list[tuple[Any, Any, Any]] = []  # (observation, path, its copy), last step

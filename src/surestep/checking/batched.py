@@ -1,6 +1,7 @@
 """`check` for a vector environment or a batched simulator, stepped by training's adapter."""
 
 import time
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,25 +14,16 @@ from surestep.envs.factory import EnvFactory
 from surestep.envs.groups import Groups
 from surestep.envs.instances import as_vec_env
 from surestep.nets.actor import Actor
+from surestep.rollout.controller import random_actor
 from surestep.rollout.grouped_actor import actor_for
-from surestep.spaces import Spaces
 
 MOST_CALLS = 1000  # of `step`
 
 
-def random_actor(groups: Groups, is_batched: bool = False) -> Actor:
-    """Return an actor that spreads its actions evenly, whatever it sees."""
-
-    def of(spaces: Spaces) -> Actor:
-        even = np.float32(spaces.actions.initial_parameters(1.0))
-        return Actor(
-            lambda _, x, __: (np.tile(even, (len(x), 1)), x),
-            spaces.actions,
-            is_batched=is_batched,
-            mask_columns=spaces.mask_columns,
-        )
-
-    return actor_for(groups, {name: of(group.spaces) for name, group in groups.items()})
+def probing_actor(groups: Groups, is_batched: bool = False) -> Actor:
+    """Return a random actor whose actions are often at their bounds, where simulators break."""
+    actors = {name: random_actor(group.spaces, is_uniform=False) for name, group in groups.items()}
+    return replace(actor_for(groups, actors), is_batched=is_batched)
 
 
 def examine_batched(
@@ -39,7 +31,7 @@ def examine_batched(
 ) -> None:
     """Take at most that many random steps in every environment, and note what is found."""
     env, calls = as_vec_env([made], factory, InfoKeys()), 0
-    actor, rng, count = random_actor(env.groups, True), np.random.default_rng(seed), env.num_envs
+    actor, rng, count = probing_actor(env.groups, True), np.random.default_rng(seed), env.num_envs
 
     def fail(index: int | None, error: BaseException, in_reset: bool) -> None:
         who = factory.label if index is None else f"Environment {index} of {factory.label}"

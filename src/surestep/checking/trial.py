@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from surestep.checking.batched import random_actor
+from surestep.checking.batched import probing_actor
 from surestep.checking.findings import Checkup
 from surestep.envs.instances import EnvConfig
 from surestep.errors import NotMade
@@ -49,7 +49,7 @@ def note_limited_instances(error: NotMade, checkup: Checkup) -> None:
 def _first_envs_steps(config: EnvConfig, workers: int | None, steps: int) -> np.ndarray | None:
     """Return the first environment's observations and rewards as bits, unless it has agents."""
     with open_sampler(config, Operation(workers=workers)) as sampler:
-        request = RolloutRequest(random_actor(sampler.groups), 0, steps * config.envs)
+        request = RolloutRequest(probing_actor(sampler.groups), 0, steps * config.envs)
         rollouts = sampler.collect_by_policy(request)
         if sampler.groups.is_multi_agent:
             return None

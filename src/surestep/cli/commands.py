@@ -66,7 +66,12 @@ def evaluate(flags: dict[str, Any]) -> int:
     as_json = flags.pop("json", False)
     with _stdout_to_stderr():
         result = evaluation.evaluate(flags.pop("run"), **flags)
-    print(json.dumps(asdict(result)) if as_json else _describe_evaluation(result))
+    if as_json:
+        print(json.dumps(result.as_json()))
+    elif result.baselines or result.infos:
+        print(result.table())
+    else:
+        print(_describe_evaluation(result))
     return 0
 
 
@@ -82,7 +87,7 @@ def serve(flags: dict[str, Any]) -> int:
     with _stdout_to_stderr():
         result = act_for_clients(flags, quiet)
     if result and as_json:
-        print(json.dumps(asdict(result)))
+        print(json.dumps(result.as_json()))
     elif result:
         print(_describe_evaluation(result))
         for name, evaluation in result.policies.items():
@@ -177,9 +182,11 @@ def _describe_evaluation(result: "Evaluation") -> str:
     """Return an evaluation's statistics as text, with the means of what clients reported."""
     at_level = "" if result.level is None else f", at level {result.level}"
     reports = getattr(result, "reports", {})
+    success = "" if result.success_rate is None else f" Success rate {result.success_rate:.0%}."
     return (
         f"Mean return {figure(result.mean)}, std {figure(result.std)}, over "
         f"{len(result.returns)} episodes of mean length {figure(fmean(result.lengths))}{at_level}."
+        f"{success}"
     ) + "".join(f" Mean {name} {figure(fmean(values))}." for name, values in reports.items())
 
 

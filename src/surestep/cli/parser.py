@@ -41,6 +41,7 @@ _REPEATABLE = {
     "reset_options": "--reset-option",
     "wrappers": "--wrapper",
     "log_info": "--log-info",
+    "baseline": "--baseline",
     "critic_only": "--critic-only",
     "vary": "--vary",
 }
@@ -113,7 +114,7 @@ def build_parsers() -> tuple[_Parser, dict[str, _Parser]]:
     for name, usage, summary, add_flags in (
         ("train", "ENV", "Train an agent.", _add_train),
         ("resume", "DIR", "Continue a run to its total, or to a new one.", _add_resume),
-        ("eval", "RUN", "Play episodes with a saved agent.", _add_eval),
+        ("eval", "RUN", "Play episodes with an agent or a controller.", _add_eval),
         ("report", "RUN...", "Write one page of curves and diagnostics.", _add_report),
         ("sweep", "ENV", "Train several seeds and settings, and rank them.", _add_sweep),
         ("check", "ENV", "Try an environment, and say what would break or slow it.", _add_check),
@@ -298,9 +299,13 @@ def _add_resume(parser: _Parser) -> None:
 
 
 def _add_eval(parser: _Parser) -> None:
-    parser.add_argument("run", metavar="RUN", help="A run folder, or an agent file.")
-    _add_switch(parser, "--json", "Print mean, std, returns and lengths as JSON.")
-    parser.add_argument("--video", metavar="FILE", help="Record the episodes, as in walk.mp4.")
+    parser.add_argument(
+        "run", metavar="RUN", help="A run folder, an agent file, FILE.py:NAME, or random."
+    )
+    _add_switch(parser, "--json", "Print the figures, and each episode's, as JSON.")
+    parser.add_argument("--plot", metavar="FILE", help="Draw the episodes, as in episodes.png.")
+    parser.add_argument("--record", metavar="FILE", help="Keep their steps, as in episodes.npz.")
+    parser.add_argument("--video", metavar="FILE", help="Film the episodes, as in walk.mp4.")
     _add_settings(parser, "the episodes", EvalSettings)
     _add_settings(parser, "the environment (default: as in training)", EnvSettings)
 

@@ -26,13 +26,15 @@ FINAL_SHARE = 0.1  # of the rows, over which a final return is averaged
 LEAST_ROWS, FIRST_ROWS, USUAL_WINDOW = 10, 3, 10  # for a trend: in all, at its start, in a window
 SIGMAS = 3.0  # the standard errors by which two means must differ
 LOST_SHARE = 0.7  # of its gain, that a return must lose to count as collapsed
+INFO, MOST_INFO_KEYS = "info/", 12  # how logged `info` values are named, and how many are drawn
+Baselines = dict[str, dict[str, float]]  # by a baseline's name, its value of each metric
 
 
 class History:
     """The logged metrics of one policy. `history[key]` is a column, with NaN for gaps.
 
-    There is a column for each key of `METRICS`. `settings` are as in the run's settings.toml, and
-    `spent` holds the run's seconds by activity.
+    There is a column for each key of `METRICS` and of `info_keys`. `settings` are as in the run's
+    settings.toml, and `spent` holds the run's seconds by activity.
     """
 
     def __init__(
@@ -40,7 +42,10 @@ class History:
     ) -> None:
         self.settings, self.spent, self.policy = settings, spent, policy
         self.last_rejection: Any = None
-        self._keys, self._values = list(METRICS), array("d")  # the values are stored row by row
+        logged = settings.get("log_info")
+        names = [f"{INFO}{key}" for key in logged] if isinstance(logged, list | tuple) else []
+        self._keys = [*METRICS, *names[:MOST_INFO_KEYS]]
+        self._values = array("d")  # row by row
 
     def add(self, row: MetricsRow) -> None:
         """Append a row of metrics. A row without a valid step count is ignored."""
@@ -52,6 +57,8 @@ class History:
         return len(self._values) // len(self._keys)
 
     def __getitem__(self, key: str) -> np.ndarray:
+        if key.startswith(INFO) and key not in self._keys:  # only another run has logged it
+            return np.full(len(self), math.nan)
         return np.frombuffer(self._values[self._keys.index(key) :: len(self._keys)])
 
     def has(self, key: str) -> bool:
@@ -79,6 +86,17 @@ class History:
         record = self.settings.get("record")
         table = record.get(name) if isinstance(record, dict) else None
         return table if isinstance(table, dict) else {}
+
+    @property
+    def info_keys(self) -> list[str]:
+        """The metrics that `log_info` asked for, and that some row has."""
+        return [key for key in self._keys[len(METRICS) :] if self.has(key)]
+
+    @property
+    def baselines(self) -> Baselines:
+        """The figures of the run's baselines."""
+        tables = {key: x for key, x in self.record("baselines").items() if isinstance(x, dict)}
+        return {name: {key: number(x[key]) for key in x} for name, x in tables.items()}
 
     def final(self, key: str) -> float:
         """Return a metric's final value: the last evaluation, or else a mean of the last rows.

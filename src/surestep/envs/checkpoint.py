@@ -62,6 +62,7 @@ class EnvCheckpoint:
         reward: The episode's return so far.
         attributes: What `set_env_attr` had set, by the episode's steps before each change. Those
             from before its reset are under -1.
+        info_totals: The episode's statistics of `info` so far, if `log_info` asks for any.
     """
 
     seed: int
@@ -74,6 +75,7 @@ class EnvCheckpoint:
     length: int = 0
     reward: float = 0.0
     attributes: dict[int, Attributes] = field(default_factory=dict)
+    info_totals: np.ndarray | None = None
 
     @property
     def latest_attributes(self) -> Attributes:

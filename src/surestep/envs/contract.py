@@ -5,7 +5,7 @@ That covers spaces, rewards, action masks, values in `info`, and the level of a 
 
 import copy
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
@@ -134,10 +134,25 @@ def info_numbers(info: Any, keys: tuple[str, ...]) -> Iterator[tuple[str, float]
 
 
 class InfoKeys(NamedTuple):
-    """What is read from `info`: the keys to log at an episode's end, and the fields by key."""
+    """What is read from `info`.
+
+    Attributes:
+        logged: The keys to log at an episode's end.
+        fields: The schema's fields, by their keys.
+        watched: The keys to read at every step, where they hold a number.
+        watches_all: Whether every key is watched.
+    """
 
     logged: tuple[str, ...] = ()
     fields: dict[str, PerStep] = fields_by_key()
+    watched: tuple[str, ...] = ()
+    watches_all: bool = False
+
+    def watched_in(self, info: Any) -> list[str]:
+        """Return the watched keys that an `info` has."""
+        keys = info if isinstance(info, Mapping) else ()
+        wanted = keys if self.watches_all else self.watched
+        return [key for key in wanted if key in keys and isinstance(key, str)]
 
 
 def field_value(info: Any, key: str, field: PerStep) -> Any:

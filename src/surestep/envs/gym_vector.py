@@ -17,6 +17,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from surestep.data.batch import Ending
 from surestep.data.rollout_buffer import ABSENT, RUNNING, RolloutBuffer
+from surestep.data.trajectory import mapped
 from surestep.envs import contract
 from surestep.envs.batched import FINAL_KEYS, BatchedEnv, finals_in, is_one_for_each_env
 from surestep.envs.contract import InfoKeys
@@ -24,7 +25,7 @@ from surestep.envs.groups import Groups
 from surestep.envs.sub_envs import step_sub_envs
 from surestep.envs.vec_env import OnFailure, VecEnv, VecStep
 from surestep.errors import USER_ERRORS, InputError, summary
-from surestep.maths.arrays import is_tensor, to_numpy
+from surestep.maths.arrays import as_numbers, is_tensor, to_numpy
 from surestep.settings.run import EnvSettings
 from surestep.spaces.actions import Actions, invalid_actions_of_batch
 from surestep.spaces.tree import BadValue, part_of
@@ -155,6 +156,9 @@ class GymVecEnv(VecEnv):
         if only_reset.any():
             step.mark(only_reset, ABSENT)
         self._read_fields(info, ended, ~only_reset)
+        if step.watches:
+            self._watch(info, ~ended & ~only_reset)
+            self._watch(self._last_info(info), ended)
         if ended.any():
             self._end_episodes(ended, terminated != 0, info)
         if self._mode is AutoresetMode.NEXT_STEP:
@@ -174,7 +178,7 @@ class GymVecEnv(VecEnv):
             notify("autoreset", f"{self._label} resets within the step, so it counts as SameStep.")
 
     def _call_step(self, actions: Any) -> Any:
-        actions = _map_leaves(self._converter, actions)
+        actions = mapped(self._converter, actions)
         if self._has_sub_envs:
             return step_sub_envs(self._env, actions)
         try:
@@ -274,6 +278,15 @@ class GymVecEnv(VecEnv):
                     last_info if ended[index] else info, index, self._step.info_keys.fields
                 )
                 self._step.read_fields(index, own)
+
+    def _watch(self, info: Any, wanted: np.ndarray) -> None:
+        """Take the watched keys from the `wanted` environments' part of an `info`."""
+        step = self._step
+        for key in step.info_keys.watched_in(info) if wanted.any() else ():
+            values = None if key.startswith("_") else as_numbers(info[key])
+            if values is not None and values.size in (1, self.num_envs):
+                column = step.watched.setdefault(key, np.full(self.num_envs, np.nan))
+                np.copyto(column, values.ravel(), where=wanted & self._is_given(info, key))
 
     def _column(self, info: Any, key: str) -> tuple[np.ndarray, np.ndarray]:
         """Return a key's value for each environment, or its one for all, and which have it."""
@@ -386,14 +399,6 @@ def _stays_truncated(endings: np.ndarray) -> bool:
     """Return whether every long episode's time-out in `endings` [rows, steps] is repeated."""
     timed_out = (endings[:, :-2] == RUNNING) & (endings[:, 1:-1] == Ending.TRUNCATED)
     return bool(timed_out.any() and (endings[:, 2:][timed_out] == Ending.TRUNCATED).all())
-
-
-def _map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _map_leaves(function, each) for key, each in value.items()}
-    if isinstance(value, tuple):
-        return tuple(_map_leaves(function, each) for each in value)
-    return function(value)
 
 
 def _info_of(info: Mapping[str, Any], index: int, keys: Iterable[Any]) -> dict[Any, Any]:

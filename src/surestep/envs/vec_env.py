@@ -20,6 +20,7 @@ from surestep.envs.checkpoint import EnvCheckpoint, EnvCheckpointer
 from surestep.envs.contract import InfoKeys
 from surestep.envs.groups import Groups
 from surestep.errors import USER_ERRORS
+from surestep.maths.arrays import as_numbers
 from surestep.spaces.actions import ActionCodec, Actions, invalid_actions
 from surestep.spaces.tree import BadValue
 
@@ -39,6 +40,7 @@ class VecStep:
             observation, from before the reset.
         fields: [rows] for each field of the schema that some row's `info` held in this step.
         logged: A (row, key, value) for each logged key that an episode's last `info` held.
+        watched: [rows] for each watched key that some row's `info` held, with NaN in the others.
     """
 
     def __init__(self, rows: int, observation_size: int, info_keys: InfoKeys) -> None:
@@ -48,11 +50,14 @@ class VecStep:
         self.needs_fields = any(field.key_setting for field in info_keys.fields.values())
         self.fields: dict[str, np.ndarray] = {}
         self.logged: list[tuple[int, str, float]] = []
+        self.watched: dict[str, np.ndarray] = {}
+        self.watches = bool(info_keys.watched or info_keys.watches_all)
 
     def clear(self) -> None:
         if self.has_endings:
             self.endings[:], self.has_endings, self.logged = RUNNING, False, []
         self.fields.clear()
+        self.watched.clear()
 
     def mark(self, rows: Any, ending: int) -> None:
         self.endings[rows], self.has_endings = ending, True
@@ -64,6 +69,12 @@ class VecStep:
                 if field.name not in self.fields:
                     self.fields[field.name] = np.full(len(self.rewards), field.default, field.dtype)
                 self.fields[field.name][row] = contract.field_value(info, key, field)
+
+    def watch(self, row: int, info: Any) -> None:
+        """Take the watched keys from one row's `info`."""
+        for key in self.info_keys.watched_in(info):
+            if (value := as_numbers(info[key])) is not None and value.size == 1:
+                self.watched.setdefault(key, np.full(len(self.rewards), np.nan))[row] = value.item()
 
     def end_episode(self, row: int, terminated: Any, observation: np.ndarray, info: Any) -> None:
         """Record the end of one row's episode, with its last observation and `info`."""
@@ -225,6 +236,8 @@ class SyncVecEnv(SeparateEnvs):
                 # An evaluation records no fields.
                 if (step.needs_fields or (info and not has_no_field(info))) and self._autoreset:
                     step.read_fields(index, info)
+                if step.watches:
+                    step.watch(index, info)
                 if terminated or truncated:
                     self._end_episode(index, terminated, info)
                 elif may_be_masked and (slot.is_masked or (info and contract.mask_key(info))):

@@ -1,157 +1,155 @@
-"""The public function `evaluate`: playing whole episodes with a trained agent."""
+"""The public function `evaluate`: playing whole episodes with a policy, and with its baselines."""
 
+import math
 import os
 import statistics
-from collections.abc import Callable
-from contextlib import ExitStack
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from surestep.agent import Agent, Agents, saving
-from surestep.config import merge, pick, read_config, setting_names
-from surestep.envs.contract import highest_level
+from surestep.agent import Agent
+from surestep.config import merge, pick, setting_names
+from surestep.data.recording import check_recording_path, write_recording
 from surestep.envs.factory import EnvFactory
 from surestep.envs.groups import Groups
 from surestep.envs.instances import EnvConfig
 from surestep.envs.multi_agent import groups_of
 from surestep.envs.pitfalls import notify_of_wrappers
 from surestep.envs.record import EnvRecord
-from surestep.errors import InputError, brief, log
-from surestep.evaluation import rendering
-from surestep.nets.actor import Actor
+from surestep.errors import InputError, as_path, brief, log
+from surestep.evaluation import plotting, rendering
+from surestep.evaluation.policies import Player, with_distinct_names
+from surestep.evaluation.results import Difference as Difference
+from surestep.evaluation.results import Evaluation as Evaluation
 from surestep.rollout.evaluation import EPISODE_CAP, Episode, EvaluationRequest, play_episodes
-from surestep.rollout.grouped_actor import actor_for
 from surestep.settings.base import unknown_setting
 from surestep.settings.files import lost_object, written
 from surestep.settings.run import EnvSettings, EvalSettings, Operation
-from surestep.storage.run_folder import SHARED_POLICY, RunFolder
+from surestep.util.formatting import figure
 from surestep.util.machine import one_thread
 from surestep.util.native_exit import failing_on_exit
-from surestep.util.notices import said_once
+from surestep.util.notices import notify, said_once
 from surestep.workers import open_sampler
 
 CAP_NOTICE = (
     f"The environment has no time limit, so evaluation episodes were cut at {EPISODE_CAP:,} steps. "
     "--max-episode-steps sets another limit."
 )
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    """The result of an evaluation. Returns are undiscounted, and in the environment's own units.
-
-    Attributes:
-        mean: The mean of `returns`.
-        std: Their standard deviation.
-        returns: One for each episode.
-        lengths: Each episode's steps.
-        capped: How many episodes never ended, and were cut.
-        level: The curriculum level that was played, if the environment has a curriculum.
-    """
-
-    mean: float
-    std: float
-    returns: list[float]
-    lengths: list[int]
-    capped: int
-    level: int | None = None
-
-    @classmethod
-    def of(cls, episodes: list[Episode]) -> "Evaluation":
-        returns = [episode.reward for episode in episodes]
-        return cls(
-            statistics.fmean(returns),
-            statistics.pstdev(returns),
-            returns,
-            [episode.length for episode in episodes],
-            sum(episode.capped for episode in episodes),
-            highest_level(episode.level for episode in episodes),
-        )
+AnyPath = str | os.PathLike[str]
 
 
 @said_once()
 @failing_on_exit()
 def evaluate(
-    agent: Agent | Agents | str | os.PathLike[str],
+    agent: Any,
     env: Any = None,
     episodes: int | None = None,
     seed: int | None = None,
     *,
-    video: str | os.PathLike[str] | None = None,
+    video: AnyPath | None = None,
+    plot: AnyPath | None = None,
+    record: AnyPath | bool = False,
     **settings: Any,
 ) -> Evaluation:
-    """Play whole episodes with the most likely action, and return their statistics.
+    """Play whole episodes, and return their statistics. An agent takes its most likely action.
 
     Args:
-        agent: An agent, an agent file or a run folder; or the dict of agents that `train` gave.
+        agent: The policy. That is an agent, an agent file, a run folder, or the dict of agents that
+            `train` gave; a function from an observation to an action; an object with `predict`;
+            "file.py:name" for one of those two; or "random".
         env: Anything that `train` takes. The default is the environment that it was trained on.
         episodes: How many to play. The default is 10.
         seed: Decides where the episodes start. The default is 0.
-        video: A file to record the episodes in, such as "walk.mp4".
-        **settings: Any other flag of `surestep eval`, as a keyword.
+        video: A file to film the episodes in, such as "walk.mp4".
+        plot: A file to draw the episodes in, such as "episodes.png".
+        record: True keeps the episodes in the result's `trajectories`. A name such as
+            "episodes.npz" also writes them there.
+        **settings: Any other flag of `surestep eval`, as a keyword, such as `baseline` for further
+            policies that play the same episodes, and `log_info`.
     """
     given = merge({"env": env, "episodes": episodes, "seed": seed, **settings})
     known = setting_names(EnvSettings, EvalSettings)
     if name := min(given.keys() - known, default=None):
         raise unknown_setting(name, known)
-    options = pick(EvalSettings, given)
-    agents = opened_agents(agent, options)
-    first = next(iter(agents.values()))
-    env_factory = recorded_env_factory(first, pick(EnvSettings, given))
+    options, writers = pick(EvalSettings, given), _writers(plot, record)
+    player = Player.of(agent, options)
+    others = [Player.of(each, EvalSettings(device=options.device)) for each in options.baseline]
+    others = with_distinct_names(others, taken=player.name)
+    trained = next(filter(None, (x.first_agent for x in (player, *others))), None)
+    env_factory = _env_factory_for(trained, pick(EnvSettings, given))
 
-    def request_for(groups: Groups, record: EnvRecord) -> EvaluationRequest:
-        actor, numbers = _actor_for(agents, groups, env_factory.label), range(options.episodes)
-        record.notify_if_unlike(first.env_record)
-        how = options.seed, options.stochastic, first.curriculum_level
-        return EvaluationRequest(actor, numbers, *how, expects_masks=first.was_masked)
+    with _opened(env_factory, options, Path(video) if video else None) as stage:
+        if trained:
+            stage.record.notify_if_unlike(trained.env_record)
 
-    if options.workers == 1:
-        with env_factory.reserved():
-            path = Path(video) if video else None
-            played = _play_here(env_factory, request_for, options.render, path)
-    elif options.render or video or env_factory.is_instance:
-        raise InputError("Rendering, a video, or a ready-made environment needs workers = 1.")
-    else:
-        workers = min(options.workers, options.episodes)
-        with open_sampler(
-            EnvConfig(env_factory, 0, options.seed), Operation(workers=workers)
-        ) as sampler:
-            played = sampler.play(request_for(sampler.groups, sampler.record))
-    result = Evaluation.of(played)
-    if result.capped:
+        def play(who: Player, stochastic: bool, is_shown: bool, records: bool) -> Evaluation:
+            request = EvaluationRequest(
+                who.actor(stage.groups, env_factory.label),
+                range(options.episodes),
+                options.seed,
+                stochastic or who.is_random,
+                trained.curriculum_level if trained else None,
+                expects_masks=bool(who.first_agent and who.first_agent.was_masked),
+                log_info=options.log_info,
+                records=records,
+            )
+            return Evaluation.of(stage.play(request, is_shown), options.log_info, who.name)
+
+        records = bool(record or plot)
+        result = play(player, options.stochastic, True, records)
+        baselines = {x.name: play(x, options.stochastic, False, records) for x in others}
+        if not options.stochastic and _did_better_in_training(player, result):
+            _notify_if_better(play(player, True, False, False), result)
+    gaps = {name: Difference.between(result.returns, x.returns) for name, x in baselines.items()}
+    result = replace(result, baselines=baselines, differences=gaps)
+    if any(each.capped for each in (result, *baselines.values())):
         log.warning(CAP_NOTICE)
+    for entry in (x for x in options.log_info if x not in result.info_means):
+        notify("info", f"No episode had a number for {entry!r} in its info.")
+    for write in writers:
+        write(result, env_factory.label)
     return result
 
 
-def opened_agents(run: Any, options: EvalSettings) -> Agents:
-    """Return the agents by their policies' names. A single agent or file has the shared one's."""
-    if isinstance(run, dict) and run:
-        return {name: opened_agent(agent, options) for name, agent in run.items()}
-    is_folder = isinstance(run, str | os.PathLike) and os.path.isdir(run)
-    names = RunFolder(run).saved_policies() if is_folder else []
-    return {name: opened_agent(run, options, name) for name in names or [SHARED_POLICY]}
+def _writers(plot: Any, record: Any) -> list[Callable[[Evaluation, str], None]]:
+    """Return what writes each file that is asked for. A bad name is refused before any step."""
+    writers: list[Callable[[Evaluation, str], None]] = []
+    if not (record is None or isinstance(record, bool)):
+        check_recording_path(path := as_path(record, "record"))
+        writers.append(lambda result, _: write_recording(result.trajectories, path))
+    if plot is not None:
+        plotting.check_plot_path(picture := as_path(plot, "plot"))
+        writers.append(partial(plotting.plot, path=picture))
+    return writers
 
 
-def opened_agent(run: Any, options: EvalSettings, policy: str = SHARED_POLICY) -> Agent:
-    """Return an agent as it is, or load one from a file or from a run folder's `policy`."""
-    if isinstance(run, Agent):
-        return run
-    if not isinstance(run, str | os.PathLike):
-        raise InputError(
-            f"agent must be an Agent, an agent file or a run folder; got {brief(run)}."
+def _did_better_in_training(player: Player, result: Evaluation) -> bool:
+    """Return whether an agent's last episodes of training, with sampled actions, were better."""
+    recent = player.first_agent.recent_returns if player.first_agent else []
+    if min(len(recent), len(result.returns)) < 2:
+        return False
+    variance = statistics.variance(recent) / len(recent) + result.std**2 / len(result.returns)
+    return statistics.fmean(recent) - result.mean > 2 * math.sqrt(variance)
+
+
+def _notify_if_better(sampled: Evaluation, likeliest: Evaluation) -> None:
+    if Difference.between(sampled.returns, likeliest.returns).low > 0:
+        notify(
+            "sampling",
+            f"Sampled actions do clearly better than the most likely one: {figure(sampled.mean)} "
+            f"against {figure(likeliest.mean)} on the same episodes. --stochastic samples them.",
         )
-    folder, code = RunFolder(run), {"network": options.network, "algo": options.algo}
-    file = saving.agent_file(run, policy)
-    if not folder.settings.is_file():
-        return Agent.load(file, device=options.device, **code)
-    # The user's own record, as `train --config` would take it: the code that it names may run.
-    recorded = read_config(folder.settings, options.algo)
-    named = {name: recorded.get(name) for name in code if not lost_object(recorded.get(name))}
-    agent = Agent.load(file, device=options.device, **merge(named, code))
-    agent.env_settings, agent.env_is_trusted = pick(EnvSettings, recorded), True
-    return agent
+
+
+def _env_factory_for(agent: Agent | None, given: EnvSettings) -> EnvFactory:
+    if agent:
+        return recorded_env_factory(agent, given)
+    if given.env is None:
+        raise InputError("Only an agent knows its environment. Name one with --env.")
+    return EnvFactory.of(given)
 
 
 def recorded_env_factory(agent: Agent, given: EnvSettings) -> EnvFactory:
@@ -190,48 +188,44 @@ def _refuse_unnamed_code(recorded: EnvSettings, changes: dict[str, Any]) -> None
         )
 
 
-def _actor_for(agents: Agents, groups: Groups, label: str) -> Actor:
-    """Return the actor for an environment's groups, once each has an agent that fits it."""
-    if len(groups) == 1 and (len(agents) == 1 or SHARED_POLICY in agents):
-        agents = {SHARED_POLICY: agents.get(SHARED_POLICY) or next(iter(agents.values()))}
-    if len(groups) == 1 and len(agents) > 1:
-        raise InputError(
-            f"{label} has one policy, and the run has {', '.join(agents)}: name one, such as "
-            f"policies/{min(agents)}.zip."
-        )
-    if agents.keys() != groups.keys():
-        raise InputError(
-            f"{label} needs an agent for each of {', '.join(groups)}. Pass their run folder, or a "
-            "dict with those keys."
-        )
-    for name, agent in agents.items():
-        if mismatch := agent.spaces.mismatch(groups[name].spaces):
-            raise InputError(f"The agent does not fit {label}, whose {mismatch}.")
-    return actor_for(groups, {name: agents[name].actor(len(groups) > 1) for name in groups})
+class _Stage(NamedTuple):
+    """Open environments. `play` takes a request, and whether to render or film its episodes."""
+
+    groups: Groups
+    record: EnvRecord
+    play: Callable[[EvaluationRequest, bool], list[Episode]]
 
 
-def _play_here(
-    env_factory: EnvFactory,
-    request_for: Callable[[Groups, EnvRecord], EvaluationRequest],
-    render: bool,
-    video: Path | None,
-) -> list[Episode]:
-    """Play the episodes in this process, and show or record them if that is asked for."""
+@contextmanager
+def _opened(env_factory: EnvFactory, options: EvalSettings, video: Path | None) -> Iterator[_Stage]:
+    """Make the environments, in workers or in this process."""
+    render = options.render
+    if options.workers > 1:
+        if render or video or env_factory.is_instance:
+            raise InputError("Rendering, a video, or a ready-made environment needs workers = 1.")
+        workers = Operation(workers=min(options.workers, options.episodes))
+        with open_sampler(EnvConfig(env_factory, 0, options.seed), workers) as sampler:
+            yield _Stage(sampler.groups, sampler.record, lambda request, _: sampler.play(request))
+        return
     if video and render:
         raise InputError("Choose one of --video and --render.")
     if video:
         rendering.check_video_path(video)
     modes = ("rgb_array",) if video else rendering.WATCHING_MODES
-    env = rendering.make_rendering(env_factory, modes) if video or render else env_factory.make()
-    with ExitStack() as stack:
+
+    def play(request: EvaluationRequest, is_shown: bool) -> list[Episode]:
+        if is_shown and video:
+            with rendering.filming(env, video) as show:
+                return play_episodes(env, request, env_factory, show)
+        if is_shown and render:
+            return play_episodes(env, request, env_factory, partial(rendering.show_as_text, env))
+        return play_episodes(env, request, env_factory)
+
+    with env_factory.reserved(), ExitStack() as stack:
+        is_drawn = video or render
+        env = rendering.make_rendering(env_factory, modes) if is_drawn else env_factory.make()
         stack.callback(env_factory.release, env)
         stack.enter_context(one_thread())
         notify_of_wrappers(env, env_factory.label)
         record = EnvRecord.of(env, *env_factory.makers())
-        request = request_for(groups_of(env, env_factory.label), record)
-        show: Callable[[int], None] = lambda _: None  # noqa: E731
-        if video:
-            show = stack.enter_context(rendering.filming(env, video))
-        elif render:
-            show = partial(rendering.show_as_text, env)
-        return play_episodes(env, request, env_factory, show)
+        yield _Stage(groups_of(env, env_factory.label), record, play)

@@ -7,7 +7,7 @@ from typing import Any
 
 from surestep.agent import Agent
 from surestep.errors import InputError, as_path, brief, log, missing_extra
-from surestep.evaluation import opened_agent
+from surestep.evaluation.policies import opened_agent
 from surestep.exporting.source_files import BANNER, MLPPolicy, c_source, caveats_of, numpy_source
 from surestep.settings.run import EvalSettings
 from surestep.storage.atomic import write_atomically

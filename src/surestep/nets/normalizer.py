@@ -5,6 +5,7 @@ statistics of the last update, and which goes to the actors with a policy's snap
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -31,6 +32,8 @@ class Normalizer:
     The statistics change only in `update`, which a learner calls between its optimisation steps. So
     a network's inputs stay fixed during a step.
     """
+
+    _stats: RunningMeanStd
 
     def __init__(self, view: View, settings: Algorithm) -> None:
         self.view, self._clip = view, settings.observation_clip
@@ -63,6 +66,14 @@ class Normalizer:
             self._freeze(self._stats.including(rows, share))
         elif self._pixel_stats:
             self._freeze(self._stats)
+
+    def count_at_least(self, steps: float) -> None:
+        """Give the statistics so far the weight of that many steps, so that they move slowly."""
+        if self._stats.count:
+            self._stats = replace(self._stats, count=max(self._stats.count, steps))
+        if self._pixel_stats:
+            count = max(self._pixel_stats.count, steps)
+            self._pixel_stats = replace(self._pixel_stats, count=count)
 
     def state_dict(self) -> StateDict:
         state = self._stats.state_dict()

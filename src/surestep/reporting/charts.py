@@ -1,21 +1,25 @@
 """The charts of a report. Each draws on matplotlib axes, for the HTML page and the PNG alike."""
 
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from surestep.diagnostics.history import training_measure_for
+from surestep.diagnostics.history import INFO, Baselines, training_measure_for
 from surestep.diagnostics.metrics import METRICS
 from surestep.reporting.comparison import Comparison, SeedGroup, align_curves, estimate
 from surestep.storage.run_folder import ACTIVITIES
+from surestep.util.formatting import as_text
 
 # Paul Tol's "muted" scheme, which colour-blind readers can tell apart.
 COLOURS = "#332288 #CC6677 #117733 #DDAA33 #44AA99 #AA4499 #88CCEE #882255 #999933".split()  # noqa: SIM905
 ACTIVITY_COLOURS = dict(zip(ACTIVITIES, ("#4477AA", "#EE7733", "#228833", "#BBBBBB"), strict=True))
 MEASURES = {key: metric.title for key, metric in METRICS.items() if metric.title}
+_STYLE = {"svg.fonttype": "none", "svg.hashsalt": "", "text.parse_math": False, "font.size": 10}
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,9 @@ def charts_of(comparison: Comparison) -> list[Chart]:
         )
         if y in logged
     ]
+    for key in dict.fromkeys(key for history in histories for key in history.info_keys):
+        title = f"{key.removeprefix(INFO)} by steps"
+        charts.append(Chart(title, "From info.", partial(_draw_returns, groups, "steps", key)))
     if "max_kl" in logged:
         note = "The largest measured KL. Under TRPO it is never above the limit (dashed)."
         charts.append(Chart("KL against its limit", note, partial(_draw_kl_and_limit, groups)))
@@ -76,7 +83,30 @@ def _draw_returns(groups: list[SeedGroup], x_key: str, y_key: str, axes: Any) ->
         mean, low, high = np.reshape([estimate(row) for row in seeds], (-1, 3)).T
         axes.fill_between(x, low, high, color=colour, alpha=0.18, linewidth=0)
         _draw_line(axes, x, mean, colour)
+    histories = (history for group in groups for history in group.histories)
+    draw_baselines(axes, [history.baselines for history in histories], y_key)
     _style_axes(axes, x_label)
+
+
+def draw_baselines(axes: Any, of_runs: list[Baselines], key: str) -> None:
+    """Draw a dashed line with its name for each baseline's value of a metric, as the runs' mean."""
+    key = "episode_return" if key == "eval_return" else key
+    for name in dict.fromkeys(name for baselines in of_runs for name in baselines):
+        if values := [x[name][key] for x in of_runs if key in x.get(name, ())]:
+            axes.axhline(level := np.mean(values), color="#555555", ls="--", lw=1)
+            place = {"xycoords": ("axes fraction", "data"), "textcoords": "offset points"}
+            style = {"ha": "right", "color": "#555555", "parse_math": False, "usetex": False}
+            axes.annotate(as_text(name)[:30], (1, level), (-2, 3), **place, **style)
+
+
+@contextmanager
+def own_style() -> Iterator[None]:
+    """Draw in surestep's own matplotlib style, whatever style the user has set."""
+    import matplotlib.style
+
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # a name in a script that the font lacks
+        yield
 
 
 def _draw_kl_and_limit(groups: list[SeedGroup], axes: Any) -> None:

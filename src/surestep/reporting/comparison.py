@@ -31,7 +31,7 @@ POINTS = 150  # the most that a drawn curve has
 FOLDER_DEPTH = 3  # the levels of folders in which runs are looked for
 FINISHED = "finished"
 # Runs that differ only in these settings belong to one group.
-_UNCOMPARED = {*INCIDENTAL, *RECORD_TABLES, "out", *Serving.model_fields} - {"launch"}
+_UNCOMPARED = {*INCIDENTAL, *RECORD_TABLES, "out", "baseline", *Serving.model_fields} - {"launch"}
 _MOST_IN_A_NAME = 3  # the most settings that a group's name lists
 
 
@@ -113,8 +113,14 @@ class Comparison:
 
     @property
     def differing(self) -> list[str]:
-        """The names of the settings in which the groups differ."""
-        return _differing_names([group.settings for group in self.groups])
+        """The names of the settings in which the user made the groups differ."""
+        return _chosen_differences([group.seeds[0] for group in self.groups])
+
+    @property
+    def shared(self) -> dict[str, str]:
+        """The settings that all groups have in common."""
+        differing = _differing_names([group.settings for group in self.groups])
+        return {name: x for name, x in self.groups[0].settings.items() if name not in differing}
 
 
 def compare(folders: list[RunFolder], states: dict[Path, str] | None = None) -> list[Comparison]:
@@ -178,7 +184,7 @@ def _runs_within(path: Path, depth: int) -> Iterator[RunFolder]:
 def _comparison(env: str, groups: list[list[PolicyRun]]) -> Comparison:
     """Name, score and rank the groups of runs on one environment."""
     measure = measure_for(_scored_histories([seed for seeds in groups for seed in seeds]))
-    differing = _differing_names([seeds[0].settings for seeds in groups])
+    differing = _chosen_differences([seeds[0] for seeds in groups])
     scored = [
         SeedGroup(_group_name(seeds, differing), seeds, score_of(_scored_histories(seeds), measure))
         for seeds in groups
@@ -203,6 +209,16 @@ def _rank_key(group: SeedGroup) -> tuple[int, float]:
     if FINISHED in states:
         return (1 if "failed" in states else 0), best_first(group.score)
     return (3 if states == {"failed"} else 2), best_first(group.score)
+
+
+def _chosen_differences(runs: list[PolicyRun]) -> list[str]:
+    """Return the settings that differ, without those that only follow from the user's choices."""
+    names = _differing_names([run.settings for run in runs])
+    records = [run.history.record("given").get("names") for run in runs]
+    if not all(isinstance(each, list) for each in records):  # some run does not say
+        return names
+    given = {"algo", "policy", *(str(name) for each in records for name in each or ())}
+    return [x for x in names if x.partition(".")[0] in given or x.startswith("code of")] or names
 
 
 def _differing_names(tables: list[dict[str, str]]) -> list[str]:

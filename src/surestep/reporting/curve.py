@@ -8,13 +8,16 @@ from typing import Any
 import numpy as np
 
 from surestep.config import RunConfig
+from surestep.diagnostics.history import INFO, MOST_INFO_KEYS, Baselines, Histories, History
 from surestep.diagnostics.metrics import METRICS
 from surestep.envs.factory import label_of
 from surestep.reporting import Observer
+from surestep.reporting.charts import draw_baselines
 from surestep.settings.off_policy import ReFERSettings
 from surestep.settings.soft import SAC
 from surestep.storage.atomic import write_atomically
 from surestep.storage.run_folder import SHARED_POLICY, RunFolder, policy_of, read_rows
+from surestep.util.formatting import as_text
 
 _RETURNS = ("episode_return", "reward_per_step", "eval_return")
 REFER_TITLES = {key: metric.panel for key, metric in METRICS.items() if metric.refer_only}
@@ -30,6 +33,8 @@ class Curve(Observer):
         name = config.serving.label if config.serving else label_of(config.env.env)
         title = algorithm.name.upper().replace("SOFT-", "Soft ")
         self._title = f"{name}, {title}, seed {config.experiment.seed}"
+        self._infos = [INFO + key for key in config.experiment.log_info[:MOST_INFO_KEYS]]
+        self._baselines = History(Histories.settings_of(folder), {}).baselines
         self._far_tolerance = None  # None unless the algorithm uses ReF-ER
         is_plain_sac = isinstance(algorithm, SAC) and not algorithm.ratio_clip
         if isinstance(algorithm, ReFERSettings) and algorithm.learner is None and not is_plain_sac:
@@ -37,7 +42,7 @@ class Curve(Observer):
 
     def on_save(self) -> None:
         policies: dict[str, Points] = defaultdict(lambda: defaultdict(list))
-        keys = [*_RETURNS, *(key for key, metric in METRICS.items() if metric.panel)]
+        keys = [*_RETURNS, *(key for key, metric in METRICS.items() if metric.panel), *self._infos]
         names_policies = self._folder.policies.is_dir()
         for row in read_rows(self._folder.metrics):
             points = policies[policy_of(row, names_policies)]
@@ -45,10 +50,13 @@ class Curve(Observer):
                 if row.get(key) is not None:
                     points[key].append((row["steps"], row[key]))
         if policies:
-            write_atomically(self._folder.curve, _draw(policies, self._title, self._far_tolerance))
+            picture = _draw(policies, self._title, self._far_tolerance, self._baselines)
+            write_atomically(self._folder.curve, picture)
 
 
-def _draw(policies: dict[str, Points], title: str, far_tolerance: float | None) -> bytes:
+def _draw(
+    policies: dict[str, Points], title: str, far_tolerance: float | None, baselines: Baselines
+) -> bytes:
     """Return the curve as a PNG. `far_tolerance` is None unless the algorithm uses ReF-ER."""
     from matplotlib.figure import Figure  # not pyplot, whose state belongs to the user
     from matplotlib.ticker import EngFormatter
@@ -71,9 +79,10 @@ def _draw(policies: dict[str, Points], title: str, far_tolerance: float | None) 
         main.tick_params(labelbottom=True)
         for key in keys:
             _draw_panel(panels[key], key, policies, is_lowest=key in rows[-1])
+            draw_baselines(panels[key], [baselines], key)
         if far_tolerance is not None:
             _annotate_refer(panels, next(iter(policies.values())), far_tolerance)
-    _draw_returns(main, policies)
+    draw_baselines(main, [baselines], _draw_returns(main, policies))
     main.set_title(title, parse_math=False, usetex=False)
     for axes in figure.axes:
         axes.set_xlim(left=0)
@@ -92,16 +101,16 @@ def _draw(policies: dict[str, Points], title: str, far_tolerance: float | None) 
 
 def _panel_keys(policies: dict[str, Points], has_refer: bool) -> list[str]:
     """Return the metrics that get a panel. ReF-ER's get theirs even before they are logged."""
-    logged = {key for points in policies.values() for key in points}
-    return [
+    logged = dict.fromkeys(key for points in policies.values() for key in points)
+    return [key for key in logged if key.startswith(INFO)] + [
         key
         for key, metric in METRICS.items()
         if metric.panel and (has_refer if metric.refer_only else key in logged)
     ]
 
 
-def _draw_returns(axes: Any, policies: dict[str, Points]) -> None:
-    """Draw each policy's return, raw and smoothed, and its evaluations.
+def _draw_returns(axes: Any, policies: dict[str, Points]) -> str:
+    """Draw each policy's return, raw and smoothed, and its evaluations. Return the metric's key.
 
     A line's name in the legend is its gid, because matplotlib hides a label that starts with "_".
     """
@@ -122,6 +131,7 @@ def _draw_returns(axes: Any, policies: dict[str, Points]) -> None:
             axes.plot(*np.array(points["eval_return"]).T, "o-", **style)
     axes.set_ylabel("episode return" if episodes_end else "reward per step")
     axes.ticklabel_format(axis="y", scilimits=(-3, 5))  # keeps the labels within the margin
+    return key
 
 
 def _draw_panel(axes: Any, key: str, policies: dict[str, Points], is_lowest: bool) -> None:
@@ -130,7 +140,9 @@ def _draw_panel(axes: Any, key: str, policies: dict[str, Points], is_lowest: boo
     for number, points in enumerate(policies.values(), 0 if len(policies) > 1 else 2):
         style = {"color": f"C{number}", "marker": "." if len(points[key]) < 30 else ""}
         axes.plot(*np.array(points[key]).reshape(-1, 2).T, **style)
-    axes.set(ylabel=METRICS[key].panel, xlabel="steps" if is_lowest else "")
+    name = METRICS[key].panel if key in METRICS else as_text(key.removeprefix(INFO))[:24]
+    axes.set_ylabel(name, parse_math=False, usetex=False)
+    axes.set_xlabel("steps" if is_lowest else "")
     axes.ticklabel_format(axis="y", useOffset=False)
 
 

@@ -7,9 +7,7 @@ import io
 import math
 import os
 import re
-import warnings
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from importlib import resources
 from pathlib import Path
 
@@ -17,7 +15,7 @@ from surestep import __version__
 from surestep.diagnostics import rules
 from surestep.diagnostics.history import Histories
 from surestep.errors import InputError, as_path
-from surestep.reporting.charts import COLOURS, MEASURES, Chart, charts_of, drawn_groups
+from surestep.reporting.charts import COLOURS, MEASURES, Chart, charts_of, drawn_groups, own_style
 from surestep.reporting.comparison import Comparison, PolicyRun, compare, run_folders
 from surestep.reporting.trackers import TensorBoardWriter, require_tracker
 from surestep.storage.atomic import write_atomically
@@ -27,7 +25,6 @@ from surestep.util.formatting import clock, figure
 AnyPath = str | os.PathLike[str]
 WIDTH, HEIGHT = 4.2, 2.7  # of a chart, in inches: narrow enough for a phone to show readable text
 PNG_COLUMNS = 3
-_STYLE = {"svg.fonttype": "none", "svg.hashsalt": "", "text.parse_math": False, "font.size": 10}
 
 
 def report(
@@ -94,7 +91,7 @@ def _as_html(comparisons: list[Comparison], failures: list[str]) -> bytes:
         "with_flags": _with_flags_as_code,
     }
     template = environment.from_string((resources.files(__package__) / "page.html").read_text())
-    with _report_style():
+    with own_style():
         page = template.render(
             comparisons=comparisons,
             failures=failures,
@@ -118,7 +115,7 @@ def _as_png(comparisons: list[Comparison]) -> bytes:
         HEIGHT * rows + 0.5 + 0.22 * len(drawn_groups(comparison))
         for rows, comparison in zip(all_rows, comparisons, strict=True)
     ]
-    with _report_style():
+    with own_style():
         whole = Figure((WIDTH * PNG_COLUMNS, sum(heights)), layout="constrained")
         parts = whole.subfigures(len(comparisons), squeeze=False, height_ratios=heights)[:, 0]
         sections = zip(parts, comparisons, all_charts, all_rows, strict=True)
@@ -139,7 +136,7 @@ def _as_png(comparisons: list[Comparison]) -> bytes:
 
 
 def _as_svg(chart: Chart) -> str:
-    """Return a chart as inline SVG. It holds no text from the user, so it needs no escaping."""
+    """Return a chart as inline SVG. matplotlib escapes the text in it."""
     from matplotlib.figure import Figure
 
     drawing, text = Figure((WIDTH, HEIGHT)), io.StringIO()
@@ -149,16 +146,6 @@ def _as_svg(chart: Chart) -> str:
     body = text.getvalue().partition("</metadata>")[2].replace("xlink:href", "href")
     body = re.sub(r' id="\w+_\d+"', "", body)  # the ids would repeat from chart to chart
     return f'<svg viewBox="0 0 {WIDTH * 72:g} {HEIGHT * 72:g}" role="img">{body}'
-
-
-@contextmanager
-def _report_style() -> Iterator[None]:
-    """Draw in the report's own matplotlib style, whatever style the user has set."""
-    import matplotlib.style
-
-    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph")  # a name in a script that the font lacks
-        yield
 
 
 def _diagnoses_by_rule(

@@ -18,6 +18,7 @@ from surestep.envs.attributes import Attributes
 from surestep.envs.checkpoint import MAX_REPLAY_SECONDS, EnvCheckpoint, NotRestored
 from surestep.envs.groups import Groups
 from surestep.envs.heartbeat import Monitor
+from surestep.envs.info_totals import InfoTotals, with_a_statistic
 from surestep.envs.instances import EnvConfig, EnvInstances, as_vec_env
 from surestep.envs.on_device import DeviceVecEnv
 from surestep.envs.record import EnvRecord
@@ -121,6 +122,7 @@ class Collector:
         self.first_env = envs[0]
         self._states: Array = np.zeros((len(self.env.observations), 0), np.float32)
         self._unstarted = {0} if self.is_vector else set(range(self.env.num_envs))
+        self._info_totals = InfoTotals(len(self._states), with_a_statistic(config.info_keys.logged))
         self._failures_in_a_row = [0] * self.env.num_envs
         self.description, self._has_collected = Description(self.env.groups, record), False
         self._watch = None if self.is_vector else pitfalls.ActionSpaceWatch(envs[0], config.label)
@@ -171,6 +173,10 @@ class Collector:
             for name, values in step.fields.items():
                 buffer[name][:, t] = values
             is_full = has_fillers and _has_enough(buffer, t, step, request)
+            if step.watches:
+                self._info_totals.add(step.watched)
+                self._info_totals.clear(step.endings == FAILED)
+                step.logged += self._info_totals.finish(np.flatnonzero(step.endings > RUNNING))
             if step.has_endings:
                 self._end_segments(buffer, t, step, result)
             if is_full:
@@ -188,6 +194,7 @@ class Collector:
         if request.borrows:
             envs = self.env.envs if isinstance(self.env, SeparateEnvs) else [self.first_env]
             self._unstarted, self._states[...] = set(range(len(envs))), 0
+            self._info_totals.clear(slice(None))
             return play_episodes(envs[0], request, factory)
         if self._evaluation_env is None:
             made = 1 if self.is_vector else self.config.envs
@@ -222,6 +229,8 @@ class Collector:
                 self._instances.note_attributes(self.env.envs[index], checkpoint.latest_attributes)
                 self._size_states(len(checkpoint.policy_state))
                 self._states[index] = checkpoint.policy_state
+                if checkpoint.info_totals is not None:
+                    self._info_totals.totals[index] = checkpoint.info_totals
         return reasons
 
     def close(self) -> None:
@@ -364,9 +373,13 @@ class Collector:
                 self._failures_in_a_row[index] = 0
             if isinstance(env, SyncVecEnv):
                 try:
-                    result.checkpoints[index] = env.checkpoint(index, self._states[index])
+                    checkpoint = env.checkpoint(index, self._states[index])
                 except USER_ERRORS as error:
                     raise self._failure(error, index, "while its get_state() was saved") from error
+                if self._info_totals.keys:
+                    totals = self._info_totals.totals[index].copy()
+                    checkpoint = replace(checkpoint, info_totals=totals)
+                result.checkpoints[index] = checkpoint
         with contract.reporting_errors(self.config.label, f"when asked for its {contract.LEVEL}"):
             result.level = env.get_level()
 

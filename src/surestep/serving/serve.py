@@ -16,7 +16,8 @@ import numpy as np
 from surestep.agent import Agent
 from surestep.config import merge, pick, setting_names
 from surestep.errors import InputError, Interrupted, log
-from surestep.evaluation import Evaluation, opened_agent, opened_agents
+from surestep.evaluation import Evaluation
+from surestep.evaluation.policies import opened_agent, opened_agents
 from surestep.rollout.evaluation import EPISODE_CAP, Episode
 from surestep.serving.batcher import EpisodeSlot, InferenceBatcher
 from surestep.serving.service import Service

@@ -168,6 +168,10 @@ class Algorithm(Settings):
         """The widths of all the hidden layers between the observation and the action."""
         return self.hidden
 
+    def after_cloning(self) -> dict[str, Any]:
+        """Return the defaults that differ for a policy that starts from demonstrations."""
+        return {}
+
     def for_envs(self, envs: int, steps_per_env: int | None) -> Self:
         """Return these settings with the sizes that follow the number of environments filled in."""
         if steps_per_env is None:

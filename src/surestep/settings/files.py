@@ -44,7 +44,7 @@ def read_settings_file(path: str | os.PathLike[str]) -> dict[str, Any]:
         raise InputError(f"Cannot read the settings file {path}: {error.strerror}.") from None
     if len(raw) > MAX_FILE_BYTES:
         raise InputError(f"{path} is over {MAX_FILE_BYTES // 1024} KiB: too large for settings.")
-    text = _decode(raw).replace("\r\n", "\n").replace("\r", "\n")
+    text = decoded(raw).replace("\r\n", "\n").replace("\r", "\n")
     kind = _SUFFIXES.get(path.suffix.lower(), "TOML")
     if kind == "TOML" and text.lstrip().startswith(("{", "/")):
         kind = "JSON"
@@ -116,7 +116,7 @@ def _plain(value: Any, keyword: str | None) -> Any:
     return float(value) if isinstance(value, _AmbiguousFloat) else value
 
 
-def _decode(raw: bytes) -> str:
+def decoded(raw: bytes) -> str:
     """Decode UTF-8, UTF-16 or UTF-32, or failing those, Windows-1252."""
     # JSON's rule finds UTF-16 and UTF-32, with or without a BOM, in any text that starts in ASCII.
     try:

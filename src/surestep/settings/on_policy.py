@@ -73,6 +73,12 @@ class OnPolicyAlgorithm(Algorithm):
         "tanh|softsign|relu",
     )
     critic_epochs: Epochs = setting(5, "Passes of the adam critic over each batch.", "N")
+    critic_warmup: Epochs | None = setting(
+        None,
+        "Further fits of the critic to the first batch, and to any demonstrations, before the "
+        "policy first moves. Default: none, or 20 with demonstrations.",
+        "N",
+    )
     critic_minibatch: PositiveCount = setting(
         128, "Samples in each minibatch of the adam critic.", "N"
     )
@@ -86,6 +92,9 @@ class OnPolicyAlgorithm(Algorithm):
     def entropy_bonus_at(self, progress: float) -> float:
         """Return the entropy's weight once that share of the run is done."""
         return self.entropy_bonus if progress < (self.entropy_until or 1) else 0.0
+
+    def after_cloning(self) -> dict[str, Any]:
+        return {"critic_warmup": 20}
 
     def for_envs(self, envs: int, steps_per_env: int | None) -> Self:
         length = max(LEAST_STEPS_PER_ENV, min(round(envs**0.5 / 2), LARGE_BATCH // envs))

@@ -1,6 +1,8 @@
 """The settings of a run, an evaluation and an environment check, apart from the algorithm's."""
 
+import os
 import re
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator
@@ -22,6 +24,7 @@ from surestep.settings.files import untagged
 from surestep.util.user_code import anchored
 
 MAX_ENVS = 4096
+MAX_EPISODES = 1_000_000  # of one evaluation
 MAX_BATCHED_ENVS = 131_072  # within one batched simulator
 ParallelCount = Annotated[Count, within(1, MAX_ENVS)]  # of workers or simulators
 Keywords = dict[str, Annotated[Any, AfterValidator(untagged)]]
@@ -106,11 +109,30 @@ class EnvSettings(Settings):
     )
 
 
+def _anchored_source(source: Any) -> Any:
+    """Return a policy or a source of demonstrations, with any path as absolute text."""
+    if isinstance(source, list | tuple):
+        return list(map(_anchored_source, source))
+    is_path = isinstance(source, str) and os.path.exists(os.path.expanduser(source))
+    return (
+        str(Path(source).expanduser().resolve())
+        if is_path or isinstance(source, Path)
+        else anchored(source)
+    )
+
+
+Policies = Annotated[tuple[Annotated[Any, AfterValidator(_anchored_source)], ...], OneOrMany]
+Names = Annotated[tuple[str, ...], OneOrMany]
+
+
 class Experiment(Settings):
     """The settings that decide a run's result, besides the environment's and the algorithm's."""
 
-    steps: PositiveCount = setting(
-        1_000_000, "Total environment steps of the run, rounded down to a multiple of envs.", "N"
+    steps: Annotated[Count, within(0)] = setting(
+        1_000_000,
+        "Total environment steps of the run, rounded down to a multiple of envs. With a file of "
+        "demonstrations, 0 only imitates.",
+        "N",
     )
     seed: Seed = setting(0, "Seed of all the run's random numbers.", "S")
     envs: Annotated[Count, within(1, MAX_BATCHED_ENVS)] | None = setting(
@@ -130,6 +152,26 @@ class Experiment(Settings):
     init: Any = setting(
         None, "Warm start: begin with the weights of this run folder or agent file.", "RUN"
     )
+    demonstrations: Annotated[Any, AfterValidator(_anchored_source)] = setting(
+        None,
+        "Begin by imitating this: a controller as FILE.py:NAME, a run, a recording in .npz, a log "
+        "in .csv, or a Minari data set.",
+        "SOURCE",
+    )
+    demonstration_steps: PositiveCount | None = setting(
+        None,
+        "The most steps that imitating a controller may take. They count towards steps. Default: a "
+        "quarter of steps, and at most 20,000.",
+        "N",
+    )
+    observation_columns: Names = setting(
+        (),
+        "The columns of a log that hold the observation. Default: obs_0, obs_1 and so on.",
+        "A,B",
+    )
+    action_columns: Names = setting(
+        (), "The columns of a log that hold the action. Default: action_0 and so on.", "A,B"
+    )
     fast: bool = setting(
         True,
         "Use the fast path, with its hand-written derivatives. Without it, use plain PyTorch "
@@ -141,7 +183,7 @@ class Experiment(Settings):
         "best agent as best.zip.",
         "N",
     )
-    eval_episodes: Annotated[Count, within(1, 1_000_000)] = setting(
+    eval_episodes: Annotated[Count, within(1, MAX_EPISODES)] = setting(
         10, "Episodes in each evaluation that eval_every asks for.", "N"
     )
     eval_env: Annotated[Any, AfterValidator(anchored)] = setting(
@@ -157,7 +199,16 @@ class Experiment(Settings):
         "K=V",
     )
     log_info: Annotated[tuple[str, ...], OneOrMany] = setting(
-        (), "Log the mean of info[KEY] at episode ends as info/KEY. Repeatable.", "KEY"
+        (),
+        "Log the mean over episodes of info[KEY], as info/KEY. KEY is the last step's value. "
+        "KEY:sum, KEY:mean, KEY:max and KEY:min cover the whole episode. Repeatable.",
+        "KEY",
+    )
+    baseline: Policies = setting(
+        (),
+        "A policy to compare with, as for eval. It plays eval_episodes once, and its line is drawn "
+        "in the curve and the report. Repeatable.",
+        "POLICY",
     )
 
 
@@ -233,10 +284,22 @@ INCIDENTAL = frozenset({"seed", *Operation.model_fields})
 class EvalSettings(Settings):
     """The settings of `evaluate` and `surestep eval`."""
 
-    episodes: Annotated[Count, within(1, 1_000_000)] = setting(10, "Episodes to play.", "N")
+    episodes: Annotated[Count, within(1, MAX_EPISODES)] = setting(10, "Episodes to play.", "N")
     seed: Seed = setting(0, "Seed that decides where the episodes start.", "S")
     stochastic: bool = setting(
         False, "Sample actions from the policy. Without it, take the most likely action."
+    )
+    baseline: Policies = setting(
+        (),
+        "A policy that plays the same episodes, for comparison: a run, an agent file, "
+        "FILE.py:NAME for a controller, or random. Repeatable.",
+        "POLICY",
+    )
+    log_info: Annotated[tuple[str, ...], OneOrMany] = setting(
+        (),
+        "Show the mean over episodes of info[KEY]. KEY is the last step's value. KEY:sum, "
+        "KEY:mean, KEY:max and KEY:min cover the whole episode. Repeatable.",
+        "KEY",
     )
     workers: ParallelCount = setting(1, "Processes that play the episodes.", "W")
     device: Device = setting("cpu", "Device on which a large network runs.", "D")

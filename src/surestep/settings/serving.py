@@ -24,7 +24,8 @@ SERVED_DEFAULTS = {"on_env_error": "restart"}
 UNUSED = (
     *EnvSettings.model_fields,
     *("envs", "workers", "ray", "ray_cpus", "render", "eval_every", "eval_episodes"),
-    *("steps_per_env", "eval_env", "eval_env_args"),
+    *("steps_per_env", "eval_env", "eval_env_args", "baseline"),
+    *("demonstrations", "demonstration_steps", "observation_columns", "action_columns"),
 )
 
 

@@ -88,6 +88,12 @@ class SoftSettings(Settings):
     policy_delay: PositiveCount = setting(
         32, "Gradient steps of the critics for each step of the policy.", "N"
     )
+    critic_warmup: Annotated[Count, within(0)] | None = setting(
+        None,
+        "Gradient steps of the critics before the policy first moves. Default: none, or 2,000 "
+        "with demonstrations.",
+        "N",
+    )
     initial_temperature: Annotated[Number, within(1e-6, 1)] = setting(
         0.01, "First weight of the entropy, in rewards that are scaled to a largest return of 4."
     )
@@ -111,6 +117,9 @@ class SoftSettings(Settings):
         "the observation has achieved_goal and desired_goal, and the environment has "
         "compute_reward.",
     )
+
+    def after_cloning(self) -> dict[str, Any]:
+        return {"critic_warmup": 2000}
 
     def soft_defaults(self, task: Task, algorithm: Algorithm) -> dict[str, Any]:
         """Refuse what these learners cannot do, and return the defaults that depend on the task."""

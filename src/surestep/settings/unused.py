@@ -17,7 +17,13 @@ _BESIDE_TORSO = "since your network takes the place of the hidden layers"
 # The settings, when they have no effect, and how the notice goes on.
 _RULES: list[tuple[str, Callable[[Any], Any], str]] = [
     # The run.
-    ("eval_episodes", lambda x: not x.eval_every, "without eval_every"),
+    ("eval_episodes", lambda x: not (x.eval_every or x.baseline), "without eval_every"),
+    ("demonstration_steps", lambda x: not x.has_teacher, "unless demonstrations is a policy"),
+    (
+        "observation_columns action_columns",
+        lambda x: x.has_teacher or x.demonstrations is None,
+        "unless demonstrations is a log",
+    ),
     ("ray_cpus", lambda x: not x.uses_ray, "without ray"),
     (
         "max_env_restarts",

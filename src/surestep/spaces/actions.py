@@ -7,6 +7,7 @@ same order: all the logits, and then the parameters of the continuous dimensions
 
 import itertools
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import gymnasium as gym
@@ -35,6 +36,8 @@ from surestep.spaces.tree import (
 
 # Spaces often write "no bound" as their dtype's largest number.
 NO_BOUND = 1e18
+ROUNDING = 1e-5  # by which a logged action may pass its bound
+NEAR_BOUND = 0.005  # of half the range
 # One action for each environment, in the form that its `step` takes.
 Actions = Sequence[Any] | np.ndarray
 
@@ -73,6 +76,7 @@ class ActionCodec:
         self._only_leaf = self.leaves.get(())
 
         counts = [int(n) for leaf in self.discrete_leaves.values() for n in leaf.dimensions.counts]
+        self.option_columns = side_by_side(counts)  # those of each discrete dimension
         parts = [_categoricals(count, len(list(run))) for count, run in itertools.groupby(counts)]
         default = Beta if style == "beta" else Gaussian
         self.continuous = continuous or default(self.continuous_size)
@@ -99,6 +103,49 @@ class ActionCodec:
             self.space,
             {path: np.asarray(each) for path, each in self._decoded_leaves(samples).items()},
         )
+
+    def values_of(self, actions: Any, count: int | None = None) -> np.ndarray:
+        """Return an action, or a batch of `count`, as flat numbers [batch, action_size].
+
+        Raise BadValue unless they are finite, and as many as the space has.
+        """
+        parts = []
+        for path, leaf in self.leaves.items():
+            given = part_of(actions, path, "an action")
+            values, name = as_numbers(given), f" for {name_of(path)!r}" if path else ""
+            if values is None or values.size != (count or 1) * leaf.size:
+                got = brief(given) if values is None or not count else f"shape {values.shape}"
+                raise BadValue(f"an action{name} of {got}, for the space {brief(leaf.space)}")
+            if not np.isfinite(values).all():
+                raise BadValue(f"an action{name} that is not finite")
+            parts.append(values.reshape(-1, leaf.size))
+        return np.hstack(parts, dtype=np.float64)
+
+    def outside(self, values: np.ndarray) -> np.ndarray:
+        """Return True where flat numbers [batch, action_size] are not within the space."""
+        leaf_columns = zip(self.leaves.values(), self._columns, strict=True)
+        return np.hstack([leaf.outside(values[:, columns]) for leaf, columns in leaf_columns])
+
+    def encode(self, values: np.ndarray) -> np.ndarray:
+        """Return the samples that `decode` turns into these flat numbers, [batch, action_size]."""
+        leaf_columns = zip(self.leaves.values(), self._columns, strict=True)
+        return np.hstack([leaf.encode(values[:, columns]) for leaf, columns in leaf_columns])
+
+    def within_bounds(self, samples: np.ndarray) -> np.ndarray:
+        """Return samples [batch, action_size], with those beyond a bound moved onto it."""
+        low, high = self._sample_bounds
+        return samples.clip(low, high)
+
+    def one_hot(self, values: np.ndarray) -> np.ndarray:
+        """Return [batch, options], True at the options that flat numbers choose."""
+        chosen, indices = np.zeros((len(values), self.options), bool), self.encode(values)
+        for dimension, columns in enumerate(self.option_columns):
+            chosen[np.arange(len(values)), columns.start + indices[:, dimension].astype(int)] = True
+        return chosen
+
+    @cached_property
+    def _sample_bounds(self) -> np.ndarray:
+        return self.encode(np.outer([-np.inf, np.inf], np.ones(self.distribution.action_size)))
 
     def _decoded_leaves(self, samples: np.ndarray) -> dict[Path, Actions]:
         leaf_columns = zip(self.leaves.items(), self._columns, strict=True)
@@ -150,6 +197,7 @@ class ContinuousActions:
         self.space, self.style, self.size = space, style, space.low.size
         low, high = (bound.astype(np.float64).ravel() for bound in (space.low, space.high))
         has_low, has_high = low > -NO_BOUND, high < NO_BOUND
+        self._low, self._high = low.clip(-1e300), high.clip(max=1e300)
         self.has_bounds = bool((has_low & has_high).all())
         if style in ("squashed", "beta") and not self.has_bounds:
             raise InputError(
@@ -180,11 +228,23 @@ class ContinuousActions:
         actions = samples if self._is_unit else samples * scale + centre
         actions = np.minimum(np.maximum(actions, low), high)
         if self._is_flat:
-            return actions
+            return actions.astype(self.space.dtype, copy=False)
         actions = (np.rint(actions) if self.rounds else actions).astype(self.space.dtype)
         actions = actions.reshape(len(actions), *self.space.shape)
         # An item of a flat array would be a scalar, which a Box does not contain.
         return actions if self.space.shape else [actions[row, ...] for row in range(len(actions))]
+
+    def outside(self, values: np.ndarray) -> np.ndarray:
+        """Return True where values [batch, size] pass a bound by more than a log's rounding."""
+        slack = ROUNDING * np.minimum(self._high - self._low, 1 + abs(values))
+        return (values < self._low - slack) | (values > self._high + slack)
+
+    def encode(self, values: np.ndarray) -> np.ndarray:
+        """Return the samples of actions [batch, size]. A bound that none reaches is approached."""
+        samples = (values.clip(self._low, self._high) - self.centre) / self.scale
+        if self.style == "squashed":
+            return np.arctanh(samples.clip(NEAR_BOUND - 1, 1 - NEAR_BOUND))
+        return samples.clip(NEAR_BOUND / 2, 1 - NEAR_BOUND / 2) if self.style == "beta" else samples
 
 
 class DiscreteActions:
@@ -206,6 +266,14 @@ class DiscreteActions:
             return actions + self._start if self._start else actions
         actions = (samples.astype(np.int64) + self.dimensions.starts).astype(self.space.dtype)
         return actions.reshape(len(samples), *(self.space.shape or ()))
+
+    def outside(self, values: np.ndarray) -> np.ndarray:
+        """Return True where values [batch, size] are none of the options."""
+        indices = self.encode(values)
+        return (indices < 0) | (indices >= self.dimensions.counts) | (indices % 1 != 0)
+
+    def encode(self, values: np.ndarray) -> np.ndarray:
+        return values - self.dimensions.starts
 
 
 def _categoricals(count: int, times: int) -> ActionDistribution:

@@ -20,6 +20,7 @@ from surestep.spaces.tree import (
     BadValue,
     DiscreteDimensions,
     Path,
+    assemble,
     key_names,
     leaves_of,
     name_of,
@@ -83,6 +84,15 @@ class ObservationCodec:
         self.write(observation, row)
         self.check_finite(row)
         return row
+
+    def decode_batch(self, rows: np.ndarray) -> Any:
+        """Return flat observations [batch, size] in the space's form, with a leading batch axis."""
+        return assemble(self.space, {x.path: x.decode(rows[:, x.columns]) for x in self.leaves})
+
+    def decode(self, row: np.ndarray) -> Any:
+        """Return the observation that `encode` turned into `row` [size], as far as float32 goes."""
+        parts = {leaf.path: leaf.decode(row[None, leaf.columns])[0] for leaf in self.leaves}
+        return assemble(self.space, parts)
 
     def check_finite(self, row: np.ndarray) -> None:
         """Raise BadValue, naming the leaf and the index, if a flat observation has NaN or inf."""

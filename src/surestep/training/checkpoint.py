@@ -129,6 +129,7 @@ def _store_env(checkpoint: EnvCheckpoint, archive: Archive, prefix: str) -> dict
         "state": checkpoint.policy_state,
         "blocked": checkpoint.invalid,
         "actions": checkpoint.actions,
+        "info_totals": checkpoint.info_totals,
     }
     for key, env_state in (("before_reset", checkpoint.before_reset), ("now", checkpoint.now)):
         if env_state:
@@ -155,4 +156,5 @@ def _load_env(metadata: dict[str, Any], arrays: dict[str, np.ndarray]) -> EnvChe
         length=metadata["length"],
         reward=metadata["reward"],
         attributes=dict(metadata.get("attributes", ())),
+        info_totals=arrays.get("info_totals"),
     )

@@ -11,14 +11,20 @@ from surestep.agent import Agent, Agents
 from surestep.agent.sizes import task_of
 from surestep.config import RunConfig, pick
 from surestep.data.batch import fields_by_key
+from surestep.data.trajectory import Trajectory
+from surestep.demonstrations import imitate_recording, imitate_teacher
+from surestep.demonstrations.sources import episodes_in, teacher_in
+from surestep.diagnostics.history import INFO
 from surestep.envs.batched import CRITIC_KEY, batch_size_of, critic_keys
 from surestep.envs.contract import InfoKeys, goal_reward_of, is_vector
 from surestep.envs.factory import EnvFactory
 from surestep.envs.groups import Groups
+from surestep.envs.info_totals import InfoTotals, with_a_statistic
 from surestep.envs.instances import EnvConfig
 from surestep.envs.multi_agent import groups_of
 from surestep.errors import EnvError, InputError, Interrupted, NotMade, log
 from surestep.evaluation import CAP_NOTICE, Evaluation
+from surestep.evaluation.policies import Player, with_distinct_names
 from surestep.evaluation.rendering import EpisodeRenderer
 from surestep.nets.actor import Actor
 from surestep.rollout.collector import RolloutRequest
@@ -29,13 +35,15 @@ from surestep.settings.algorithms import Algorithm
 from surestep.settings.files import refuse_if_lost
 from surestep.settings.off_policy import OffPolicyAlgorithm
 from surestep.settings.on_policy import LEAST_STEPS_PER_ENV, OnPolicyAlgorithm
-from surestep.settings.run import MAX_BATCHED_ENVS, EnvSettings
+from surestep.settings.run import MAX_BATCHED_ENVS, MAX_EPISODES, EnvSettings, EvalSettings
 from surestep.settings.soft import SoftSettings
+from surestep.settings.unused import notify_of_unused
 from surestep.spaces import Spaces
 from surestep.spaces.goals import GoalReward
 from surestep.spaces.observations import STATE_KEY
 from surestep.storage.run_folder import MetricsRow
 from surestep.training.trainer import RunOptions, Trainer, one_or_all, shared_settings
+from surestep.util.formatting import as_text, figure
 from surestep.util.machine import keep_freed_memory, one_thread
 from surestep.util.notices import notify
 from surestep.util.stopping import Stop
@@ -43,6 +51,7 @@ from surestep.workers import open_sampler
 
 # A shorter time limit waits for the start, so that even such a job leaves a run to resume.
 SHORT_JOB_SECONDS = 30
+DEMONSTRATION_STEPS = 20_000  # the most that imitating a teacher takes by default
 
 
 class EnvTrainer(Trainer):
@@ -56,6 +65,15 @@ class EnvTrainer(Trainer):
         self._eval_factory = self._evaluation_factory()
         self._restarts, self._is_on_device, self._borrows = 0, False, False
         self._record: dict[str, Any] = {}
+        baselines = () if options.checkpoint else config.experiment.baseline
+        self._imitates = config.experiment.demonstrations is not None and not options.checkpoint
+        self._teacher = teacher_in(config.experiment.demonstrations) if self._imitates else None
+        if self._teacher and not config.experiment.steps:
+            raise InputError(
+                f"Imitating {self._teacher.name} takes steps in the environment, and steps is 0."
+            )
+        notify_of_unused([config.experiment], options.chosen, has_teacher=self._teacher)
+        self._baselines = with_distinct_names([Player.of(x, EvalSettings()) for x in baselines])
         self._unlearned: list[tuple[str, Rollout, bool]] = []  # of the last collection
         if factory.is_instance or factory.members:
             self._settle_envs(batch_size_of(factory.settings.env, self.label))
@@ -205,7 +223,8 @@ class EnvTrainer(Trainer):
     def _open_sampler_and_agents(self, stack: ExitStack) -> None:
         experiment, operation = self.config.experiment, self.config.operation
         algorithm, for_workers = self.config.algorithm, self._eval_factory
-        info_keys = InfoKeys(experiment.log_info, fields_by_key(algorithm))
+        watched = InfoTotals(0, with_a_statistic(experiment.log_info)).keys
+        info_keys = InfoKeys(experiment.log_info, fields_by_key(algorithm), watched)
         if for_workers and for_workers.is_instance:
             for_workers = None
         env_config = EnvConfig(self.env_factory, self.envs, experiment.seed, info_keys, for_workers)
@@ -235,8 +254,59 @@ class EnvTrainer(Trainer):
             )
         else:
             self.state.env_checkpoints = (None,) * self.envs
+        if not self.options.checkpoint:
+            self._imitate()
+            self._play_baselines()
         if experiment.eval_every:
             self._prepare_evaluation()
+
+    def _imitate(self) -> None:
+        """Start the new agent from the demonstrations, if there are any."""
+        if not self._imitates:
+            return
+        if self.sampler.groups.is_multi_agent:
+            raise InputError(f"demonstrations are for one agent, and {self.label} has several.")
+        experiment, agent = self.config.experiment, one_or_all(self.agents)
+        keeps_std = "initial_std" in self.options.chosen
+        if not (teacher := self._teacher):
+            episodes = episodes_in(experiment.demonstrations, agent.spaces, experiment)
+            return self.say(imitate_recording(agent, episodes, keeps_std))
+
+        def play(player: Player, numbers: range, is_sampled: bool, cap: int) -> list[Trajectory]:
+            # These numbers keep the episodes apart from those of any evaluation.
+            numbers = range(numbers.start + MAX_EPISODES, numbers.stop + MAX_EPISODES)
+            played = self._play_before_training(player, numbers, is_sampled, records=True, cap=cap)
+            return Evaluation.of(played).trajectories
+
+        budget = experiment.demonstration_steps or min(-(-self.total // 4), DEMONSTRATION_STEPS)
+        actor = teacher.actor(self.sampler.groups, self.label)
+        self.say(imitate_teacher(agent, teacher, actor, play, min(budget, self.total), keeps_std))
+        self.state.steps, self.state.episodes = agent.steps, agent.episodes
+
+    def _play_baselines(self) -> None:
+        """Evaluate each baseline on the environments that are about to train, for the record."""
+        experiment = self.config.experiment
+        for player in self._baselines:
+            episodes = self._play_before_training(player, range(experiment.eval_episodes))
+            result = Evaluation.of(episodes, experiment.log_info)
+            figures = {INFO + key: x for key, x in result.info_means.items()}
+            figures["episode_return"] = result.mean
+            figures["reward_per_step"] = sum(result.returns) / sum(result.lengths)
+            self.lasting_record.setdefault("baselines", {})[as_text(player.name)] = figures
+            self.say(f"Baseline {as_text(player.name)}: return {figure(result.mean)}.")
+
+    def _play_before_training(
+        self, player: Player, numbers: range, is_sampled: bool = False, **how: Any
+    ) -> list[Episode]:
+        """Play whole episodes on the run's own environments, so that no further one is needed."""
+        experiment = self.config.experiment
+        actor = player.actor(self.sampler.groups, self.label, self._acts_on_cpu)
+        how |= {"borrows": True, "log_info": experiment.log_info}
+        return self.sampler.play(
+            EvaluationRequest(
+                actor, numbers, experiment.seed, is_sampled or player.is_random, **how
+            )
+        )
 
     def _take_record(self) -> None:
         """Compare the environment with the one that the agents had, and remember this one."""
@@ -256,7 +326,8 @@ class EnvTrainer(Trainer):
             isinstance(sampler, LocalSampler) and sampler.gives_plain_arrays
         ):
             return
-        if obstacle := agent.obstacle_to_device():
+        is_watched = self.sampler.config.info_keys.watched
+        if obstacle := "a statistic in log_info" if is_watched else agent.obstacle_to_device():
             log.warning(f"Each step is copied to the host and back, because of {obstacle}.")
             return
         sampler.keep_beside(agent.learner.policy.network.array(np.zeros(0, np.float32)))
@@ -338,6 +409,9 @@ class EnvTrainer(Trainer):
     def _algorithm_for(self, groups: Groups, policy: str, is_batched: bool) -> Algorithm:
         """Return the algorithm's settings, with those that the environments decide."""
         algorithm, (spaces, agents) = self.config.algorithm, groups[policy]
+        if self._imitates:
+            defaults, chosen = algorithm.after_cloning(), algorithm.model_fields_set
+            algorithm = algorithm.replace(**{x: defaults[x] for x in defaults.keys() - chosen})
         algorithm = algorithm.for_envs(
             self.envs * len(agents), self.config.experiment.steps_per_env
         )
@@ -396,7 +470,7 @@ class EnvTrainer(Trainer):
                 "Pass a function that makes it, in place of the instance"
                 f"{', or pass eval_env' if name == 'eval_every' else ''}."
             )
-        if experiment.steps < self.envs:
+        if 0 < experiment.steps < self.envs:
             raise InputError(f"steps must be at least envs ({self.envs}); got {experiment.steps}.")
         self.config = replace(self.config, experiment=experiment.replace(envs=self.envs))
 

@@ -75,7 +75,7 @@ def start_run(
     values, chosen = gather_with_chosen(given)
     out = values.pop("out", None)
     folder = None if out is None else RunFolder(out)
-    options = replace(options, folder=folder, chosen=chosen)
+    options = replace(options, folder=folder, chosen=chosen, given=frozenset(values))
     if resume and folder is None:
         raise InputError("--resume needs --out, to know which run to continue.")
     if folder and resume and folder.holds_run():

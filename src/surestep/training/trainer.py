@@ -16,6 +16,7 @@ from surestep.agent.choices import describe
 from surestep.agent.sizes import refuse_if_too_large
 from surestep.algorithms.learner import Submit, UpdateContext
 from surestep.config import RunConfig
+from surestep.diagnostics.history import Histories, History
 from surestep.diagnostics.rules import Diagnosis
 from surestep.errors import EnvError, InputError, Interrupted, StorageError, log, refusal_of
 from surestep.nets.factory import present_device
@@ -26,6 +27,7 @@ from surestep.rollout.sampler import Rollout
 from surestep.rollout.statistics import EpisodeStatistics
 from surestep.settings.algorithms import Algorithm
 from surestep.settings.files import lost_object, to_toml, written
+from surestep.settings.run import INCIDENTAL
 from surestep.settings.unused import notify_of_unused
 from surestep.spaces import Spaces
 from surestep.spaces.goals import GoalReward
@@ -39,6 +41,7 @@ from surestep.util.notices import notify, said_once
 from surestep.util.stopping import SIGNALS, Reason, Stop, Stopper
 
 Callback = Callable[[MetricsRow, Agent], object]
+_LASTING = "given", "baselines"
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,7 @@ class RunOptions:
         checkpoint: The agents and the state that such a run goes on from.
         names_to_record: The names that the folder keeps, where Python objects now stand for them.
         chosen: The names of the settings that the user gave.
+        given: Those, and the names that a preset gave.
     """
 
     folder: RunFolder | None = None
@@ -64,6 +68,7 @@ class RunOptions:
     checkpoint: tuple[Agents, RunState] | None = None
     names_to_record: dict[str, Any] = field(default_factory=dict)
     chosen: frozenset[str] = frozenset()
+    given: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -121,6 +126,13 @@ class Trainer(ABC):
         self._is_consistent = True
         self._started: float | None = None
         self._unsaid: list[str] = []
+        # What only a run's start knows, and so is carried over when it goes on.
+        self.lasting_record: dict[str, Any] = {}
+        if options.folder and options.is_claimed:
+            before = History(Histories.settings_of(options.folder), {})
+            self.lasting_record = {x: before.record(x) for x in _LASTING if before.record(x)}
+        elif options.given and not options.checkpoint:
+            self.lasting_record["given"] = {"names": sorted(options.given - INCIDENTAL)}
 
     @abstractmethod
     def open(self, stack: ExitStack) -> None:
@@ -157,11 +169,13 @@ class Trainer(ABC):
         values = self.config.values() | self.options.names_to_record
         named = {name: values.get(name) for name in ("env", "eval_env", "wrappers", "network")}
         named["algo"] = values["algo"]
+        if callable(values.get("demonstrations")):
+            named["demonstrations"] = values["demonstrations"]
         arguments = values.get("env_args", {})
         named |= {f"env_args.{key}": x for key, x in arguments.items() if lost_object(written(x))}
         texts = {name: identity_of(x) for name, x in named.items() if x is not None and x != ()}
         identities = {name: text for name, text in texts.items() if text != written(named[name])}
-        return {"identities": identities} if identities else {}
+        return self.lasting_record | ({"identities": identities} if identities else {})
 
     @said_once()
     def run(self) -> RunResult:
@@ -173,7 +187,7 @@ class Trainer(ABC):
                 raise refusal_of(error) from error
             self._started = time.monotonic() - self.state.seconds
             self.say()
-            if not self.options.quiet:
+            if self.total and not self.options.quiet:
                 warmups = [agent.learner.warmup_to_announce() for agent in self.agents.values()]
                 recent, warmup = self.logger.recent_return, min(sum(warmups), self.total)
                 progress = Progress(self.label, self.total, self.steps_so_far, recent, warmup)
@@ -202,7 +216,7 @@ class Trainer(ABC):
                     return Reason.CALLBACK
                 if self.logger.checkpoint_is_due(state.steps):
                     self._save_unless_refused()
-            if not any(agent.steps for agent in self.agents.values()):
+            if self.total and not any(agent.steps for agent in self.agents.values()):
                 raise EnvError("Every episode failed, so nothing was learned.")
             return Reason.FINISHED
         except Stop as stop:
@@ -322,7 +336,8 @@ class Trainer(ABC):
     def check_sizes(self, agent: Agent, envs: int = 1) -> None:
         """Warn if the run is too short to learn, and refuse it if it does not fit in memory."""
         steps = self.config.experiment.steps
-        agent.learner.warn_if_run_is_short(steps)
+        if steps:
+            agent.learner.warn_if_run_is_short(steps)
         batch_size = min(max(agent.learner.steps_wanted(), envs), steps)
         refuse_if_too_large(agent.algorithm, agent.spaces, batch_size, envs, agent.device)
         others = (each for each in self.agents.values() if each is not agent)

@@ -23,6 +23,7 @@ class Purpose(IntEnum):
     OWN_LOOP = 8
     POLICY_MINIBATCHES = 9
     SECOND_CRITIC_WEIGHTS = 10
+    CLONING = 11
 
 
 def rng_for(seed: int, purpose: Purpose, *place: int) -> np.random.Generator:

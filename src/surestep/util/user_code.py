@@ -6,6 +6,7 @@ A user names code as package.module:name or path/file.py:name.
 import importlib
 import importlib.util
 import os
+import re
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -37,6 +38,18 @@ MAX_FOLDER_BYTES = 32 * 2**20
 
 def load_callable(name: str) -> Callable[..., Any]:
     """Return the function or class named by file.py:name or package.module:name."""
+    if not callable(found := load_object(name)):
+        raise InputError(f"{name} must be a function or a class; it is {brief(found)}.")
+    return found
+
+
+def names_an_object(text: str) -> bool:
+    """Return whether a text has the form file.py:name or package.module:name, or is such a file."""
+    return bool(re.fullmatch(r".*\.py(:[\w.]*)?|[\w.]{2,}:[\w.]+", text))
+
+
+def load_object(name: str) -> Any:
+    """Return whatever file.py:name or package.module:name names."""
     source, _, attribute = name.rpartition(":")
     if not source:
         raise InputError(
@@ -48,8 +61,6 @@ def load_callable(name: str) -> Callable[..., Any]:
             public = [known for known in dir(found) if not known.startswith("_")]
             raise InputError(f"{source} has no {brief(attribute)}.{nearest(part, public)}")
         found = getattr(found, part)
-    if not callable(found):
-        raise InputError(f"{name} must be a function or a class; it is {brief(found)}.")
     return found
 
 

@@ -247,6 +247,12 @@ class OffPolicyLearner(BaseLearner):
             self._set_statistics()
             self.end_warmup()
 
+    def take_in_demonstrations(self, batch: Batch) -> None:
+        """Keep the episodes in the replay buffer. The warm-up follows, as if it were empty."""
+        self.reward_scale.update(batch.rewards, 1.0)  # and so the observations' statistics stay
+        self.schedule.demonstrated = len(batch)
+        self.store(batch)
+
     def end_warmup(self) -> None:
         """Store the episodes under way, and get ready for the first gradient step."""
         self.replay.flush()

@@ -31,6 +31,7 @@ from surestep.util.seeds import Purpose, rng_for
 # The linear critic's ridge weight and unit of time, as parallel-trpo has them.
 RIDGE, TIME_UNIT = 2.0, 100.0
 MAX_LINEAR_INPUTS = 2048
+WARMUP_STEPS = 2**17  # the most steps of a long recording that the critic is fitted to
 
 
 class Prediction(NamedTuple):
@@ -73,14 +74,27 @@ class Critic(ABC):
     def scale_rewards(self, batch: Batch, is_first: bool) -> Batch:
         """Return the batch with its rewards clipped, and divided by the std of the returns so far.
 
-        The run's first batch also settles the horizon, which that std depends on.
+        The run's first batch also settles the horizon, which that std depends on, and serves for
+        any `critic_warmup`.
         """
         if clip := self.settings.reward_clip:
             batch = replace(batch, rewards=batch.rewards.clip(-clip, clip))
         if self.settings.fit_horizon and is_first:
             self.horizon.fit(batch)
         self.reward_scale.update(batch, self.gamma)
-        return replace(batch, rewards=batch.rewards / self.reward_scale.scale)
+        batch = replace(batch, rewards=batch.rewards / self.reward_scale.scale)
+        if is_first and self.settings.critic_warmup:
+            self.warm_up(batch)
+        return batch
+
+    def warm_up(self, batch: Batch) -> None:
+        """Fit again and again to a batch of scaled rewards, as values spread back through it."""
+        batch = batch[:WARMUP_STEPS] if len(batch) > WARMUP_STEPS else batch
+        for number in range(self.settings.critic_warmup or 0):
+            prediction = self.predict(batch)
+            advantages = batch.advantages(*prediction[:2], self.gamma, self.gae_lambda)
+            targets = self.value_targets(batch, prediction, advantages)
+            self.start_fit(prediction.inputs, targets, number, UpdateContext())()
 
     def predict(self, batch: Batch) -> Prediction:
         """Return V(s) of a batch's observations, and of those that follow its segments."""

@@ -97,6 +97,9 @@ class PPOLearner(BaseLearner):
             ascent += bonus * distribution.entropy_gradient(outputs)
         return linear.vjp(ascent * (-1 / len(ascent)))
 
+    def take_in_demonstrations(self, batch: Batch) -> None:
+        self.critic.scale_rewards(batch, is_first=True)
+
     def values(self, observations: np.ndarray, states: np.ndarray) -> np.ndarray:
         return self.critic.unscaled_values(observations, states)
 

@@ -123,6 +123,9 @@ class TRPOLearner(BaseLearner):
     def steps_wanted(self) -> int:
         return self.step_rule.batch_size
 
+    def take_in_demonstrations(self, batch: Batch) -> None:
+        self.critic.scale_rewards(batch, is_first=True)
+
     def values(self, observations: np.ndarray, states: np.ndarray) -> np.ndarray:
         return self.critic.unscaled_values(observations, states)
 

@@ -105,7 +105,8 @@ class SoftLearner(OffPolicyLearner):
             rows = self._draw(rng, steps * size).reshape(steps, size)
             strategy.before_steps(rows, self.schedule.steps_to_keep)
             minibatches, estimates = self.minibatches(rows.ravel(), rng)
-            due = (done + steps) // delay - done // delay if self.search.is_over else 0
+            may_move = self.search.is_over and done >= (self.settings.critic_warmup or 0)
+            due = (done + steps) // delay - done // delay if may_move else 0
             self._improve(minibatches, [self._draw_states(rng) for _ in range(due)])
             for step, each in zip(rows, estimates, strict=True):
                 strategy.after_step(step, each)
