@@ -27,7 +27,7 @@ GROWTH = 1.2  # of the steps, from one evaluation to the next
 
 def push_with_the_motion(observation: np.ndarray) -> int:
     """The usual rule for MountainCar."""
-    return 2 if observation[1] > 0 else 0
+    return 2 if observation[1] >= 0 else 0
 
 
 class Task(NamedTuple):

@@ -114,7 +114,7 @@ def _facts(agent: Built) -> dict[str, Any]:
     return facts
 
 
-def describe(agent: Built, given: Algorithm, policy_name: str) -> str:
+def describe(agent: Built, given: Algorithm, policy_name: str, imitates: bool) -> str:
     """Return the policy's network, and the settings that the task decided, for a run's start."""
     algorithm, policy = agent.algorithm, agent.learner.policy
     layers = as_text(algorithm.policy_layers)
@@ -122,7 +122,10 @@ def describe(agent: Built, given: Algorithm, policy_name: str) -> str:
     network = f"a CNN, then {network}" if policy.view.codec.has_images else network
     network = "your network" if agent.network is not None else network
     network += "" if algorithm.memory == "none" else f", then a {algorithm.memory.upper()}"
-    skipped = () if policy.actions.continuous_size else ("initial_std", "distribution", "std")
+    skipped: tuple[str, ...] = (
+        () if policy.actions.continuous_size else ("initial_std", "distribution", "std")
+    )
+    skipped += ("initial_std",) * imitates  # the clone's error decides the std
     decided = [
         f"{name} {figure(value) if isinstance(value, float) else as_text(value)}"
         for name, value in algorithm

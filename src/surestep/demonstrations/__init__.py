@@ -33,6 +33,7 @@ def imitate_recording(agent: Agent, trajectories: list[Trajectory], keeps_std: b
     if not (trajectories := [each for each in trajectories if len(each)]):
         raise InputError("The demonstrations hold no step.")
     examples, clone = Examples.of(agent, trajectories), Clone(agent, keeps_std)
+    clone.halve_the_noise()  # nobody shows it how to recover from the noise
     clone.fit(examples)
     clone.hand_over(examples)
     count = len(trajectories)
@@ -55,10 +56,13 @@ def imitate_teacher(
     shown = rounds.play(teacher, is_sampled=False)
     clone.fit(examples := Examples.of(agent, shown))
     while rounds.have_room:
-        own = Examples.of(agent, rounds.play(pupil, is_sampled=True)).labelled_by(actor)
+        tried = rounds.play(pupil, is_sampled=True)
+        own, has_failed = Examples.of(agent, tried).labelled_by(actor), _has_failed(tried, shown)
         is_close = clone.is_close_on(own)
+        if is_close and has_failed:  # then the noise is to blame
+            clone.halve_the_noise()
         clone.fit(examples := examples.followed_by(own))
-        if is_close:
+        if is_close and not has_failed:
             break
     clone.hand_over(examples)
     agent.steps, agent.episodes = agent.steps + rounds.steps, agent.episodes + rounds.episodes
@@ -101,6 +105,20 @@ class _Rounds:
         return played
 
 
+def _has_failed(tried: list[Trajectory], shown: list[Trajectory]) -> bool:
+    """Return whether an episode of the clone terminated, and was worse than any of the teacher's.
+
+    If the teacher's terminate too, that is how the task ends, and no sign of a failure.
+    """
+    worst = min(map(_return_of, shown))
+    ended = [] if any(x.terminated for x in shown) else [x for x in tried if x.terminated]
+    return any(_return_of(each) < worst for each in ended)
+
+
+def _return_of(episode: Trajectory) -> float:
+    return math.nan if episode.rewards is None else float(np.sum(episode.rewards))
+
+
 def _mean_return(trajectories: list[Trajectory]) -> str:
-    returns = [float(np.sum(x.rewards)) for x in trajectories if x.rewards is not None]
+    returns = [_return_of(x) for x in trajectories if x.rewards is not None]
     return f" (return {figure(statistics.fmean(returns))})" if returns else ""

@@ -3,10 +3,11 @@
 Discrete actions are fitted by the cross-entropy, to labels that leave the other options a little
 probability. Continuous ones are fitted by the squared error of the most likely action. Their std is
 
-    sqrt(error^2 + (NOISE_SHARE * the std of the teacher's actions)^2)
+    sqrt(error^2 + noise^2)
 
-where the error is measured on steps that were held out. A narrower policy could not learn more, and
-a wider one would lose what it has been taught.
+The error is measured on steps that were held out. The noise is the std of the teacher's actions,
+within LEAST_NOISE and MOST_NOISE. A narrower policy could not learn more, and a wider one would
+lose what it has been taught.
 """
 
 import math
@@ -22,11 +23,13 @@ from surestep.maths.distributions import MASKED, Beta, Gaussian, log_softmax
 from surestep.nets.network import Inputs, minibatches
 from surestep.util.seeds import Purpose, rng_for
 
-NOISE_SHARE, LEAST_STD = 0.25, 0.02  # the std is in half-ranges
+LEAST_NOISE, MOST_NOISE = 0.02, 0.1  # in half-ranges
 SMOOTHING = 0.05  # the probability that is spread over all allowed options
 HELD_OUT = 10  # one step in so many
 LEARNING_RATE, MINIBATCH = 3e-3, 128
-EPOCHS, LEAST_STEPS, MOST_STEPS = 40, 1500, 30_000  # of Adam, in each of a fit's two parts
+# Of Adam, in each of a fit's two parts. A close fit is also the one that best recovers from noise.
+EPOCHS, LEAST_STEPS, MOST_STEPS = 400, 1500, 30_000
+COSTLY = 10  # a CNN or a recurrent network takes so many times fewer
 STD_WEIGHT = 0.1  # of the log-stds' squared error, where the network computes them
 AT_ONCE = 4096  # steps in one forward pass, which bounds its memory
 # The statistics of the observations count as this many steps, since moving them moves the policy.
@@ -44,13 +47,13 @@ class Clone:
         self._agent, self._policy = agent, agent.learner.policy
         self._codec, self._fits, self._seen = self._policy.actions, 0, 0
         self._discrete = self._codec.distribution.action_size - self._codec.continuous_size
-        self._errors = self._least_stds = self._stds = np.zeros(self._codec.continuous_size)
-        self._wrong_share = 0.0
+        self._errors = self._spreads = self._stds = np.zeros(self._codec.continuous_size)
+        self._wrong_share, self._caution = 0.0, 1.0
 
     def __str__(self) -> str:
         parts = [f"picks another option in {self._wrong_share:.1%} of them"] * bool(self._discrete)
         if self._errors.size:
-            parts.append(f"is off by {self._errors.mean() / 2:.1%} of the actions' range")
+            parts.append(f"is off by {50 * self._errors.mean():.2g}% of the actions' range")
         return f"On held-out steps, the clone {' and '.join(parts)}."
 
     def fit(self, examples: Examples) -> None:
@@ -61,8 +64,8 @@ class Clone:
             for normalizer in agent.learner.normalizers:
                 normalizer.update(batch.observations[self._seen :])
         self._fits, self._seen = self._fits + 1, len(batch)
-        spread = self._locations_of(self._codec.encode(examples.labels)).std(0)
-        self._least_stds = np.fmax(NOISE_SHARE * spread, LEAST_STD)
+        self._spreads = self._locations_of(self._codec.encode(examples.labels)).std(0)
+        self._spreads = np.fmax(self._spreads, LEAST_NOISE)
         is_held = rng.permutation(len(batch)) % HELD_OUT == 1
 
         self._choose_stds()
@@ -74,7 +77,11 @@ class Clone:
     def is_close_on(self, examples: Examples) -> bool:
         """Return whether the clone's error on new steps is within the noise that it has anyway."""
         errors, wrong_share = self._errors_on(examples, np.ones(len(examples), bool))
-        return bool((errors <= self._least_stds).all() and wrong_share <= SMOOTHING)
+        return bool((errors <= self._noise / 2).all() and wrong_share <= SMOOTHING)
+
+    def halve_the_noise(self) -> None:
+        """Explore less from the next fit on."""
+        self._caution *= 2
 
     def hand_over(self, examples: Examples) -> None:
         """Give the learner the whole steps, as if the clone had taken them."""
@@ -89,6 +96,10 @@ class Clone:
                 normalizer.count_at_least(SETTLED_STEPS)
             if examples.is_whole.any():
                 agent.learner.take_in_demonstrations(batch)
+
+    @property
+    def _noise(self) -> np.ndarray:
+        return np.fmin(self._spreads, MOST_NOISE) / self._caution
 
     def _batch_of(self, examples: Examples) -> Batch:
         """Return the steps as the learner sees them, with the present policy's states."""
@@ -118,7 +129,7 @@ class Clone:
         """Choose the stds that the fit aims at. Those that are plain weights are set at once."""
         agent, network = self._agent, self._policy.network
         usual = agent.algorithm.initial_std or 1.0
-        self._stds = np.hypot(self._errors, self._least_stds)
+        self._stds = np.hypot(self._errors, self._noise)
         if self._codec.style != "raw":  # whose unit is the space's own
             self._stds = np.fmin(self._stds, usual)
         if self._keeps_std:
@@ -135,46 +146,54 @@ class Clone:
         network, inputs = self._policy.network, self._policy.inputs(self._batch_of(examples))
         per_epoch = math.ceil(len(inputs) / MINIBATCH)
         total = min(max(EPOCHS * per_epoch, LEAST_STEPS), MOST_STEPS)
-        columns = examples.labels, counts[:, None]
+        total = total if self._policy.spec.is_mlp else max(total // COSTLY, LEAST_STEPS // 3)
+        samples, chosen = self._codec.encode(examples.labels), self._codec.one_hot(examples.labels)
+        columns = samples, chosen, counts[:, None] / MINIBATCH
         passes = minibatches(inputs, columns, math.ceil(total / per_epoch), MINIBATCH, rng)
         with self._agent.learning():
             optimizer = network.adam()
-            for step, (part, labels, weights) in zip(range(total), passes, strict=False):
-                optimizer.step(self._gradient(part, labels, weights), rate * (1 - step / total))
+            for step, minibatch in zip(range(total), passes, strict=False):
+                optimizer.step(self._gradient(*minibatch), rate * (1 - step / total))
 
-    def _gradient(self, inputs: Inputs, labels: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        """Return the gradient of a minibatch's loss in the network's weights."""
+    def _gradient(
+        self, inputs: Inputs, samples: np.ndarray, chosen: np.ndarray, weights: np.ndarray
+    ) -> np.ndarray:
+        """Return the gradient of a minibatch's loss in the network's weights.
+
+        The teacher's actions are given as samples, and the discrete ones also as one-hot codes.
+        """
         linear, options = self._policy.network.linearize(inputs), self._codec.options
         outputs = on_host(linear.outputs)
         slopes = np.zeros_like(outputs)
         parameters, own = self._policy.split(outputs)[1], self._policy.split(slopes)[1]
         if options:
-            own[:, :options] = self._discrete_slopes(parameters[:, :options], labels)
+            own[:, :options] = self._discrete_slopes(parameters[:, :options], chosen)
         if self._stds.size:
-            own[:, options:] = self._continuous_slopes(parameters[:, options:], labels)
-        return linear.vjp(self._policy.network.array(slopes * weights / MINIBATCH))
+            own[:, options:] = self._continuous_slopes(parameters[:, options:], samples)
+        return linear.vjp(self._policy.network.array(slopes * weights))
 
-    def _discrete_slopes(self, logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    def _discrete_slopes(self, logits: np.ndarray, chosen: np.ndarray) -> np.ndarray:
         """Return the cross-entropy's gradient in the logits: probabilities less their targets."""
-        chosen, slopes = self._codec.one_hot(labels), np.zeros_like(logits)
+        slopes = np.zeros_like(logits)
         for columns in self._codec.option_columns:
             allowed = logits[:, columns] > MASKED
             label = chosen[:, columns] & allowed
-            targets = (1 - SMOOTHING) * label + SMOOTHING * allowed / allowed.sum(1, keepdims=True)
+            spread = SMOOTHING / self._caution
+            targets = (1 - spread) * label + spread * allowed / allowed.sum(1, keepdims=True)
             errors = np.exp(log_softmax(logits[:, columns])) - targets
             slopes[:, columns] = errors * label.any(1, keepdims=True)  # unless it was forbidden
         return slopes
 
-    def _continuous_slopes(self, parameters: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    def _continuous_slopes(self, parameters: np.ndarray, samples: np.ndarray) -> np.ndarray:
         """Return the loss's gradient in the continuous distribution's parameters."""
-        codec, samples = self._codec, self._codec.encode(labels)
+        codec = self._codec
         if not isinstance(codec.continuous, Gaussian | Beta):  # a user's own, of unknown form
             pair = map(self._policy.network.array, (parameters, samples[:, self._discrete :]))
             return -on_host(codec.continuous.score(*pair))
-        modes = np.c_[samples[:, : self._discrete], codec.continuous.mode(parameters)]
+        modes = np.hstack([samples[:, : self._discrete], codec.continuous.mode(parameters)])
         locations, targets = self._locations_of(modes), self._locations_of(samples)
-        errors = (locations - targets) / (self._least_stds / NOISE_SHARE) ** 2
-        first, second = np.hsplit(parameters, 2)
+        errors = (locations - targets) / self._spreads**2
+        first, second = parameters[:, : self._stds.size], parameters[:, self._stds.size :]
         if codec.style == "beta":  # the mode is tanh((first - second) / 2)
             errors *= (1 - locations**2) / 2
             total = np.logaddexp(first, second)  # log(a + b - 2), and std^2 is near 1 / (a + b + 1)
@@ -184,4 +203,4 @@ class Clone:
             errors *= 1 - locations**2 + 0.05  # the constant frees a mean that tanh has saturated
         else:  # past a bound that the teacher is at, the action is right
             errors *= (codec.within_bounds(modes) != samples)[:, self._discrete :]
-        return np.c_[errors, STD_WEIGHT * (second - np.log(self._stds))]
+        return np.hstack([errors, STD_WEIGHT * (second - np.log(self._stds))])

@@ -94,19 +94,27 @@ class SoftSettings(Settings):
         "with demonstrations.",
         "N",
     )
+    behaviour_penalty: NonNegative | None = setting(
+        None,
+        "Weight of the KL divergence from the policies that took the replayed steps, in the "
+        "temperature's unit. Default: none, or 0.02 with demonstrations.",
+    )
     initial_temperature: Annotated[Number, within(1e-6, 1)] = setting(
-        0.01, "First weight of the entropy, in rewards that are scaled to a largest return of 4."
+        0.01,
+        "First weight of the entropy, in rewards that are scaled to a largest return of 4. "
+        "With demonstrations, the default is 0.0001.",
     )
     target_entropy: Annotated[Number, within(-10, 10)] = setting(
         -0.48,
         "Entropy that the temperature aims at, for each continuous action dimension. That of a "
         "narrow Gaussian is 1.42 + log(std), with the std as a fraction of half the action's "
-        "range. That of uniform actions, 0.69, is the most that bounded ones can have.",
+        "range. That of uniform actions, 0.69, is the most that bounded ones can have. "
+        "With demonstrations, the default is -10.",
     )
     entropy_share: Annotated[Number, within(0, 1, exclusive="high")] = setting(
         0.3,
         "Entropy that the temperature of discrete actions aims at, as a share of that of a "
-        "uniform choice among the legal actions.",
+        "uniform choice among the legal actions. With demonstrations, the default is 0.15.",
     )
     hold_noise: bool = setting(
         True, "Hold the exploration noise for many steps until a first reward is found."
@@ -119,7 +127,10 @@ class SoftSettings(Settings):
     )
 
     def after_cloning(self) -> dict[str, Any]:
-        return {"critic_warmup": 2000}
+        # The penalty keeps the clone's noise. An entropy bonus would widen it, and would pull its
+        # actions off their bounds.
+        narrow = {"target_entropy": -10, "entropy_share": 0.15, "initial_temperature": 1e-4}
+        return {"critic_warmup": 2000, "behaviour_penalty": 0.02, **narrow}
 
     def soft_defaults(self, task: Task, algorithm: Algorithm) -> dict[str, Any]:
         """Refuse what these learners cannot do, and return the defaults that depend on the task."""

@@ -328,7 +328,9 @@ class Trainer(ABC):
             compute_reward=compute_reward,
             chosen=self.options.chosen,
         )
-        self.say(describe(agent, self.config.algorithm, policy))
+        self.say(
+            describe(agent, self.config.algorithm, policy, experiment.demonstrations is not None)
+        )
         if warm_start:
             warm_start.copy_weights_to(agent)
         return agent

@@ -216,7 +216,8 @@ class SoftLearner(OffPolicyLearner):
 
     def _improve_policy(self, critic: SoftCritic, states: States) -> None:
         """Take one step of the policy, and one of the temperatures."""
-        linearize, count = partial(LinearizedObjective, critic, self.temperature), len(states.noise)
+        penalty, count = self.settings.behaviour_penalty or 0.0, len(states.noise)
+        linearize = partial(LinearizedObjective, critic, self.temperature, penalty=penalty)
         parts = self.networks.map(linearize, list(map(states.part, self.networks.parts(count))))
         self.policy_update.step(parts, self._progress)
         objectives = [part.objective for part in parts]

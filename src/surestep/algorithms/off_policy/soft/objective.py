@@ -11,8 +11,8 @@ Discrete and continuous actions each have their own entropy and temperature, in 
 
 import math
 from collections.abc import Callable
-from functools import cached_property
-from typing import NamedTuple
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -188,6 +188,32 @@ class SoftObjective:
         return (q[0] + q[1]) / 2, (slopes[0] + slopes[1]) * (critic.action_gain / 2)
 
 
+class AnchoredObjective(SoftObjective):
+    """J - weight * KL(pi || behaviour), where the behaviour chose the replayed step's action.
+
+    The policy then leaves what it did before only where the critic promises a clear gain. The other
+    arguments are those of `SoftObjective`.
+    """
+
+    def __init__(self, weight: float, behaviour: Array, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._weight, self._behaviour = weight, behaviour
+        self._distribution = self._critic.actions.distribution
+
+    def values(
+        self, parameters: Array, outputs: Callable[[str, Inputs], Array] | None = None
+    ) -> Array:
+        return super().values(parameters, outputs) - self._penalty(parameters)
+
+    def _by_hand(self) -> tuple[Array, Array]:
+        values, slopes = super()._by_hand()
+        pull = self._distribution.kl_gradient(self.parameters, self._behaviour, of_new=False)
+        return values - self._penalty(self.parameters), slopes - self._weight * pull
+
+    def _penalty(self, parameters: Array) -> Array:
+        return self._weight * self._distribution.kl(parameters, self._behaviour)
+
+
 class Temperature:
     """Steers the two temperatures, so that the entropies stay at their targets."""
 
@@ -235,13 +261,21 @@ class States(NamedTuple):
 
 
 class LinearizedObjective:
-    """J around the policy's present weights, at one part of a sample."""
+    """J around the policy's present weights, at one part of a sample.
 
-    def __init__(self, critic: SoftCritic, temperature: Temperature, states: States) -> None:
+    `penalty` is the setting `behaviour_penalty`.
+    """
+
+    def __init__(
+        self, critic: SoftCritic, temperature: Temperature, states: States, penalty: float = 0.0
+    ) -> None:
         networks, policy = critic.networks, critic.networks.policy
         self.sample, self.inputs = states.sample, policy.inputs(states.sample)
         self.policy_pass = policy.network.linearize(self.inputs)
-        self.objective = SoftObjective(
+        make: Callable[..., SoftObjective] = SoftObjective
+        if penalty:
+            make = partial(AnchoredObjective, penalty, policy.network.array(self.sample.behaviour))
+        self.objective = make(
             critic,
             networks.critic_inputs(states.sample.observations, self.inputs),
             self.policy_pass.outputs,
