@@ -25,15 +25,16 @@ test-slow: .venv/installed
 test-floors:
 	$(PYTHON) -m venv --clear $(FLOORS)
 	$(FLOORS)/bin/python -m pip install --quiet uv packaging
-	$(call install-floors,base,atari mlflow mujoco pettingzoo ray tensorboard tune video wandb)
+	$(call install-floors,base,atari minari mlflow mujoco pettingzoo ray tensorboard tune video wandb)
 	$(FLOORS)/bin/python -m pytest -q tests/test_floors.py -k "not onnx"
+	$(FLOORS)/bin/python -m pytest -q tests/test_demonstrations.py -k minari
 	$(call install-floors,all,onnx)
 	$(FLOORS)/bin/python -m pytest -q tests/test_floors.py -k onnx
 
 define install-floors
 	$(FLOORS)/bin/python tests/floors.py $(1) > $(FLOORS)/floors.txt
 	$(FLOORS)/bin/uv pip install --quiet --python $(FLOORS) -c $(FLOORS)/floors.txt -e . \
-		-r pyproject.toml $(addprefix --extra ,$(2)) pytest pytest-timeout hypothesis onnxruntime
+		-r pyproject.toml $(addprefix --extra ,$(2)) pytest pytest-timeout hypothesis onnxruntime pandas
 endef
 
 lint: .venv/installed

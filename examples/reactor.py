@@ -59,4 +59,6 @@ def pid(observation: np.ndarray) -> np.ndarray:
 
 if __name__ == "__main__":
     agent = ss.train(Reactor, demonstrations=pid, steps=30_000)
-    print(ss.evaluate(agent, episodes=50, baseline=pid, log_info="tripped").table())
+    result = ss.evaluate(agent, episodes=50, baseline=pid, log_info="tripped")
+    print(result.table())
+    print("Mean return:", result.mean)

@@ -18,6 +18,7 @@ RETURNS = {
     "own_loop": [475],
     "own_network": [195, 195],
     "own_world": [8],
+    "reactor": [-9],  # its controller gets -13
 }
 
 

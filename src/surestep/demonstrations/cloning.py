@@ -24,7 +24,8 @@ from surestep.nets.network import Inputs, minibatches
 from surestep.util.seeds import Purpose, rng_for
 
 LEAST_NOISE, MOST_NOISE = 0.02, 0.1  # in half-ranges
-SMOOTHING = 0.05  # the probability that is spread over all allowed options
+SMOOTHING = 0.08  # the probability that is spread over all allowed options
+CLOSE_SHARE = 0.05  # of wrong options, up to which a clone needs no further labels
 HELD_OUT = 10  # one step in so many
 LEARNING_RATE, MINIBATCH = 3e-3, 128
 # Of Adam, in each of a fit's two parts. A close fit is also the one that best recovers from noise.
@@ -77,7 +78,7 @@ class Clone:
     def is_close_on(self, examples: Examples) -> bool:
         """Return whether the clone's error on new steps is within the noise that it has anyway."""
         errors, wrong_share = self._errors_on(examples, np.ones(len(examples), bool))
-        return bool((errors <= self._noise / 2).all() and wrong_share <= SMOOTHING)
+        return bool((errors <= self._noise / 2).all() and wrong_share <= CLOSE_SHARE)
 
     def halve_the_noise(self) -> None:
         """Explore less from the next fit on."""

@@ -209,7 +209,10 @@ def _collapsed_exploration(run: _RunSummary) -> Verdict:
     if run.shows_gain:
         return None
     bonus = "" if run.is_off_policy else "try --entropy-bonus 0.01"
-    if std < 0.03:
+    is_clones = (
+        run.history.settings.get("demonstrations") and std > run.history["action_std"][0] / 2
+    )
+    if std < 0.03 and not is_clones:  # a clone begins narrow
         return (
             f"The std of actions is {std:.2g} of their half-range, and the return shows no gain.",
             "Raise --target-entropy."

@@ -90,6 +90,9 @@ class OffPolicyAlgorithm(Algorithm):
         "policy's outputs start at 0.",
     )
 
+    def after_cloning(self) -> dict[str, Any]:
+        return {"replay_share": 1.0}  # or the demonstrations, which are the oldest, would go first
+
     def for_envs(self, envs: int, steps_per_env: int | None) -> Self:
         if steps_per_env is not None:
             raise InputError(

@@ -72,7 +72,9 @@ class OnPolicyAlgorithm(Algorithm):
         "Activation function of the critic's hidden layers. Default: the same as activation.",
         "tanh|softsign|relu",
     )
-    critic_epochs: Epochs = setting(5, "Passes of the adam critic over each batch.", "N")
+    critic_epochs: Epochs = setting(
+        5, "Passes of the adam critic over each batch. With demonstrations, the default is 20.", "N"
+    )
     critic_warmup: Epochs | None = setting(
         None,
         "Further fits of the critic to the first batch, and to any demonstrations, before the "
@@ -94,7 +96,8 @@ class OnPolicyAlgorithm(Algorithm):
         return self.entropy_bonus if progress < (self.entropy_until or 1) else 0.0
 
     def after_cloning(self) -> dict[str, Any]:
-        return {"critic_warmup": 20}
+        # Near a good policy the advantages are small, so the critic's errors would steer it.
+        return {"critic_warmup": 20, "critic_epochs": 20}
 
     def for_envs(self, envs: int, steps_per_env: int | None) -> Self:
         length = max(LEAST_STEPS_PER_ENV, min(round(envs**0.5 / 2), LARGE_BATCH // envs))
@@ -134,7 +137,7 @@ class TrustRegionSettings(Settings):
         "Limit on the mean KL divergence of one policy update, summed over action dimensions, at "
         "the start of the run. Default: 0.005 per dimension, and at least 0.01; for bounded Box "
         "actions, at least 0.04 at four dimensions and 0.05 from five; with fisher_history, at "
-        "least 0.01 times the fourth root of batch_size / 2048.",
+        "least 0.01 times the fourth root of batch_size / 2048; with demonstrations, 0.006.",
     )
     final_kl_fraction: PositiveFraction = setting(
         0.1,
@@ -144,7 +147,7 @@ class TrustRegionSettings(Settings):
     damping: Annotated[Number, within(0)] | None = setting(
         None,
         "Constant added to the diagonal of the Fisher matrix. Default: 0.1; for bounded Box "
-        "actions, 0.4 at four dimensions and 0.5 from five.",
+        "actions, 0.4 at four dimensions and 0.5 from five; with demonstrations, 1.",
     )
     cg_iterations: Annotated[Count, within(1, 1000)] = setting(
         10, "Conjugate gradient iterations that solve for the natural gradient.", "N"
@@ -185,6 +188,10 @@ class TrustRegionSettings(Settings):
         sizes: dict[str, Any] = super().sizes_for_larger_batch(growth)  # type: ignore[misc]
         fraction = round(self.fisher_fraction / growth**0.5, 4)
         return sizes | {"fisher_fraction": fraction, "fisher_history": 0.5}
+
+    def after_cloning(self) -> dict[str, Any]:
+        # There is much to lose, above all in states that a batch does not show.
+        return super().after_cloning() | {"max_kl": 0.006, "damping": 1.0}  # type: ignore[misc]
 
     def trust_region_defaults(self, task: Task) -> dict[str, Any]:
         """Return the settings of this group whose defaults depend on the task or on each other."""

@@ -250,7 +250,6 @@ class OffPolicyLearner(BaseLearner):
     def take_in_demonstrations(self, batch: Batch) -> None:
         """Keep the episodes in the replay buffer. The warm-up follows, as if it were empty."""
         self.reward_scale.update(batch.rewards, 1.0)  # and so the observations' statistics stay
-        self.schedule.demonstrated = len(batch)
         self.store(batch)
 
     def end_warmup(self) -> None:

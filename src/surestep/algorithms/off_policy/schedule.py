@@ -22,7 +22,6 @@ class UpdateSchedule:
         chunk_steps: The size of a batch. It is small enough that no metrics row is passed over,
             and that a stop does not wait long.
         pending: The gradient steps that are earned and not yet taken.
-        demonstrated: The steps of a teacher that the buffer began with.
     """
 
     def __init__(self, settings: OffPolicyAlgorithm) -> None:
@@ -33,7 +32,7 @@ class UpdateSchedule:
         is_long = settings.chunk_steps >= REPORT_EVERY
         most = math.ceil(REPORT_EVERY / (1 if is_long else 2) / settings.updates_per_step)
         self.chunk_steps = min(settings.chunk_steps, most)
-        self.received, self.pending, self.demonstrated = 0, 0.0, 0
+        self.received, self.pending = 0, 0.0
         self.is_warm = self.skips_a_chunk = False
 
     def receive(self, steps: int) -> bool:
@@ -63,14 +62,12 @@ class UpdateSchedule:
         share = self._settings.replay_share
         if share == 1:
             return self.capacity
-        own = self.warmup + int(share * (self.received - self.warmup))
-        return min(self.capacity, self.demonstrated + own)
+        return min(self.capacity, self.warmup + int(share * (self.received - self.warmup)))
 
     def state_dict(self, head: int, used: int) -> StateDict:
         """Return the state. The file format stores the buffer's `head` and `used` with it."""
         counts = head, used, self.received, self.is_warm, self.skips_a_chunk
-        state = {"counts": np.array(counts, np.int64), "owed": np.array(self.pending)}
-        return state | ({"demonstrated": np.array(self.demonstrated)} if self.demonstrated else {})
+        return {"counts": np.array(counts, np.int64), "owed": np.array(self.pending)}
 
     def load_state_dict(self, state: StateDict) -> tuple[int, int]:
         """Load the state, and return the buffer's `head` and `used`."""
@@ -78,7 +75,7 @@ class UpdateSchedule:
         if is_warm and not used:
             raise ValueError("its replay buffer does not fit its settings")
         self.is_warm, self.skips_a_chunk = bool(is_warm), bool(skips_a_chunk)
-        self.pending, self.demonstrated = float(state["owed"]), int(state.get("demonstrated", 0))
+        self.pending = float(state["owed"])
         return head, used
 
 

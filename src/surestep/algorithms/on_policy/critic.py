@@ -31,7 +31,7 @@ from surestep.util.seeds import Purpose, rng_for
 # The linear critic's ridge weight and unit of time, as parallel-trpo has them.
 RIDGE, TIME_UNIT = 2.0, 100.0
 MAX_LINEAR_INPUTS = 2048
-WARMUP_STEPS = 2**17  # the most steps of a long recording that the critic is fitted to
+DEMONSTRATED_STEPS = 2**15  # the most steps of a long recording that the critic is fitted to
 
 
 class Prediction(NamedTuple):
@@ -87,9 +87,12 @@ class Critic(ABC):
             self.warm_up(batch)
         return batch
 
+    def take_in_demonstrations(self, batch: Batch) -> None:
+        """Treat a teacher's episodes as a first batch, which fits the critic to them."""
+        self.scale_rewards(batch[:DEMONSTRATED_STEPS], is_first=True)
+
     def warm_up(self, batch: Batch) -> None:
         """Fit again and again to a batch of scaled rewards, as values spread back through it."""
-        batch = batch[:WARMUP_STEPS] if len(batch) > WARMUP_STEPS else batch
         for number in range(self.settings.critic_warmup or 0):
             prediction = self.predict(batch)
             advantages = batch.advantages(*prediction[:2], self.gamma, self.gae_lambda)

@@ -98,7 +98,7 @@ class PPOLearner(BaseLearner):
         return linear.vjp(ascent * (-1 / len(ascent)))
 
     def take_in_demonstrations(self, batch: Batch) -> None:
-        self.critic.scale_rewards(batch, is_first=True)
+        self.critic.take_in_demonstrations(batch)
 
     def values(self, observations: np.ndarray, states: np.ndarray) -> np.ndarray:
         return self.critic.unscaled_values(observations, states)

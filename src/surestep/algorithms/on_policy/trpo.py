@@ -124,7 +124,7 @@ class TRPOLearner(BaseLearner):
         return self.step_rule.batch_size
 
     def take_in_demonstrations(self, batch: Batch) -> None:
-        self.critic.scale_rewards(batch, is_first=True)
+        self.critic.take_in_demonstrations(batch)
 
     def values(self, observations: np.ndarray, states: np.ndarray) -> np.ndarray:
         return self.critic.unscaled_values(observations, states)
