@@ -17,9 +17,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from surestep.config import RUN_GROUPS, setting_names
 from surestep.diagnostics.history import Histories, History, measure_for
 from surestep.diagnostics.rules import Diagnosis, diagnose
 from surestep.errors import InputError, as_path
+from surestep.settings.algorithms import listed_algorithms
 from surestep.settings.files import RECORD_TABLES
 from surestep.settings.run import INCIDENTAL
 from surestep.settings.serving import Serving
@@ -217,8 +219,9 @@ def _chosen_differences(runs: list[PolicyRun]) -> list[str]:
     records = [run.history.record("given").get("names") for run in runs]
     if not all(isinstance(each, list) for each in records):  # some run does not say
         return names
-    given = {"algo", "policy", *(str(name) for each in records for name in each or ())}
-    return [x for x in names if x.partition(".")[0] in given or x.startswith("code of")] or names
+    given = {str(name) for each in records for name in each or ()}
+    defaulted = set(setting_names(*RUN_GROUPS, *listed_algorithms().values())) - given
+    return [name for name in names if name not in defaulted] or names
 
 
 def _differing_names(tables: list[dict[str, str]]) -> list[str]:

@@ -6,9 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 from surestep.agent import Agent
-from surestep.config import RunConfig, gather_with_chosen
+from surestep.config import RunConfig, gather_with_chosen, merge
+from surestep.diagnostics.history import History
 from surestep.errors import InputError
 from surestep.settings.algorithms import Algorithm
+from surestep.settings.files import read_settings_file
 from surestep.storage.run_folder import RunFolder
 from surestep.training.continuation import continue_run
 from surestep.training.env_trainer import EnvTrainer
@@ -75,7 +77,7 @@ def start_run(
     values, chosen = gather_with_chosen(given)
     out = values.pop("out", None)
     folder = None if out is None else RunFolder(out)
-    options = replace(options, folder=folder, chosen=chosen, given=frozenset(values))
+    options = replace(options, folder=folder, chosen=chosen, given=_given_names(given, values))
     if resume and folder is None:
         raise InputError("--resume needs --out, to know which run to continue.")
     if folder and resume and folder.holds_run():
@@ -94,7 +96,17 @@ def resolve_settings(make_trainer: MakeTrainer, given: dict[str, Any]) -> tuple[
     values.pop("out", None)
     config = RunConfig.from_values(with_inherited_settings(values))
     options = RunOptions(quiet=True, names_its_folder=True, chosen=chosen)
+    options = replace(options, given=_given_names(given, values))
     return make_trainer(config, options).dry_run()
+
+
+def _given_names(given: dict[str, Any], values: dict[str, Any]) -> frozenset[str]:
+    """Return the settings that the user decided. A run's settings.toml lists its own."""
+    file = read_settings_file(given["config"]) if given.get("config") else {}
+    recorded = History(file, {}).record("given").get("names")
+    if not isinstance(recorded, list):
+        return frozenset(values)
+    return frozenset(map(str, recorded)) | (values.keys() & merge(given).keys())
 
 
 def print_settings(make_trainer: MakeTrainer, given: dict[str, Any]) -> Any:
