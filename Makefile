@@ -8,7 +8,7 @@ FLOORS := .venv-floors
 DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
 .PHONY: demo test test-slow test-floors lint format benchmark benchmark-replay benchmark-scaling
-.PHONY: benchmark-soft scoreboard scoreboard-few-steps soak gpu-check maro-demo maro-test
+.PHONY: benchmark-soft scoreboard scoreboard-few-steps soak suite gpu-check maro-demo maro-test
 
 demo: .venv/installed-demo
 	$(BIN)/surestep train HalfCheetah-v5 --steps 1M --out $(DEMO)
@@ -68,6 +68,9 @@ scoreboard-few-steps: .venv/installed .venv/robotics
 scoreboard: .venv/installed $(PEERS)/installed
 	$(BIN)/python -m benchmarks.scoreboard --peers $(PEERS) $(ARGS)
 
+suite: .venv/installed .venv/pybullet
+	$(BIN)/python -m benchmarks.suite $(ARGS)
+
 soak: .venv/installed
 	$(BIN)/python -m benchmarks.soak $(ARGS)
 
@@ -97,6 +100,10 @@ maro-test: .venv-maro-test/installed .venv/installed
 # FetchReach fails on MuJoCo 4, so it gets an older one that no other task sees.
 .venv/robotics: | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet --no-deps --target $@ gymnasium-robotics==1.4.2 mujoco==3.3.7
+
+.venv/pybullet: | $(BIN)/pip
+	$(INSTALL) pybullet-envs-gymnasium==0.6.0
+	touch $@
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -23,6 +23,7 @@ from benchmarks.scoreboard import (
     result_of,
     run_missing,
 )
+from benchmarks.suite import short_name
 from surestep.settings.algorithms import built_in_algorithm
 from surestep.util.formatting import figure
 from surestep.util.machine import usable_cores
@@ -59,7 +60,7 @@ class Entry(NamedTuple):
 
     def run(self, steps: int, _: object) -> Result:
         settings = PROGRAMS[self.program] | {"steps": steps, "seed": self.seed, "workers": 1}
-        command = sys.executable, "-m", "benchmarks.few_steps_run", self.task
+        command = sys.executable, "-m", "benchmarks.task_run", self.task
         result = result_of(*command, json.dumps(settings), "--episodes", EPISODES)
         return {name: result[name] for name in ("return", "cpu")}  # soft_speed.py has the times
 
@@ -86,8 +87,11 @@ def table_rows(stored: list[Result]) -> Iterator[list[str]]:
     current = [each for entry in entries() for each in matching(stored, entry.key())]
     for task, steps, _ in ROWS:
         keys = ({"task": task, "steps": steps, "program": program} for program in PROGRAMS)
-        name = task.replace(":", "/").rpartition("/")[2]
-        yield [name, f"{steps // 1000}k", *(cell(matching(current, key)) for key in keys)]
+        yield [
+            short_name(task),
+            f"{steps // 1000}k",
+            *(cell(matching(current, key)) for key in keys),
+        ]
 
 
 def main() -> None:

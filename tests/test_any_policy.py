@@ -2,6 +2,7 @@
 
 import json
 import re
+import threading
 from pathlib import Path
 
 import gymnasium as gym
@@ -105,7 +106,7 @@ class Counting:
 
 
 @pytest.mark.parametrize("env", KINDS[:2])
-@pytest.mark.parametrize("controller", [Counting, Counting()])
+@pytest.mark.parametrize("controller", [Counting, Counting(), Counting().predict])
 def test_a_controller_with_a_state_starts_each_episode_afresh(controller, env):
     episodes = ss.evaluate(controller, env, 4, record=True).trajectories
     assert [each.actions.tolist() for each in episodes] == [[0] * 3 + [1] * 7] * 4
@@ -196,3 +197,22 @@ def test_a_report_lists_only_the_differences_that_were_chosen():
     train("CartPole-v1", "ppo", out="runs/b", steps=64)
     table = ss.report("runs").read_text().partition("Settings that differ")[2].partition("</table>")
     assert re.findall("<tr><th>(\\w+)</th>", table[0]) in (["algo", "gamma"], ["gamma", "algo"])
+
+
+def test_a_baseline_agent_leaves_the_environment_as_named_and_misses_its_wrappers(said):
+    other = train(
+        Steady, env_args={"reward": 2}, wrappers=gym.wrappers.FlattenObservation, steps=16
+    )
+    assert ss.evaluate("random", Steady, baseline=other).mean == 10
+    assert "'agent' was trained behind the wrappers FlattenObservation" in said()
+    train(Steady, demonstrations=other, steps=16)
+    assert "behind the wrappers FlattenObservation" in said()
+
+
+def test_a_controller_that_cannot_be_copied_is_named_with_its_cure():
+    stuck = Counting()
+    stuck.lock = threading.Lock()
+    with pytest.raises(ss.InputError, match="Pass its class"):
+        ss.evaluate(stuck, KINDS[1])
+    with pytest.raises(ss.InputError, match="Pass its class"):
+        train(Steady, baseline=stuck, workers=2, steps=16)

@@ -5,10 +5,13 @@ import json
 import pkgutil
 import sys
 
+import numpy as np
 import pytest
+from scipy import stats
 
 import benchmarks
 from benchmarks.measure import measure
+from benchmarks.suite import summary
 
 MODULES = [each.name for each in pkgutil.iter_modules(benchmarks.__path__) if not each.ispkg]
 
@@ -24,3 +27,11 @@ def test_the_simulator_benchmark_measures_both_sides():
     rates = json.loads(told.lines[-1])
     assert rates.keys() == {"bare", "rollouts"}
     assert min(rates.values()) > 0
+
+
+def test_the_suites_summary_is_scipys_trimmed_mean_with_seeds_drawn_within_each_task():
+    scores = np.random.default_rng(0).normal(size=(8, 5))
+    mean, low, high = summary(scores)
+    assert mean == pytest.approx(stats.trim_mean(scores, 0.25, None))
+    assert low < mean < high
+    assert summary(np.arange(8.0)[:, None].repeat(5, 1)) == (3.5, 3.5, 3.5)

@@ -15,7 +15,7 @@ from surestep.data.trajectory import arrays_of
 from surestep.demonstrations import cloning
 from surestep.demonstrations.csv_logs import read_csv_log
 from surestep.spaces import Spaces
-from tests.helpers import ROOT, rows_in, stop_at, train, train_with_rows, weights
+from tests.helpers import ROOT, WORLDS, rows_in, stop_at, train, train_with_rows, weights
 from tests.test_any_policy import Counting, towards_zero
 from tests.test_env_pitfalls import Pair
 from tests.test_given_settings import Shelf
@@ -83,6 +83,18 @@ def test_a_std_that_the_user_gives_is_kept():
     shown = recording(towards_zero, Drift, 3)
     agent = train(Drift, demonstrations=shown, steps=0, initial_std=0.7)
     assert agent.distribution([[0, 0, 0]]).stddev[0].tolist() == pytest.approx([0.7] * 3)
+
+
+def test_a_runs_own_settings_repeat_it_and_those_of_another_get_a_notice(cli, said):
+    how = {"demonstrations": recording(towards_zero, Drift, 3), "steps": 32, "envs": 2}
+    first = train(f"{WORLDS}:Drift", out="a", **how)
+    assert weights(train(None, config="a/settings.toml")) == weights(first)
+    assert not said()
+    train(f"{WORLDS}:Drift", out="b", steps=32)
+    train(None, config="b/settings.toml", **how)
+    assert "include critic_epochs, damping, initial_std, max_kl" in said()
+    flags = "--demonstrations", "shown.npz", "--demonstrations", "shown.npz", "--steps", 0
+    assert "of 6 episodes" in cli("train", f"{WORLDS}:Drift", *flags, "--workers", 1)[2]
 
 
 def test_a_teachers_steps_count_and_it_labels_the_states_of_the_clone():
@@ -186,6 +198,7 @@ def read(text, encoding="utf-8", columns=((), ())):
         (CLEAN.replace(",", "\t"), "utf-16"),
         (CLEAN.replace(",", ", ").upper(), "utf-8"),
         (COMMAS, "utf-8"),
+        (CLEAN.replace("episode", "episode_id").replace("reward", "rewards"), "utf-8"),
         ("sep=;\n" + COMMAS.replace("reward", "reward;°C"), "cp1252"),
         ("\n".join(f'"{x}"' for x in COMMAS.split()).replace(";", '","'), "utf-8"),
         (",Action 0,Obs[1],Obs[0],reward,done\n0,1,2,.5,-125E-2,FALSE\n1,0,3,1.5,2,TRUE\n"
@@ -215,6 +228,8 @@ def test_columns_of_any_name_are_taken_in_the_order_given():
         ("1.5", "", "line 3: obs_0 is empty"),
         ("1.5", "#DIV/0!", "line 3: obs_0 is '#DIV/0!'"),
         ("1.5", '"1,500"', "line 3.*decimal mark"),
+        (",2\n", ',"2\n', "quotation mark"),
+        ("\n1,1.5", "\n2,0,0,0,0\n1,1.5", "take turns"),
         ("1.5", "1,5", "line 3: it has 6 cells"),
         ("-0.25", "1.5", "line 4: the action action = 1.5 is outside"),
         (CLEAN.partition("\n")[2], "", "a line for each step"),
@@ -267,6 +282,7 @@ def test_loading_a_recording_runs_no_code():
         (Drift, {"steps": 0}, "steps must be at least 1"),
         (Drift, {"demonstrations": "none.csv"}, "no file none.csv"),
         (Drift, {"demonstrations": "log.xlsx"}, "Save it as CSV"),
+        (Drift, {"demonstrations": np.zeros((2, 2))}, "bare table"),
         (Pair, {"demonstrations": lambda _: 0}, "has several"),
         ("Pendulum-v1", {"demonstrations": "shown.npz"}, "Episode 0 .* an action of shape"),
     ],

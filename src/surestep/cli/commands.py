@@ -211,13 +211,14 @@ def _describe_run(result: "RunResult") -> None:
         print(
             f"The run has already finished, at {state.steps:,} steps. A larger --steps extends it."
         )
-    else:
+    elif state.steps:
         print(f"Trained {state.steps:,} steps in {clock(state.seconds)}; {result.recent_return}.")
     for policy in sorted(result.agents):
         print(f"Agent: {path / result.folder.agent_of(policy).relative_to(result.folder.root)}")
     if state.best_return is not None:
         print(f"Best:  {path / ('best.zip' if len(result.agents) == 1 else 'best')}")
-    print(f"Curve: {path / 'curve.png'}")
+    if state.steps:
+        print(f"Curve: {path / 'curve.png'}")
 
 
 @contextmanager

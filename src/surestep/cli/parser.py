@@ -42,6 +42,9 @@ _REPEATABLE = {
     "wrappers": "--wrapper",
     "log_info": "--log-info",
     "baseline": "--baseline",
+    "demonstrations": "--demonstrations",
+    "observation_columns": "--observation-columns",
+    "action_columns": "--action-columns",
     "critic_only": "--critic-only",
     "vary": "--vary",
 }

@@ -121,4 +121,8 @@ def _return_of(episode: Trajectory) -> float:
 
 def _mean_return(trajectories: list[Trajectory]) -> str:
     returns = [_return_of(x) for x in trajectories if x.rewards is not None]
-    return f" (return {figure(statistics.fmean(returns))})" if returns else ""
+    return (
+        f" (return {figure(statistics.fmean(returns))})"
+        if returns
+        else " (with no rewards, so only the policy learns)"
+    )

@@ -22,6 +22,13 @@ from surestep.spaces.tree import assemble, leaves_of, name_of
 
 BYTES_IN_MEMORY = 30  # for each byte of the file, while its cells are Python's strings
 _PREFIXES = {"observation": ("observation", "obs", "state"), "action": ("action", "act")}
+_OPTIONAL = {
+    "reward": ("reward", "rewards"),
+    "terminated": ("terminated", "termination", "terminations", "terminal", "terminals"),
+    "truncated": ("truncated", "truncation", "truncations", "timeout", "timeouts"),
+    "done": ("done", "dones"),
+    "episode": ("episode", "episodes", "episode_id", "episode_index", "episode_number"),
+}
 _FLAGS = {"true": "1", "false": "0"}
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+")
 
@@ -34,8 +41,10 @@ def read_csv_log(
     table = _Table.read(path)
     seen = _columns_for(table, "observation", spaces.observations.space, observation_columns)
     taken = _columns_for(table, "action", spaces.actions.space, action_columns)
-    optional = [x for x in ("reward", "terminated", "truncated", "done") if table.has(x)]
-    numbers = table.numbers([*seen, *taken, *optional])
+    optional = {role: name for role in _OPTIONAL if (name := table.first_of(_OPTIONAL[role]))}
+    episode_column = optional.pop("episode", None)
+    numbers = table.numbers([*seen, *taken, *optional.values()])
+    extras = {role: numbers[name] for role, name in optional.items()}
     observations = _in_the_space(numbers, seen, spaces.observations.space, "observation")
     actions = _in_the_space(numbers, taken, spaces.actions.space, "action")
     values = spaces.actions.values_of(actions, len(table.rows))
@@ -44,22 +53,29 @@ def read_csv_log(
         raise table.error(row, f"the action {action} is outside {brief(spaces.actions.space)}")
 
     never = np.zeros(len(table.rows))
-    terminated, ends = numbers.get("terminated", never) != 0, never != 0
-    for name in {"terminated", "truncated", "done"}.intersection(optional):
-        ends |= numbers[name] != 0
-    if table.has("episode"):
-        names = np.array(table.cells("episode"))
-        ends[:-1] |= (names[1:] != names[:-1]) & (names[1:] != "")
+    terminated = extras.get("terminated", never) != 0
+    ends = terminated | (extras.get("truncated", never) != 0) | (extras.get("done", never) != 0)
+    if episode_column:
+        ends[:-1] |= _changes_in(table, episode_column)
     last_rows = np.flatnonzero(np.r_[ends[:-1], True])
     return [
         Trajectory(
             mapped(itemgetter(steps), observations),
             mapped(itemgetter(steps), actions),
-            numbers["reward"][steps] if "reward" in optional else None,
+            extras["reward"][steps] if "reward" in extras else None,
             terminated=bool(terminated[steps.stop - 1]),
         )
         for steps in map(slice, np.r_[0, last_rows[:-1] + 1], last_rows + 1)
     ]
+
+
+def _changes_in(table: "_Table", column: str) -> np.ndarray:
+    """Return [rows - 1], True where the next row names another episode."""
+    names = np.array(table.cells(column))
+    changes = (names[1:] != names[:-1]) & (names[1:] != "")
+    if changes.sum() >= max(len(set(names)), len(names) / 2):
+        raise InputError(f"The episodes in {table.path} take turns. Sort its lines by {column}.")
+    return changes
 
 
 class _Table(NamedTuple):
@@ -81,13 +97,14 @@ class _Table(NamedTuple):
         first_line = re.sub(r'"[^"]*"', "", text.lstrip()[: 2**20]).splitlines()[:1]
         delimiter = next((x for x in "\t;" if x in "".join(first_line)), ",")
         reader = csv.reader(
-            io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True
+            io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True, strict=True
         )
         try:
             cells = (([x.strip() for x in row], reader.line_num) for row in reader)
             filled = [(row, line) for row, line in cells if any(row)]
         except csv.Error as error:
-            raise InputError(f"{path}, line {reader.line_num}: {error}.") from None
+            problem = f"{error}. Look for a quotation mark that is not closed"
+            raise InputError(f"{path}, line {reader.line_num} or before: {problem}.") from None
         if len(filled) < 2:
             raise InputError(f"{path} must have a line of names, and then a line for each step.")
         (header, *rows), (_, *lines) = zip(*filled, strict=True)
@@ -99,6 +116,9 @@ class _Table(NamedTuple):
 
     def has(self, name: str) -> bool:
         return bool(self._indices(name))
+
+    def first_of(self, names: Sequence[str]) -> str | None:
+        return next(filter(self.has, names), None)
 
     def cells(self, name: str) -> list[str]:
         """Return a column. Its name's case and spaces do not count, unless two differ only so."""
@@ -114,7 +134,8 @@ class _Table(NamedTuple):
         """Return columns as finite numbers, which may all have a decimal comma."""
         columns = {name: self.cells(name) for name in names}
         commas = [cell for cells in columns.values() for cell in cells if "," in cell]
-        has_decimal_comma = bool(commas) and (
+        has_points = any("." in cell for cells in columns.values() for cell in cells)
+        has_decimal_comma = not has_points and (
             self.delimiter == ";" or not all(map(_THOUSANDS.fullmatch, commas))
         )
         return {x: np.array([*self._parsed(x, columns[x], has_decimal_comma)]) for x in columns}
@@ -129,7 +150,7 @@ class _Table(NamedTuple):
 
     def _parsed(self, name: str, cells: list[str], has_decimal_comma: bool) -> Iterator[float]:
         for row, cell in enumerate(cells):
-            if ("." if has_decimal_comma else ",") in cell:
+            if "," in cell and not has_decimal_comma:
                 problem = (
                     "whose decimal mark is unclear. Save the file without thousands separators"
                 )
@@ -148,9 +169,7 @@ def _columns_for(table: _Table, role: str, space: gym.Space, given: Sequence[str
     """Return the names of the columns that hold an observation or an action, in its flat order."""
     leaves = leaves_of(space, role)
     size = sum(math.prod(leaf.shape or ()) for leaf in leaves.values())
-    names = list(given)
-    if len(names) == 1 and not table.has(names[0]):
-        names = [name.strip() for name in names[0].split(",")]
+    names = [x.strip() for text in given for x in ([text] if table.has(text) else text.split(","))]
     if names and len(names) != size:
         raise InputError(f"{role}_columns names {len(names)}, and an {role} has {size} numbers.")
     for path, leaf in () if names else leaves.items():

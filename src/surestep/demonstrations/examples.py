@@ -13,7 +13,7 @@ from surestep.errors import InputError, brief
 from surestep.maths.arrays import as_numbers
 from surestep.maths.distributions import MASKED
 from surestep.nets.actor import Actor
-from surestep.spaces.tree import BadValue
+from surestep.spaces.tree import BadValue, part_of
 
 
 @dataclass(frozen=True)
@@ -87,6 +87,10 @@ def _in_time_order(batch: Batch) -> Iterator[tuple[np.ndarray, np.ndarray]]:
 def _of_episode(agent: Agent, episode: Trajectory) -> tuple[Batch, np.ndarray, np.ndarray]:
     count, observations, actions = len(episode), agent.spaces.observations, agent.spaces.actions
     rows = np.zeros((count + 1, observations.size), np.float32)
+    for leaf in observations.leaves:
+        shape = np.shape(part_of(episode.observations, leaf.path, "observations"))
+        if shape != (count, *leaf.shape):
+            raise leaf.error(f"array of shape {shape}, and needs {(count, *leaf.shape)}")
     with np.errstate(over="ignore"):
         observations.write_batch(episode.observations, rows[:-1])
         rows[-1] = rows[-2]

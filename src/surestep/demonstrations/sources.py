@@ -29,10 +29,19 @@ def teacher_in(source: Any) -> Player | None:
     if isinstance(source, str | os.PathLike):
         suffix = Path(source).suffix.lower()
         if suffix in (*TABLES, recording.SUFFIX):
+            if not Path(source).expanduser().is_file():
+                raise InputError(f"There is no file {source} of demonstrations.")
             return None
         if suffix in (".xlsx", ".xls", ".ods"):
             raise InputError(f"{source} is a spreadsheet. Save it as CSV.")
     return Player.of(source, EvalSettings())
+
+
+def has_a_log(source: Any) -> bool:
+    """Return whether the setting names any table."""
+    if isinstance(source, list | tuple):
+        return any(map(has_a_log, source))
+    return isinstance(source, str | os.PathLike) and Path(source).suffix.lower() in TABLES
 
 
 def episodes_in(source: Any, spaces: Spaces, experiment: Experiment) -> list[Trajectory]:
@@ -49,8 +58,7 @@ def episodes_in(source: Any, spaces: Spaces, experiment: Experiment) -> list[Tra
         return _of_minari(source)
     if teacher_in(source):
         raise InputError(f"A list of demonstrations holds only episodes; got {brief(source)}.")
-    if not (path := Path(source).expanduser()).is_file():
-        raise InputError(f"There is no file {path} of demonstrations.")
+    path = Path(source).expanduser()
     if path.suffix.lower() == recording.SUFFIX:
         return recording.read_recording(path, spaces)
     return read_csv_log(path, spaces, experiment.observation_columns, experiment.action_columns)

@@ -50,19 +50,20 @@ class EnvRecord(NamedTuple):
         code, wrappers = dict(stored.get("code", {})), stored.get("wrappers")
         return cls(code, None if wrappers is None else list(map(str, wrappers)))
 
-    def notify_if_unlike(self, before: "EnvRecord") -> None:
+    def notify_if_unlike(self, before: "EnvRecord", who: str = "the agent") -> None:
         """Say how this environment differs from the one that an agent was trained on."""
         if edited := [name for name, was in before.code.items() if self.code.get(name, was) != was]:
             notify(
                 "changed code",
-                f"The environment's code in {', '.join(edited)} has changed since the agent was "
+                f"The environment's code in {', '.join(edited)} has changed since {who} was "
                 "trained on it.",
             )
         if None not in (self.wrappers, before.wrappers) and self.wrappers != before.wrappers:
             was, now = (", ".join(x.wrappers or ()) or "none" for x in (before, self))
             notify(
                 "changed wrappers",
-                f"The agent was trained behind the wrappers {was}, and this environment has {now}.",
+                f"{who[0].upper()}{who[1:]} was trained behind the wrappers {was}, and this "
+                f"environment has {now}.",
             )
 
 

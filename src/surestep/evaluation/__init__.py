@@ -79,11 +79,13 @@ def evaluate(
     others = [Player.of(each, EvalSettings(device=options.device)) for each in options.baseline]
     others = with_distinct_names(others, taken=player.name)
     trained = next(filter(None, (x.first_agent for x in (player, *others))), None)
-    env_factory = _env_factory_for(trained, pick(EnvSettings, given))
+    # A baseline's record must not change an environment that the user names.
+    knows_env = player.first_agent if "env" in given else trained
+    env_factory = _env_factory_for(knows_env, pick(EnvSettings, given))
 
     with _opened(env_factory, options, Path(video) if video else None) as stage:
-        if trained:
-            stage.record.notify_if_unlike(trained.env_record)
+        for each in (player, *others):
+            each.notify_if_unlike(stage.record, is_named=each is not player)
 
         def play(who: Player, stochastic: bool, is_shown: bool, records: bool) -> Evaluation:
             request = EvaluationRequest(

@@ -8,6 +8,7 @@ from typing import Any, Self
 from surestep.agent import Agent, Agents, saving
 from surestep.config import merge, pick, read_config
 from surestep.envs.groups import Groups
+from surestep.envs.record import EnvRecord
 from surestep.errors import InputError, brief
 from surestep.nets.actor import Actor
 from surestep.rollout.controller import controller_actor, is_controller, random_actor
@@ -43,6 +44,8 @@ class Player:
         if not isinstance(policy, Agent) and is_controller(policy):
             function = getattr(policy, "func", policy)
             return cls(getattr(function, "__name__", type(policy).__name__), controller=policy)
+        if isinstance(policy, dict) and any(map(callable, policy.values())):
+            raise InputError("A dict as a policy holds agents. Give several baselines as a list.")
         name = Path(policy).name if isinstance(policy, str | os.PathLike) else ""
         return cls(name or "agent", opened_agents(policy, options))
 
@@ -53,6 +56,12 @@ class Player:
     @property
     def first_agent(self) -> Agent | None:
         return next(iter(self.agents.values()), None)
+
+    def notify_if_unlike(self, record: EnvRecord, is_named: bool = True) -> None:
+        """Say how an environment differs from the one that this policy was trained on, if any."""
+        if agent := self.first_agent:
+            who = f"the policy {self.name!r}" if is_named else "the agent"
+            record.notify_if_unlike(agent.env_record, who)
 
     def actor(self, groups: Groups, label: str, on_cpu: bool = False) -> Actor:
         """Return the actor for an environment's groups, each of which must fit the policy."""

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import cloudpickle
 import numpy as np
 
 from surestep.errors import USER_ERRORS, InputError, SurestepError, brief, summary
@@ -63,6 +64,10 @@ class ControllerActor(Actor):
     name: str = ""
     observations: ObservationCodec | None = None
     _episodes: dict[int, "_Episode"] = field(default_factory=dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        _copy_of(self.controller, cloudpickle.dumps)  # or the error would not say whose it is
+        return vars(self) | {"_episodes": {}}
 
     def act(
         self,
@@ -125,15 +130,15 @@ class _Episode:
     def __init__(self, controller: Any, has_company: bool, is_deterministic: bool) -> None:
         if isinstance(controller, type):
             controller = controller()
-        elif hasattr(controller, "reset"):
-            controller = copy.deepcopy(controller) if has_company else controller
-            controller.reset()
+        elif hasattr(_owner_of(controller), "reset"):
+            controller = _copy_of(controller, copy.deepcopy) if has_company else controller
+            _owner_of(controller).reset()
         self._predict: Callable[..., Any] = getattr(controller, "predict", controller)
         self._takes = _parameters_of(self._predict)
         self._keywords = (
             {"deterministic": is_deterministic} if "deterministic" in self._takes else {}
         )
-        self._normalizer = getattr(controller, "get_vec_normalize_env", lambda: None)()
+        self._normalizer = getattr(_owner_of(controller), "get_vec_normalize_env", lambda: None)()
 
     def act(self, observation: Any, mask: np.ndarray | None) -> Any:
         keywords: dict[str, Any] = dict(self._keywords)
@@ -148,6 +153,21 @@ class _Episode:
             elif action[1] is None:
                 action = action[0]
         return action
+
+
+def _owner_of(controller: Any) -> Any:
+    """Return the object that a method such as `pid.update` belongs to, or else the controller."""
+    return getattr(controller, "__self__", controller)
+
+
+def _copy_of(controller: Any, make_copy: Callable[[Any], Any]) -> Any:
+    try:
+        return make_copy(controller)
+    except Exception as error:
+        raise InputError(
+            f"The controller cannot be copied ({summary(error)}). Pass its class, so that each "
+            "episode makes its own, or use --workers 1 and a single environment."
+        ) from None
 
 
 def _parameters_of(function: Any) -> set[str]:

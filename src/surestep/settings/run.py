@@ -112,7 +112,9 @@ class EnvSettings(Settings):
 def _anchored_source(source: Any) -> Any:
     """Return a policy or a source of demonstrations, with any path as absolute text."""
     if isinstance(source, list | tuple):
-        return list(map(_anchored_source, source))
+        return _anchored_source(*source) if len(source) == 1 else [*map(_anchored_source, source)]
+    if hasattr(source, "shape") and not callable(source):
+        raise ValueError("a policy or episodes, and not a bare table, which you may save as CSV")
     is_path = isinstance(source, str) and os.path.exists(os.path.expanduser(source))
     return (
         str(Path(source).expanduser().resolve())
@@ -155,7 +157,7 @@ class Experiment(Settings):
     demonstrations: Annotated[Any, AfterValidator(_anchored_source)] = setting(
         None,
         "Begin by imitating this: a controller as FILE.py:NAME, a run, a recording in .npz, a log "
-        "in .csv, or a Minari data set.",
+        "in .csv, or a Minari data set. Repeatable, for files.",
         "SOURCE",
     )
     demonstration_steps: PositiveCount | None = setting(

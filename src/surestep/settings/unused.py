@@ -21,7 +21,7 @@ _RULES: list[tuple[str, Callable[[Any], Any], str]] = [
     ("demonstration_steps", lambda x: not x.has_teacher, "unless demonstrations is a policy"),
     (
         "observation_columns action_columns",
-        lambda x: x.has_teacher or x.demonstrations is None,
+        lambda x: not x.has_log,
         "unless demonstrations is a log",
     ),
     ("ray_cpus", lambda x: not x.uses_ray, "without ray"),

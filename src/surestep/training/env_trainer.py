@@ -13,7 +13,7 @@ from surestep.config import RunConfig, pick
 from surestep.data.batch import fields_by_key
 from surestep.data.trajectory import Trajectory
 from surestep.demonstrations import imitate_recording, imitate_teacher
-from surestep.demonstrations.sources import episodes_in, teacher_in
+from surestep.demonstrations.sources import episodes_in, has_a_log, teacher_in
 from surestep.diagnostics.history import INFO
 from surestep.envs.batched import CRITIC_KEY, batch_size_of, critic_keys
 from surestep.envs.contract import InfoKeys, goal_reward_of, is_vector
@@ -72,7 +72,13 @@ class EnvTrainer(Trainer):
             raise InputError(
                 f"Imitating {self._teacher.name} takes steps in the environment, and steps is 0."
             )
-        notify_of_unused([config.experiment], options.chosen, has_teacher=self._teacher)
+        facts = {
+            "has_teacher": self._teacher,
+            "has_log": has_a_log(config.experiment.demonstrations),
+        }
+        notify_of_unused(
+            [config.experiment], options.chosen if not options.checkpoint else (), **facts
+        )
         self._baselines = with_distinct_names([Player.of(x, EvalSettings()) for x in baselines])
         self._unlearned: list[tuple[str, Rollout, bool]] = []  # of the last collection
         if factory.is_instance or factory.members:
@@ -267,10 +273,9 @@ class EnvTrainer(Trainer):
         if self.sampler.groups.is_multi_agent:
             raise InputError(f"demonstrations are for one agent, and {self.label} has several.")
         experiment, agent = self.config.experiment, one_or_all(self.agents)
-        keeps_std = "initial_std" in self.options.chosen
         if not (teacher := self._teacher):
             episodes = episodes_in(experiment.demonstrations, agent.spaces, experiment)
-            return self.say(imitate_recording(agent, episodes, keeps_std))
+            return self.say(imitate_recording(agent, episodes, self.keeps_std))
 
         def play(player: Player, numbers: range, is_sampled: bool, cap: int) -> list[Trajectory]:
             # These numbers keep the episodes apart from those of any evaluation.
@@ -280,7 +285,9 @@ class EnvTrainer(Trainer):
 
         budget = experiment.demonstration_steps or min(-(-self.total // 4), DEMONSTRATION_STEPS)
         actor = teacher.actor(self.sampler.groups, self.label)
-        self.say(imitate_teacher(agent, teacher, actor, play, min(budget, self.total), keeps_std))
+        self.say(
+            imitate_teacher(agent, teacher, actor, play, min(budget, self.total), self.keeps_std)
+        )
         self.state.steps, self.state.episodes = agent.steps, agent.episodes
 
     def _play_baselines(self) -> None:
@@ -300,6 +307,7 @@ class EnvTrainer(Trainer):
     ) -> list[Episode]:
         """Play whole episodes on the run's own environments, so that no further one is needed."""
         experiment = self.config.experiment
+        player.notify_if_unlike(self.sampler.record)
         actor = player.actor(self.sampler.groups, self.label, self._acts_on_cpu)
         how |= {"borrows": True, "log_info": experiment.log_info}
         return self.sampler.play(
@@ -410,8 +418,7 @@ class EnvTrainer(Trainer):
         """Return the algorithm's settings, with those that the environments decide."""
         algorithm, (spaces, agents) = self.config.algorithm, groups[policy]
         if self._imitates:
-            defaults, chosen = algorithm.after_cloning(), algorithm.model_fields_set
-            algorithm = algorithm.replace(**{x: defaults[x] for x in defaults.keys() - chosen})
+            algorithm = self._after_cloning(algorithm)
         algorithm = algorithm.for_envs(
             self.envs * len(agents), self.config.experiment.steps_per_env
         )
@@ -427,6 +434,18 @@ class EnvTrainer(Trainer):
                     f"Only the critic sees {', '.join(hidden)}. critic_only chooses otherwise."
                 )
         return algorithm.replace(critic_only=hidden) if hidden else algorithm
+
+    def _after_cloning(self, algorithm: Algorithm) -> Algorithm:
+        """Return the settings with the defaults of a clone. Name those that a file displaces."""
+        defaults, given = algorithm.after_cloning(), algorithm.model_fields_set
+        copied = {x for x in given - self.options.given if x in (*defaults, "initial_std")}
+        if names := sorted(x for x in copied if getattr(algorithm, x) != defaults.get(x)):
+            notify(
+                "setting",
+                f"The settings from another run's file include {', '.join(names)}. Leave those out "
+                "to get the more careful defaults for demonstrations.",
+            )
+        return algorithm.replace(**{x: defaults[x] for x in defaults.keys() - given})
 
     def _settle_envs(self, vector_envs: int | None) -> None:
         """Fix the number of environments, and refuse the settings that they cannot serve."""

@@ -81,7 +81,8 @@ def start_run(
     if resume and folder is None:
         raise InputError("--resume needs --out, to know which run to continue.")
     if folder and resume and folder.holds_run():
-        values.pop("init", None)  # it has done its work, and may be gone
+        for name in ("init", "demonstrations", "baseline"):
+            values.pop(name, None)  # it has done its work, and may be gone
         return continue_run(make_trainer, folder, values, options, is_resubmission=True)
     if folder:
         folder.refuse_if_taken()

@@ -123,6 +123,7 @@ class Trainer(ABC):
             Stopper(config.operation.max_time),
             Stopwatch(self.state.spent),
         )
+        self.keeps_std = "initial_std" in config.algorithm.model_fields_set
         self._is_consistent = True
         self._started: float | None = None
         self._unsaid: list[str] = []
@@ -346,7 +347,10 @@ class Trainer(ABC):
         agent.learner.check_replay_fits(sum(each.learner.check_replay_fits() for each in others))
 
     def settings_toml(self) -> str:
-        return to_toml(self.config.values() | self.options.names_to_record, self.record())
+        values = self.config.values() | self.options.names_to_record
+        if values.get("demonstrations") is not None and not self.keeps_std:
+            values["initial_std"] = None  # the clone's error decides it
+        return to_toml(values, self.record())
 
     def _row(self, policy: str, statistics: EpisodeStatistics, metrics: MetricsRow) -> MetricsRow:
         keys = self.config.experiment.log_info
