@@ -82,6 +82,7 @@ def test_the_environments_arguments_keep_their_types_in_yaml():
             "references expand",
         ),
         ("a.toml", "gamma: 0.9", r"end its name in \.yaml"),
+        ("a.toml", "gamma =\xa0'0.9'", "no-break space"),
         ("a.toml", "gamma = 0,99", "gamma must be a finite number"),
         ("a.toml", "out = None", "leave its line out"),
         ("a.toml", "[env_args]\ng = 9,81", "Put text in quotes"),
@@ -90,6 +91,11 @@ def test_the_environments_arguments_keep_their_types_in_yaml():
 def test_an_ambiguous_file_is_refused_with_its_cause(name, text, cause):
     with pytest.raises(ss.InputError, match=cause):
         from_file(name, text, env="CartPole-v1")
+
+
+def test_an_empty_file_is_named(said):
+    from_file("a.yaml", "# nothing", env="CartPole-v1")
+    assert "a.yaml holds no settings" in said()
 
 
 ZOO = """

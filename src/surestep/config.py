@@ -24,6 +24,7 @@ from surestep.settings.files import KEYWORD_TABLES, RECORD_TABLES, is_yaml, read
 from surestep.settings.presets import PRESETS, preset_key, preset_named
 from surestep.settings.run import EnvSettings, Experiment, Operation
 from surestep.settings.serving import SERVED_DEFAULTS, Serving, drop_unused_by_serve, for_serving
+from surestep.util.notices import notify
 from surestep.util.user_code import anchored
 
 Group = TypeVar("Group", bound=Settings)
@@ -177,7 +178,8 @@ def read_config(path: str | os.PathLike[str], algo: Any = None) -> dict[str, Any
 
 def _read_config(path: str | os.PathLike[str], algo: Any, env: Any) -> tuple[dict[str, Any], bool]:
     """Return what `read_config` does, and whether a run wrote the file."""
-    table = read_settings_file(path)
+    if not (table := read_settings_file(path)):
+        notify("setting", f"{path} holds no settings.")
     if is_yaml(path) and stable_baselines.has_sections(table):
         try:
             table = stable_baselines.zoo_section(table, env)

@@ -57,6 +57,8 @@ def read_settings_file(path: str | os.PathLike[str]) -> dict[str, Any]:
         problem = str(error).replace("<string>:", "line ")
         if kind == "TOML" and re.search(r"(?m)^[\w-]+:\s", text):
             problem += ". If it is YAML, end its name in .yaml."
+        elif "\N{NO-BREAK SPACE}" in text:
+            problem += ". It has a no-break space, as text from a web page may. Use a plain one."
         raise InputError(f"{path} is not valid {kind}: {problem}") from None
     if not isinstance(table, dict):
         raise InputError(f"{path} must hold names and their values; it holds {brief(table)}.")
