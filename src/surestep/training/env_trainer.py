@@ -3,6 +3,7 @@
 import itertools
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,6 @@ from surestep.agent import Agent, Agents
 from surestep.agent.sizes import task_of
 from surestep.config import RunConfig, pick
 from surestep.data.batch import fields_by_key
-from surestep.data.trajectory import Trajectory
-from surestep.demonstrations import imitate_recording, imitate_teacher
-from surestep.demonstrations.sources import episodes_in, has_a_log, teacher_in
-from surestep.diagnostics.history import INFO
 from surestep.envs.batched import CRITIC_KEY, batch_size_of, critic_keys
 from surestep.envs.contract import InfoKeys, goal_reward_of, is_vector
 from surestep.envs.factory import EnvFactory
@@ -24,7 +21,6 @@ from surestep.envs.instances import EnvConfig
 from surestep.envs.multi_agent import groups_of
 from surestep.errors import EnvError, InputError, Interrupted, NotMade, log
 from surestep.evaluation import CAP_NOTICE, Evaluation
-from surestep.evaluation.policies import Player, with_distinct_names
 from surestep.evaluation.rendering import EpisodeRenderer
 from surestep.nets.actor import Actor
 from surestep.rollout.collector import RolloutRequest
@@ -35,15 +31,14 @@ from surestep.settings.algorithms import Algorithm
 from surestep.settings.files import refuse_if_lost
 from surestep.settings.off_policy import OffPolicyAlgorithm
 from surestep.settings.on_policy import LEAST_STEPS_PER_ENV, OnPolicyAlgorithm
-from surestep.settings.run import MAX_BATCHED_ENVS, MAX_EPISODES, EnvSettings, EvalSettings
+from surestep.settings.run import MAX_BATCHED_ENVS, EnvSettings
 from surestep.settings.soft import SoftSettings
-from surestep.settings.unused import notify_of_unused
 from surestep.spaces import Spaces
 from surestep.spaces.goals import GoalReward
 from surestep.spaces.observations import STATE_KEY
 from surestep.storage.run_folder import MetricsRow
+from surestep.training.prelude import Prelude
 from surestep.training.trainer import RunOptions, Trainer, one_or_all, shared_settings
-from surestep.util.formatting import as_text, figure
 from surestep.util.machine import keep_freed_memory, one_thread
 from surestep.util.notices import notify
 from surestep.util.stopping import Stop
@@ -51,7 +46,6 @@ from surestep.workers import open_sampler
 
 # A shorter time limit waits for the start, so that even such a job leaves a run to resume.
 SHORT_JOB_SECONDS = 30
-DEMONSTRATION_STEPS = 20_000  # the most that imitating a teacher takes by default
 
 
 class EnvTrainer(Trainer):
@@ -65,21 +59,9 @@ class EnvTrainer(Trainer):
         self._eval_factory = self._evaluation_factory()
         self._restarts, self._is_on_device, self._borrows = 0, False, False
         self._record: dict[str, Any] = {}
-        baselines = () if options.checkpoint else config.experiment.baseline
-        self._imitates = config.experiment.demonstrations is not None and not options.checkpoint
-        self._teacher = teacher_in(config.experiment.demonstrations) if self._imitates else None
-        if self._teacher and not config.experiment.steps:
-            raise InputError(
-                f"Imitating {self._teacher.name} takes steps in the environment, and steps is 0."
-            )
-        facts = {
-            "has_teacher": self._teacher,
-            "has_log": has_a_log(config.experiment.demonstrations),
-        }
-        notify_of_unused(
-            [config.experiment], options.chosen if not options.checkpoint else (), **facts
-        )
-        self._baselines = with_distinct_names([Player.of(x, EvalSettings()) for x in baselines])
+        self._prelude = None
+        if not options.checkpoint:
+            self._prelude = Prelude(config.experiment, options, partial(self.say, at_once=True))
         self._unlearned: list[tuple[str, Rollout, bool]] = []  # of the last collection
         if factory.is_instance or factory.members:
             self._settle_envs(batch_size_of(factory.settings.env, self.label))
@@ -260,61 +242,17 @@ class EnvTrainer(Trainer):
             )
         else:
             self.state.env_checkpoints = (None,) * self.envs
-        if not self.options.checkpoint:
-            self._imitate()
-            self._play_baselines()
+        if self._prelude:
+            self._play_prelude(self._prelude)
         if experiment.eval_every:
             self._prepare_evaluation()
 
-    def _imitate(self) -> None:
-        """Start the new agent from the demonstrations, if there are any."""
-        if not self._imitates:
-            return
-        if self.sampler.groups.is_multi_agent:
-            raise InputError(f"demonstrations are for one agent, and {self.label} has several.")
-        experiment, agent = self.config.experiment, one_or_all(self.agents)
-        if not (teacher := self._teacher):
-            episodes = episodes_in(experiment.demonstrations, agent.spaces, experiment)
-            return self.say(imitate_recording(agent, episodes, self.keeps_std))
-
-        def play(player: Player, numbers: range, is_sampled: bool, cap: int) -> list[Trajectory]:
-            # These numbers keep the episodes apart from those of any evaluation.
-            numbers = range(numbers.start + MAX_EPISODES, numbers.stop + MAX_EPISODES)
-            played = self._play_before_training(player, numbers, is_sampled, records=True, cap=cap)
-            return Evaluation.of(played).trajectories
-
-        budget = experiment.demonstration_steps or min(-(-self.total // 4), DEMONSTRATION_STEPS)
-        actor = teacher.actor(self.sampler.groups, self.label)
-        self.say(
-            imitate_teacher(agent, teacher, actor, play, min(budget, self.total), self.keeps_std)
-        )
+    def _play_prelude(self, prelude: Prelude) -> None:
+        agent, place = next(iter(self.agents.values())), (self.sampler, self._acts_on_cpu)
+        prelude.imitate(agent, *place, self.total, self.keeps_std)
         self.state.steps, self.state.episodes = agent.steps, agent.episodes
-
-    def _play_baselines(self) -> None:
-        """Evaluate each baseline on the environments that are about to train, for the record."""
-        experiment = self.config.experiment
-        for player in self._baselines:
-            episodes = self._play_before_training(player, range(experiment.eval_episodes))
-            result = Evaluation.of(episodes, experiment.log_info)
-            figures = {INFO + key: x for key, x in result.info_means.items()}
-            figures["episode_return"] = result.mean
-            figures["reward_per_step"] = sum(result.returns) / sum(result.lengths)
-            self.lasting_record.setdefault("baselines", {})[as_text(player.name)] = figures
-            self.say(f"Baseline {as_text(player.name)}: return {figure(result.mean)}.")
-
-    def _play_before_training(
-        self, player: Player, numbers: range, is_sampled: bool = False, **how: Any
-    ) -> list[Episode]:
-        """Play whole episodes on the run's own environments, so that no further one is needed."""
-        experiment = self.config.experiment
-        player.notify_if_unlike(self.sampler.record)
-        actor = player.actor(self.sampler.groups, self.label, self._acts_on_cpu)
-        how |= {"borrows": True, "log_info": experiment.log_info}
-        return self.sampler.play(
-            EvaluationRequest(
-                actor, numbers, experiment.seed, is_sampled or player.is_random, **how
-            )
-        )
+        if baselines := prelude.play_baselines(*place):
+            self.lasting_record["baselines"] = baselines
 
     def _take_record(self) -> None:
         """Compare the environment with the one that the agents had, and remember this one."""
@@ -417,8 +355,8 @@ class EnvTrainer(Trainer):
     def _algorithm_for(self, groups: Groups, policy: str, is_batched: bool) -> Algorithm:
         """Return the algorithm's settings, with those that the environments decide."""
         algorithm, (spaces, agents) = self.config.algorithm, groups[policy]
-        if self._imitates:
-            algorithm = self._after_cloning(algorithm)
+        if self._prelude:
+            algorithm = self._prelude.with_its_defaults(algorithm)
         algorithm = algorithm.for_envs(
             self.envs * len(agents), self.config.experiment.steps_per_env
         )
@@ -434,18 +372,6 @@ class EnvTrainer(Trainer):
                     f"Only the critic sees {', '.join(hidden)}. critic_only chooses otherwise."
                 )
         return algorithm.replace(critic_only=hidden) if hidden else algorithm
-
-    def _after_cloning(self, algorithm: Algorithm) -> Algorithm:
-        """Return the settings with the defaults of a clone. Name those that a file displaces."""
-        defaults, given = algorithm.after_cloning(), algorithm.model_fields_set
-        copied = {x for x in given - self.options.given if x in (*defaults, "initial_std")}
-        if names := sorted(x for x in copied if getattr(algorithm, x) != defaults.get(x)):
-            notify(
-                "setting",
-                f"The settings from another run's file include {', '.join(names)}. Leave those out "
-                "to get the more careful defaults for demonstrations.",
-            )
-        return algorithm.replace(**{x: defaults[x] for x in defaults.keys() - given})
 
     def _settle_envs(self, vector_envs: int | None) -> None:
         """Fix the number of environments, and refuse the settings that they cannot serve."""

@@ -282,10 +282,10 @@ class Trainer(ABC):
             self.save()
         return f"The run is not finished. `surestep resume` goes on in {self.logger.folder.path}."
 
-    def say(self, *lines: str) -> None:
-        """Print lines of the progress display. They wait until the run is sure to start."""
+    def say(self, *lines: str, at_once: bool = False) -> None:
+        """Print lines of the progress display. They usually wait until the run is sure to start."""
         self._unsaid += lines
-        while self._started is not None and self._unsaid and not self.options.quiet:
+        while (at_once or self._started is not None) and self._unsaid and not self.options.quiet:
             with suppress(OSError):
                 print(self._unsaid.pop(0), file=sys.stderr, flush=True)
 
