@@ -79,12 +79,12 @@ def twins(actions, algo="soft-trpo", **settings):
     return ss.Agent.load("fast.zip").learner, ss.Agent.load("plain.zip").learner
 
 
-def parts_of(learner, rows=40):
+def parts_of(learner, rows=40, penalty=0.0):
     rng = np.random.default_rng(5)
     sample = learner.replay.read(learner.replay.draw(rng, rows))
     states = States(sample, learner.policy.distribution.noise(rng, rows))
     halves = map(states.part, learner.networks.parts(rows))
-    return [LinearizedObjective(learner.critic, learner.temperature, each) for each in halves]
+    return [LinearizedObjective(learner.critic, learner.temperature, x, penalty) for x in halves]
 
 
 def assert_close(fast, plain):
@@ -114,6 +114,18 @@ def test_the_fast_path_equals_autograd(actions, activation, takes_lower):
     assert_close(ours.fisher_product(gradient), product)
     moved = fast.policy.network.get_weights() + 0.1 * gradient / np.linalg.norm(gradient)
     assert ours.measure(moved) == pytest.approx(theirs.measure(torch.tensor(moved)), rel=5e-3)
+
+
+@pytest.mark.parametrize("actions", ACTIONS)
+def test_the_behaviour_penalty_has_autograds_gradient(actions):
+    def pull(learner):
+        free, held = (
+            soft_trpo.SoftSurrogate(learner.networks, parts_of(learner, penalty=x), 9.0).gradient()
+            for x in (0.0, 1.0)
+        )
+        return held - free
+
+    assert_close(*map(pull, twins(actions)))
 
 
 @pytest.mark.parametrize(("std", "hidden"), [("learned", (9, 40, 5)), ("fixed", (7,)), (None, ())])

@@ -10,7 +10,7 @@ import numpy as np
 
 from surestep.diagnostics.metrics import METRICS
 from surestep.errors import InputError
-from surestep.settings.files import read_settings_file
+from surestep.settings.files import read_settings_file, recorded
 from surestep.storage.run_folder import (
     SHARED_POLICY,
     MetricsRow,
@@ -83,9 +83,7 @@ class History:
 
     def record(self, name: str) -> dict[str, Any]:
         """Return a table of the run's record in its settings.toml, or {} if it has none."""
-        record = self.settings.get("record")
-        table = record.get(name) if isinstance(record, dict) else None
-        return table if isinstance(table, dict) else {}
+        return recorded(self.settings, name)
 
     @property
     def info_keys(self) -> list[str]:

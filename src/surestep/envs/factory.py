@@ -4,10 +4,9 @@
 `make_env` is its public form.
 """
 
-import inspect
 import re
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -37,7 +36,7 @@ from surestep.settings.run import EnvSettings
 from surestep.spaces.tree import is_from
 from surestep.util.notices import notify
 from surestep.util.task_ids import NAMESPACE
-from surestep.util.user_code import anchored, load_callable, load_module
+from surestep.util.user_code import anchored, load_callable, load_module, parameter_names
 
 INDEX = "env_index"  # the parameter by which an environment learns its number
 _OTHER_INTERFACES = {
@@ -124,7 +123,9 @@ class EnvFactory:
         if self.settings.action_type or "num_envs" in self.settings.env_args:
             return True
         is_vector_class = isinstance(source, type) and issubclass(source, gym.vector.VectorEnv)
-        return is_vector_class or hasattr(source, "num_envs") or "num_envs" in _parameters(source)
+        return (
+            is_vector_class or hasattr(source, "num_envs") or "num_envs" in parameter_names(source)
+        )
 
     @property
     def is_instance(self) -> bool:
@@ -248,7 +249,7 @@ class EnvFactory:
         # This imports MuJoCo, if it is needed, in time to quieten it.
         creator = _creator(source) if isinstance(source, EnvSpec) else source
         bound = source.kwargs if isinstance(source, EnvSpec) else getattr(source, "keywords", {})
-        if not self.is_instance and INDEX in _parameters(creator) and INDEX not in bound:
+        if not self.is_instance and INDEX in parameter_names(creator) and INDEX not in bound:
             arguments = {INDEX: index, **arguments}
         if isinstance(source, EnvSpec):
             arguments = {"max_episode_steps": limit, "disable_env_checker": True, **arguments}
@@ -275,7 +276,7 @@ class EnvFactory:
     def _unknown_argument(self, name: str) -> InputError:
         """Return the error for an argument that the environment lacks, with the nearest match."""
         source = self._source()
-        known = _parameters(_creator(source) if isinstance(source, EnvSpec) else source)
+        known = parameter_names(_creator(source) if isinstance(source, EnvSpec) else source)
         return InputError(f"{self.label} has no argument {name}.{nearest(name, known)}")
 
 
@@ -357,14 +358,6 @@ def _creator(spec: EnvSpec) -> Any:
 
 def _is_env(env: object) -> bool:
     return isinstance(env, gym.Env | gym.vector.VectorEnv) or is_parallel(env) or has_envs(env)
-
-
-def _parameters(function: Any) -> Collection[str]:
-    """Return the names of a function's parameters, as far as they can be known."""
-    try:
-        return inspect.signature(function).parameters
-    except (TypeError, ValueError):
-        return ()
 
 
 def _require_env(env: object, what: str) -> Any:

@@ -18,6 +18,11 @@ def split(entry: str) -> tuple[str, str]:
     return (key, statistic) if key and statistic in STATISTICS else (entry, "last")
 
 
+def keys_of(entries: Iterable[str]) -> tuple[str, ...]:
+    """Return the keys of `info` that some entries read, each once."""
+    return tuple(dict.fromkeys(split(entry)[0] for entry in entries))
+
+
 def with_a_statistic(entries: Iterable[str]) -> tuple[str, ...]:
     """Return the entries that need every step's `info`, and not only the last one's."""
     return tuple(entry for entry in entries if split(entry)[0] != entry)
@@ -31,7 +36,7 @@ class InfoTotals:
 
     def __init__(self, rows: int, entries: Iterable[str]) -> None:
         self._entries = {entry: split(entry) for entry in entries}
-        self.keys = tuple(dict.fromkeys(key for key, _ in self._entries.values()))
+        self.keys = keys_of(self._entries)
         self.totals = np.tile(_EMPTY, (rows, len(self.keys), 1))
 
     def add(self, values: Mapping[str, np.ndarray]) -> None:

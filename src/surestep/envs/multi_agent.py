@@ -198,7 +198,8 @@ class MultiAgentVecEnv(SeparateEnvs):
             if agent in action:
                 self._step.rewards[row] = agent_step.reward
                 self._step.read_fields(row, info)
-                self._step.watch(row, info)
+                if self._step.watches:
+                    self._step.watch(row, info)
                 if not self._is_alive[row]:
                     self._step.end_episode(row, agent_step.terminated, self.observations[row], info)
 

@@ -1,7 +1,6 @@
 """Actors for what is no agent: a user's own controller, another library's model, or chance."""
 
 import copy
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,6 +15,7 @@ from surestep.spaces.actions import ActionCodec
 from surestep.spaces.observations import ObservationCodec, OneHot
 from surestep.spaces.tree import BadValue
 from surestep.util.notices import notify
+from surestep.util.user_code import parameter_names
 
 _UNIFORM_BETA = -30.0  # log(a - 1) and log(b - 1), which makes Beta(1, 1)
 
@@ -44,9 +44,9 @@ def random_actor(spaces: Spaces, is_uniform: bool = True) -> Actor:
 
 def controller_actor(controller: Any, name: str, spaces: Spaces) -> Actor:
     """Return the actor that asks a controller for each action."""
-    codec, unused = ActionCodec(spaces.actions.space, "raw"), _no_network
+    codec = ActionCodec(spaces.actions.space, "raw")
     parts = {"controller": controller, "name": name, "observations": spaces.observations}
-    return ControllerActor(unused, codec, 1, mask_columns=spaces.mask_columns, **parts)
+    return ControllerActor(_no_network, codec, 1, mask_columns=spaces.mask_columns, **parts)
 
 
 def _no_network(*_: Any) -> Any:
@@ -109,11 +109,12 @@ class ControllerActor(Actor):
         """Return an action as a sample. One beyond its bounds is clipped, as an agent's is."""
         try:
             values = self.codec.values_of(action)
-            if self.codec.outside(values)[:, : -self.codec.continuous_size or None].any():
+            outside = self.codec.outside(values)
+            if outside[:, : -self.codec.continuous_size or None].any():
                 raise BadValue(f"an action of {brief(action)}, outside {brief(self.codec.space)}")
         except BadValue as error:
             raise InputError(f"The controller {self.name} returned {error}.") from None
-        if self.codec.outside(values).any():
+        if outside.any():
             notify("controller", f"Actions of {self.name} beyond their bounds are clipped.")
         return self.codec.encode(values)[0]
 
@@ -134,7 +135,7 @@ class _Episode:
             controller = _copy_of(controller, copy.deepcopy) if has_company else controller
             _owner_of(controller).reset()
         self._predict: Callable[..., Any] = getattr(controller, "predict", controller)
-        self._takes = _parameters_of(self._predict)
+        self._takes = set(parameter_names(self._predict))
         self._keywords = (
             {"deterministic": is_deterministic} if "deterministic" in self._takes else {}
         )
@@ -168,10 +169,3 @@ def _copy_of(controller: Any, make_copy: Callable[[Any], Any]) -> Any:
             f"The controller cannot be copied ({summary(error)}). Pass its class, so that each "
             "episode makes its own, or use --workers 1 and a single environment."
         ) from None
-
-
-def _parameters_of(function: Any) -> set[str]:
-    try:
-        return set(inspect.signature(function).parameters)
-    except (TypeError, ValueError):
-        return set()

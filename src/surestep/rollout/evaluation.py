@@ -14,7 +14,7 @@ from surestep.envs.attributes import Attributes
 from surestep.envs.contract import InfoKeys
 from surestep.envs.factory import EnvFactory
 from surestep.envs.groups import Groups
-from surestep.envs.info_totals import InfoTotals
+from surestep.envs.info_totals import InfoTotals, keys_of
 from surestep.envs.instances import as_vec_env
 from surestep.envs.vec_env import VecEnv, VecStep
 from surestep.errors import InputError
@@ -92,7 +92,7 @@ def play_episodes(
     `show` is told the episode's steps so far, after the reset and after each step.
     """
     request = replace(request, log_info=tuple(dict.fromkeys((*request.log_info, SUCCESS))))
-    keys = InfoKeys(watched=InfoTotals(0, request.log_info).keys, watches_all=request.records)
+    keys = InfoKeys(watched=keys_of(request.log_info), watches_all=request.records)
     vec_env, label = as_vec_env([env], factory, keys, autoreset=False), factory.label
     if request.records and vec_env.groups.is_multi_agent:
         raise InputError(f"{label} has several agents, whose episodes cannot be recorded or drawn.")

@@ -68,6 +68,13 @@ def read_settings_file(path: str | os.PathLike[str]) -> dict[str, Any]:
         raise InputError(f"{path}: {error}") from None
 
 
+def recorded(settings: dict[str, Any], name: str) -> dict[str, Any]:
+    """Return a table of the record in a run's settings.toml, or {} if it has none."""
+    record = settings.get("record")
+    table = record.get(name) if isinstance(record, dict) else None
+    return table if isinstance(table, dict) else {}
+
+
 def is_yaml(path: str | os.PathLike[str]) -> bool:
     return _SUFFIXES.get(Path(path).suffix.lower()) == "YAML"
 

@@ -16,7 +16,7 @@ from surestep.envs.batched import CRITIC_KEY, batch_size_of, critic_keys
 from surestep.envs.contract import InfoKeys, goal_reward_of, is_vector
 from surestep.envs.factory import EnvFactory
 from surestep.envs.groups import Groups
-from surestep.envs.info_totals import InfoTotals, with_a_statistic
+from surestep.envs.info_totals import keys_of, with_a_statistic
 from surestep.envs.instances import EnvConfig
 from surestep.envs.multi_agent import groups_of
 from surestep.errors import EnvError, InputError, Interrupted, NotMade, log
@@ -211,7 +211,7 @@ class EnvTrainer(Trainer):
     def _open_sampler_and_agents(self, stack: ExitStack) -> None:
         experiment, operation = self.config.experiment, self.config.operation
         algorithm, for_workers = self.config.algorithm, self._eval_factory
-        watched = InfoTotals(0, with_a_statistic(experiment.log_info)).keys
+        watched = keys_of(with_a_statistic(experiment.log_info))
         info_keys = InfoKeys(experiment.log_info, fields_by_key(algorithm), watched)
         if for_workers and for_workers.is_instance:
             for_workers = None

@@ -7,10 +7,9 @@ from typing import Any
 
 from surestep.agent import Agent
 from surestep.config import RunConfig, gather_with_chosen, merge
-from surestep.diagnostics.history import History
 from surestep.errors import InputError
 from surestep.settings.algorithms import Algorithm
-from surestep.settings.files import read_settings_file
+from surestep.settings.files import read_settings_file, recorded
 from surestep.storage.run_folder import RunFolder
 from surestep.training.continuation import continue_run
 from surestep.training.env_trainer import EnvTrainer
@@ -104,10 +103,10 @@ def resolve_settings(make_trainer: MakeTrainer, given: dict[str, Any]) -> tuple[
 def _given_names(given: dict[str, Any], values: dict[str, Any]) -> frozenset[str]:
     """Return the settings that the user decided. A run's settings.toml lists its own."""
     file = read_settings_file(given["config"]) if given.get("config") else {}
-    recorded = History(file, {}).record("given").get("names")
-    if not isinstance(recorded, list):
+    names = recorded(file, "given").get("names")
+    if not isinstance(names, list):
         return frozenset(values)
-    return frozenset(map(str, recorded)) | (values.keys() & merge(given).keys())
+    return frozenset(map(str, names)) | (values.keys() & merge(given).keys())
 
 
 def print_settings(make_trainer: MakeTrainer, given: dict[str, Any]) -> Any:

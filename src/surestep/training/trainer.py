@@ -16,7 +16,7 @@ from surestep.agent.choices import describe
 from surestep.agent.sizes import refuse_if_too_large
 from surestep.algorithms.learner import Submit, UpdateContext
 from surestep.config import RunConfig
-from surestep.diagnostics.history import Histories, History
+from surestep.diagnostics.history import Histories
 from surestep.diagnostics.rules import Diagnosis
 from surestep.errors import EnvError, InputError, Interrupted, StorageError, log, refusal_of
 from surestep.nets.factory import present_device
@@ -26,7 +26,7 @@ from surestep.reporting.trackers import TRACKERS, require_tracker
 from surestep.rollout.sampler import Rollout
 from surestep.rollout.statistics import EpisodeStatistics
 from surestep.settings.algorithms import Algorithm
-from surestep.settings.files import lost_object, to_toml, written
+from surestep.settings.files import lost_object, recorded, to_toml, written
 from surestep.settings.run import INCIDENTAL
 from surestep.settings.unused import notify_of_unused
 from surestep.spaces import Spaces
@@ -130,8 +130,8 @@ class Trainer(ABC):
         # What only a run's start knows, and so is carried over when it goes on.
         self.lasting_record: dict[str, Any] = {}
         if options.folder and options.is_claimed:
-            before = History(Histories.settings_of(options.folder), {})
-            self.lasting_record = {x: before.record(x) for x in _LASTING if before.record(x)}
+            before = Histories.settings_of(options.folder)
+            self.lasting_record = {x: recorded(before, x) for x in _LASTING if recorded(before, x)}
         elif options.given and not options.checkpoint:
             self.lasting_record["given"] = {"names": sorted(options.given - INCIDENTAL)}
 

@@ -5,6 +5,7 @@ A user names code as package.module:name or path/file.py:name.
 
 import importlib
 import importlib.util
+import inspect
 import os
 import re
 import sys
@@ -41,6 +42,14 @@ def load_callable(name: str) -> Callable[..., Any]:
     if not callable(found := load_object(name)):
         raise InputError(f"{name} must be a function or a class; it is {brief(found)}.")
     return found
+
+
+def parameter_names(function: Any) -> list[str]:
+    """Return the names of a function's parameters, as far as they can be known."""
+    try:
+        return list(inspect.signature(function).parameters)
+    except (TypeError, ValueError):
+        return []
 
 
 def names_an_object(text: str) -> bool:
