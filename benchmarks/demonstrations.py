@@ -137,7 +137,9 @@ def row_of(runs: list[dict[str, Any]]) -> list[str]:
         each(lambda run: f"{min(run['rows']):.2f}"),
         each(lambda run: figure(run["final"]) + "*" * run["is_above"]),
         each(lambda run: steps(run["reached"], TASKS[task].steps[algo])),
-        each(lambda run: steps(run.get("scratch", math.inf), TASKS[task].scratch_steps[algo])),
+        each(lambda run: steps(run["scratch"], TASKS[task].scratch_steps[algo]))
+        if "scratch" in runs[0]
+        else "not run",
     ]
 
 
