@@ -33,12 +33,12 @@ class Reinforce(ss.Algorithm):
     learner = ReinforceLearner
 
     gamma: float = 0.99
-    learning_rate: float = 0.005
+    learning_rate: float = 0.002
     entropy_weight: float = 0.001
 
 
 if __name__ == "__main__":
-    ss.train("CartPole-v1", Reinforce(), envs=4, steps=40_000, out="runs/reinforce", resume=True)
-    ss.resume("runs/reinforce", algo=Reinforce, steps=80_000)
+    ss.train("CartPole-v1", Reinforce(), envs=4, steps=80_000, out="runs/reinforce", resume=True)
+    ss.resume("runs/reinforce", algo=Reinforce, steps=160_000)
     agent = ss.Agent.load("runs/reinforce", algo=Reinforce)
     print("Mean return:", ss.evaluate(agent).mean)

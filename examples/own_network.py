@@ -27,7 +27,7 @@ class WholePolicy(nn.Module):
 if __name__ == "__main__":
     for network in (torso, WholePolicy):
         out = f"runs/{network.__name__}"
-        ss.train("CartPole-v1", network=network, steps=20_000, out=out, resume=True)
-        ss.resume(out, network=network, steps=40_000)
+        ss.train("CartPole-v1", network=network, steps=60_000, out=out, resume=True)
+        ss.resume(out, network=network, steps=120_000)
         agent = ss.Agent.load(out, network=network)  # no file holds code, so pass it again
         print("Mean return:", ss.evaluate(agent).mean)

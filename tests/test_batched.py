@@ -156,7 +156,7 @@ def test_the_fisher_history_spares_the_states_of_an_earlier_batch():
     def moves(**settings):
         means = []
         run = {"steps": 800, "batch_size": 400, "envs": 4, "gamma": 0, "damping": 1e-4}
-        run |= {"normalize_observations": False, "final_kl_fraction": 1}
+        run |= {"normalize_observations": False, "final_kl_fraction": 1, "reuse": 0}
         train(Phases, callback=lambda _, x: means.append(x.predict([[1], [0.5]])), **run | settings)
         return abs(means[1] - means[0])[:, 0]
 

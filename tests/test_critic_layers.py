@@ -15,7 +15,7 @@ def test_the_critic_has_layers_of_its_own():
     arrays, seen = agent.to_archive().arrays, np.float32([0.6, -0.8, 2])
     row = (seen - arrays["normalizer/mean"]) / np.sqrt(arrays["normalizer/variance"])
     for layer, width in enumerate((5, 7, 1)):
-        row = np.maximum(row, 0) if layer else row
+        row = np.maximum(row - row.mean(), 0) / np.sqrt(row.var() + 1e-5) if layer else row
         row = arrays[f"critic/layers.{layer}.weight"] @ row + arrays[f"critic/layers.{layer}.bias"]
         assert len(row) == width
     assert agent.value(seen) == pytest.approx(row[0], rel=1e-4)
@@ -77,12 +77,12 @@ def test_a_huge_critic_is_refused_before_it_is_built(monkeypatch):
 
 
 def test_a_presets_other_layers_are_named_at_once_and_can_be_undone(monkeypatch):
-    layers = {"critic_hidden": (128, 128), "critic_activation": "relu"}
+    layers = {"critic_hidden": (128, 128), "critic_activation": "softsign"}
     monkeypatch.setitem(PRESETS, "large", layers | {"critic_epochs": 10})
     origin = train("Pendulum-v1", steps=256)
     run = {"init": origin, "preset": "large", "steps": 256}
-    both = r"critic_hidden = \(64, 64\) and critic_activation = 'tanh', .* from a preset"
+    both = r"critic_hidden = \(64, 64\) and critic_activation = 'relu', .* from a preset"
     with pytest.raises(ss.InputError, match=both):
         train("Pendulum-v1", **run)
-    heir = train("Pendulum-v1", critic_hidden=(64, 64), critic_activation="tanh", **run)
+    heir = train("Pendulum-v1", critic_hidden=(64, 64), critic_activation="relu", **run)
     assert heir.algorithm.critic_epochs == 10

@@ -17,7 +17,7 @@ from tests.helpers import SMALL, random_rows, stop_at, train, train_with_rows, w
 @pytest.mark.parametrize("fast", [True, False])
 def test_the_lbfgs_fit_equals_scipys_on_an_autograd_loss(fast):
     spaces = gym.spaces.Box(-1, 1, (3,)), gym.spaces.Discrete(2)
-    critic = ss.Agent(ss.TRPO(hidden=8), *spaces, fast=fast).learner.critic
+    critic = ss.Agent(ss.TRPO(hidden=8, critic="lbfgs"), *spaces, fast=fast).learner.critic
     inputs, targets = random_rows(50, 3), random_rows(50, seed=1)
     twin = nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 1)).double()
 

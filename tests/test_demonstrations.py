@@ -92,7 +92,7 @@ def test_a_runs_own_settings_repeat_it_and_those_of_another_get_a_notice(cli, sa
     assert not said()
     train(f"{WORLDS}:Drift", out="b", steps=32)
     train(None, config="b/settings.toml", **how)
-    assert "include critic_epochs, damping, initial_std, max_kl" in said()
+    assert "critic_epochs, critic_layer_norm, damping, initial_std, max_kl" in said()
     flags = "--demonstrations", "shown.npz", "--demonstrations", "shown.npz", "--steps", 0
     assert "of 6 episodes" in cli("train", f"{WORLDS}:Drift", *flags, "--workers", 1)[2]
 

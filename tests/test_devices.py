@@ -168,6 +168,7 @@ def test_a_checkpoint_of_the_torch_path_opens_on_the_tuned_one(algo):
     """A device has the torch path, and the CPU by default the tuned one."""
     agent = train(worlds.Drift, algo, steps=512, fast=False, **SMALL)
     archive = agent.to_archive()
+    agent.learner.load_replay_from(archive)  # which has no steps to reuse
     archive.metadata["fast"] = True
     tuned = ss.Agent.from_archive(archive, None, None, "cpu")
     assert weights(tuned) == weights(agent)

@@ -60,8 +60,14 @@ def target(**arguments):
 PENDULUM = {"env": "Pendulum-v1", "algo": "vracer", "steps": 7000, **TINY}
 SOFT_PENDULUM = PENDULUM | {"algo": "soft-trpo", "critic_hidden": 16}
 FAULTS = [
-    ("constant_rewards", {"env": "MountainCar-v0", "steps": 4096, **SMALL}, "--wrapper"),
+    (
+        "constant_rewards",
+        {"env": "MountainCar-v0", "steps": 4096, "seek_novelty": False, **SMALL},
+        "--wrapper",
+    ),
     ("constant_rewards", target(weight=0), "--initial-std"),
+    ("rare_reward", {"env": "Taxi-v4", "steps": 4096, **SMALL}, "soft-trpo"),
+    ("near_random", {"env": "Pendulum-v1", "steps": 20_480}, "For so few steps, try"),
     ("endless_episodes", target(length=0), "--max-episode-steps"),
     ("endless_episodes", target(breaks_at=600) | {"env": Deaf, "envs": 1}, "last return is from"),
     ("stuck_return", target() | {"env": Deaf, "envs": 16, "steps": 20_000}, "no gain"),

@@ -8,15 +8,14 @@ import pytest
 from tests.helpers import ROOT
 
 EXAMPLES = ROOT / "examples"
-# Near the best that each task allows. On CartPole, random play gets 22, and the short runs of
-# REINFORCE and of other networks vary too much between seeds to be held to 475.
+# Near the best that each task allows.
 RETURNS = {
     "gpu": [0.9],
     "masks": [15],
     "memory": [1],
-    "own_algorithm": [100],
+    "own_algorithm": [400],
     "own_loop": [475],
-    "own_network": [195, 195],
+    "own_network": [475, 475],
     "own_world": [8],
     "reactor": [-9],  # its controller gets -13
 }

@@ -11,7 +11,8 @@ class Echo(gym.Env):
 
     observation_space = gym.spaces.Box(-np.inf, np.inf, (3,))
 
-    def __init__(self, correlation=0.5, joints=1):
+    def __init__(self, correlation=0.5, joints=1, limit=0):
+        self.limit = limit
         self.correlation, self.action_space = correlation, gym.spaces.Box(-1, 1, (joints,))
 
     def reset(self, seed=None, options=None):
@@ -22,7 +23,7 @@ class Echo(gym.Env):
     def step(self, action):
         noise = np.sqrt(1 - self.correlation**2) * self.np_random.normal(size=2)
         self.time, self.state = self.time + 1, self.correlation * self.state + noise
-        return np.r_[self.state, 7], 1.0, False, self.time == 20, {}
+        return np.r_[self.state, 7], 1.0, self.time == 20, self.time == self.limit, {}
 
 
 @pytest.mark.parametrize(("correlation", "shortening"), [(0.9, 1), (0.5, 2), (0, 3)])
@@ -30,6 +31,11 @@ def test_the_horizon_follows_how_much_changes_in_a_step(correlation, shortening)
     rows = train_with_rows(Echo, env_args={"correlation": correlation}, steps=4096)[1]
     assert 1 / (1 - rows[0]["gamma"]) == pytest.approx(200 / shortening, rel=0.06)
     assert rows[1]["gamma"] == rows[0]["gamma"]
+
+
+def test_the_horizon_is_no_longer_than_a_time_limit():
+    rows = train_with_rows(Echo, env_args={"correlation": 0.9, "limit": 16}, steps=2048)[1]
+    assert rows[0]["gamma"] == 1 - 1 / 16
 
 
 @pytest.mark.parametrize(
@@ -56,7 +62,7 @@ def test_a_horizon_that_the_user_chose_is_kept(settings):
 
 
 def test_it_survives_a_resume_and_a_repeat_from_the_record():
-    settings = {"env_args": {"joints": 14}, "steps": 6144}
+    settings = {"env_args": {"joints": 14, "limit": 16}, "steps": 6144}
     whole = train(Echo, **settings)
     train(Echo, out="run", callback=stop_at(2048), **settings)
     assert weights(ss.resume("run", Echo, quiet=True)) == weights(whole)

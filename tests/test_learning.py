@@ -43,3 +43,10 @@ def test_the_edge_of_a_batch_bootstraps():
     endless = partial(Steady, truncates=False)
     agent = train(endless, gamma=0.9, steps=16_000, batch_size=32, envs=8)
     assert agent.value([1.0]) == pytest.approx(10, rel=0.02)
+
+
+@pytest.mark.slow
+def test_mujoco_returns_have_not_fallen_by_a_third():
+    """Seeds from 100 get about 4,300 on HalfCheetah after 200k steps."""
+    agents = [train("HalfCheetah-v5", steps=200_000, seed=seed) for seed in range(2)]
+    assert statistics.fmean(ss.evaluate(agent, episodes=5).mean for agent in agents) > 2870

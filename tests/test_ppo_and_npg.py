@@ -75,12 +75,12 @@ def test_npg_takes_the_full_step_that_trpo_has_to_shrink():
     np.testing.assert_allclose(shrunk, 0.8 ** trpo["backtracks"] * full, atol=1e-6)
 
 
-@pytest.mark.parametrize("algo", ["npg", "ppo"])
+@pytest.mark.parametrize(("algo", "summary"), [("npg", np.median), ("ppo", min)])
 @pytest.mark.slow
-def test_the_defaults_solve_cartpole(algo):
-    """Neither limits its steps, so a seed may lose the pole again. Which one depends on the CPU."""
+def test_the_defaults_solve_cartpole(algo, summary):
+    """NPG does not check its steps, so one of its seeds may lose the pole again."""
     agents = [train("CartPole-v1", algo, steps=100_000, seed=seed) for seed in range(5)]
-    assert np.median([ss.evaluate(agent).mean for agent in agents]) >= 475
+    assert summary([ss.evaluate(agent).mean for agent in agents]) >= 475
 
 
 @pytest.mark.slow

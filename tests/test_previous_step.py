@@ -26,11 +26,26 @@ class Echo(gym.Env):
         return self.seen, reward, self.time == 11, False, {}
 
 
+class DoubleEcho(Echo):
+    """A second action must repeat the last observation, which only chance can do without it."""
+
+    action_space = gym.spaces.MultiDiscrete([3, 3])
+
+    def reset(self, seed=None, options=None):
+        self.last_seen = None
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        repeats, self.last_seen = action[1] == self.last_seen, self.seen
+        seen, reward, *rest = super().step(action[0])
+        return seen, reward * repeats, *rest
+
+
 @pytest.mark.slow
 def test_it_solves_a_task_that_needs_both_and_falls_short_without():
-    settings = {"steps": 30_000, "batch_size": 1024, "gamma": 0.5, "max_kl": 0.05}
-    assert ss.evaluate(train(Echo, see_previous=True, **settings)).mean > 8
-    assert ss.evaluate(train(Echo, **settings), episodes=100).mean < 7
+    settings = {"steps": 40_000, "batch_size": 1024, "gamma": 0.5, "max_kl": 0.05}
+    assert ss.evaluate(train(DoubleEcho, see_previous=True, **settings)).mean > 8
+    assert ss.evaluate(train(DoubleEcho, **settings), episodes=100).mean < 4.5
 
 
 def test_a_network_gets_the_previous_step_of_its_own_stream_and_episode():

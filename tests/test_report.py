@@ -59,7 +59,7 @@ def page(tmp_path_factory):
     for seed in range(3):
         train("Pendulum-v1", steps=2048, seed=seed, out=runs / f"trpo-{seed}", **SMALL)
     train("Pendulum-v1", "vracer", steps=2500, out=runs / HOSTILE, **TINY)
-    train("MountainCar-v0", steps=4096, out=runs / ("long" * 40), **SMALL)
+    train("MountainCar-v0", steps=4096, seek_novelty=False, out=runs / ("long" * 40), **SMALL)
     with (runs / HOSTILE / "settings.toml").open("a") as file:
         file.write("[more]\n'<img src=//a.invalid/x>' = '</table><b>'\n")
     return ss.report(runs)

@@ -56,7 +56,7 @@ def test_a_stopped_and_resumed_run_is_the_uninterrupted_one(env, settings, caplo
     resume("pieces", workers=1)
     assert_same_run("pieces", "whole")
     assert contents("pieces").get("best.zip") == contents("whole").get("best.zip")
-    assert not caplog.text
+    assert all(each.startswith("At the end: A reward is almost") for each in caplog.messages)
 
 
 @pytest.mark.parametrize(

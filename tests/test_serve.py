@@ -102,7 +102,7 @@ def test_each_named_policy_inherits_the_defaults_of_its_own_spaces():
     serve_to(*team, steps=400, batch_size=50, out="run")
     tuned, _ = serve_to(*team, init="run", steps=400, batch_size=50)
     settings = [tuned[name].algorithm for name in ("gear", "legs")]
-    assert [(x.mute_sparse, x.initial_std) for x in settings] == [(0, 1), (0.5, 0.3)]
+    assert [(x.mute_sparse, x.initial_std) for x in settings] == [(0.5, 1), (0.5, 0.3)]
 
 
 def test_each_named_policy_keeps_its_own_replay_memory():

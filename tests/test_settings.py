@@ -166,11 +166,12 @@ def test_the_first_std_is_wider_for_fewer_dimensions(size, std):
 @pytest.mark.parametrize(
     ("size", "bound", "given", "max_kl", "damping"),
     [
-        (3, 1, {}, 0.015, 0.1),
-        (4, 1, {}, 0.04, 0.4),
+        (2, 1, {}, 0.01, 0.1),
+        (3, 1, {}, 0.02, 0.2),
+        (4, 1, {}, 0.03, 0.3),
         (6, 1, {}, 0.05, 0.5),
         (17, 1, {}, 0.085, 0.5),
-        (6, np.inf, {}, 0.03, 0.1),
+        (6, np.inf, {}, 0.05, 0.5),
         (6, 1, {"max_kl": 0.01, "damping": 0}, 0.01, 0),
     ],
 )

@@ -9,7 +9,7 @@ import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 
 import surestep as ss
-from surestep.algorithms.off_policy.soft.search import Search
+from surestep.algorithms.search import Search
 from tests import networks, worlds
 from tests.helpers import (
     SOFT,

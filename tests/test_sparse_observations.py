@@ -55,7 +55,7 @@ def test_numbers_that_are_never_zero_are_learned_from_as_before():
         (Bumps, {"algo": "ppo"}, 0.5),
         (Bumps, {"algo": "vracer"}, 0),
         (Bumps, {"preset": "pytorch-trpo"}, 0),
-        ("CartPole-v1", {}, 0),
+        ("CartPole-v1", {}, 0.5),
     ],
 )
 def test_where_it_is_the_default(env, settings, power):

@@ -7,7 +7,7 @@ import pytest
 
 import surestep as ss
 from surestep.algorithms.on_policy.step_rules import STEP_RULES
-from surestep.settings.algorithms import Task
+from surestep.settings.task_defaults import Task
 from tests import worlds
 from tests.helpers import rows_in, stop_at, train, train_with_rows, weights
 
@@ -66,6 +66,7 @@ def test_a_run_follows_the_rule_by_its_own_logged_returns():
 @pytest.mark.parametrize("rule", ["adaptive", "noise"])
 def test_a_rule_goes_on_exactly_after_a_stop(rule):
     settings = {"step_rule": rule, "steps": 8000, "batch_size": 200, "envs": 4, "hidden": 8}
+    settings["max_kl"] = 0.005  # below the most that the adaptive rule allows
     whole = train("CartPole-v1", **settings)
     train("CartPole-v1", out="run", callback=stop_at(3000), **settings)
     assert weights(ss.resume("run", quiet=True, workers=2)) == weights(whole)

@@ -86,7 +86,9 @@ def test_gradient_and_fisher_product_equal_autograd_and_an_explicit_hessian(
 @PATHS
 def test_the_critic_fit_equals_torch_adam_on_the_mean_squared_error(fast):
     spaces = worlds.Drift.observation_space, worlds.Drift.action_space
-    critic = ss.Agent(ss.TRPO(hidden=(8, 8)), *spaces, fast=fast).learner.critic
+    critic = ss.Agent(
+        ss.TRPO(hidden=(8, 8), critic_layer_norm=False), *spaces, fast=fast
+    ).learner.critic
     inputs, targets = random_rows(50, 3), random_rows(50, seed=1)
     state = critic.network.state_dict()
     flat = torch.tensor(to_numpy(critic.network.get_weights())).double().requires_grad_()
@@ -177,7 +179,7 @@ def test_the_ratio_is_one_before_each_step_although_the_statistics_move(fast, mo
     ratios, gradient = [], PolicySurrogate.gradient
 
     def spy(self):
-        ratios.append(to_numpy(self.ratios))
+        ratios.append(to_numpy(self.ratios)[:512])  # the reused steps follow
         return gradient(self)
 
     monkeypatch.setattr(PolicySurrogate, "gradient", spy)

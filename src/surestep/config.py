@@ -13,9 +13,9 @@ from surestep.compat.aliases import ALIASES, without_aliases
 from surestep.errors import InputError, brief, log
 from surestep.settings import stable_baselines
 from surestep.settings.algorithms import (
-    IF_NOT_STORED,
     Algorithm,
     algorithm_class,
+    if_not_stored,
     is_built_in,
     listed_algorithms,
 )
@@ -218,8 +218,8 @@ def _read_config(path: str | os.PathLike[str], algo: Any, env: Any) -> tuple[dic
         if name in values:
             raise InputError(f"{path} gives {name} twice.")
         values[name] = value.strip() if isinstance(value, str) else value
-    if "versions" in table and not values.get("serve"):  # served runs get no such defaults
-        base_values |= IF_NOT_STORED
+    if "versions" in table and not values.get("serve"):  # whose policies resolve their own
+        base_values |= if_not_stored(values)
     return base_values | values, "versions" in table
 
 
@@ -228,6 +228,6 @@ def _preset_for(name: Any, algo: Any) -> dict[str, Any]:
     preset = preset_named(name)
     algorithm = algorithm_class(algo or preset.get("algo", "trpo"))
     known = ["algo", *setting_names(*RUN_GROUPS), *algorithm.model_fields]
-    if foreign := [key for key in preset if key not in known]:
+    if foreign := [key for key in preset if key not in known and preset[key]]:
         log.warning(f"{algorithm.name} has no use for the preset's {', '.join(foreign)}.")
     return {key: value for key, value in preset.items() if key in known}

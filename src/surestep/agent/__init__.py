@@ -391,6 +391,7 @@ class Agent:
         obstacles = {
             self.algorithm.name: not self.learner.takes_batches_on_device,
             "see_previous": self._previous,
+            "reuse": getattr(self.algorithm, "reuse", 0),
             "a mask within the observation": self.spaces.mask_columns,
             "the linear critic": getattr(self.algorithm, "critic", None) == "linear",
             "observations that are not Boxes of numbers": (
@@ -501,7 +502,9 @@ class Agent:
         self.device = present_device(Operation(device=device).device)
         self.observation_space, self.action_space = given_spaces
         self.spaces = Spaces.of(*given_spaces)
-        self._algorithm = algorithm.resolved(task_of(self.spaces, has_goal_reward))
+        self._algorithm = algorithm.resolved(
+            task_of(self.spaces, has_goal_reward, network is not None)
+        )
         self.network_name = None if network is None else written(checked.network)
         refuse_if_too_large(self.algorithm, self.spaces, batch_size=0)
         self._view = View(self.spaces.observations, self.algorithm.critic_only)

@@ -12,7 +12,7 @@ ADJUSTABLE = {
     *("max_kl", "final_kl_fraction", "damping", "cg_iterations", "fisher_fraction"),
     *("backtrack_ratio", "max_backtracks", "accept_ratio", "policy_batch_size"),
     *("clip_range", "epochs", "minibatch", "max_gradient_norm", "target_kl"),
-    *("entropy_bonus", "entropy_until", "target_entropy", "entropy_share"),
+    *("entropy_bonus", "entropy_until", "target_entropy", "entropy_share", "bound_penalty"),
     *("batch_size", "gamma", "gae_lambda", "critic_epochs", "critic_minibatch"),
 }
 

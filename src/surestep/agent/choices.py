@@ -127,7 +127,9 @@ def describe(agent: Built, given: Algorithm, policy_name: str, imitates: bool) -
     )
     skipped += ("initial_std",) * imitates  # the clone's error decides the std
     decided = [
-        f"{name} {figure(value) if isinstance(value, float) else as_text(value)}"
+        f"{name} {figure(value) if isinstance(value, float) else as_text(value)}".removesuffix(
+            " True"
+        )
         for name, value in algorithm
         if value and value not in (getattr(given, name), "none") and name not in skipped
     ]

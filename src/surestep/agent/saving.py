@@ -12,10 +12,10 @@ from surestep.algorithms.learner import Stateful
 from surestep.errors import InputError, as_path, brief, summary
 from surestep.nets.network import StateDict
 from surestep.settings.algorithms import (
-    IF_NOT_STORED,
     Algorithm,
     algorithm_class,
     built_in_algorithm,
+    if_not_stored,
     is_built_in,
 )
 from surestep.settings.files import PYTHON_OBJECT, lost_object, written
@@ -25,6 +25,8 @@ from surestep.storage.archive import Archive
 from surestep.storage.run_folder import SHARED_POLICY, RunFolder
 
 _SPACES = ("observation_space", "action_space")
+# What a module has come to store, with the values that keep an older file as it was.
+_ADDED_STATE = {"horizon": {"time_limit": np.array(0.0)}}
 
 
 def agent_file(run: str | os.PathLike[str], policy: str = SHARED_POLICY) -> Path:
@@ -66,7 +68,8 @@ def stored_spaces(archive: Archive) -> tuple[gym.Space, gym.Space]:
 
 def stored_settings(archive: Archive) -> dict[str, Any]:
     """Return the algorithm's settings, with those that an older file leaves out."""
-    return {**IF_NOT_STORED, **archive.metadata["settings"]}
+    stored = archive.metadata["settings"]
+    return if_not_stored(stored) | stored
 
 
 def stored_algorithm(archive: Archive, algo: Any) -> Algorithm:
@@ -114,7 +117,7 @@ def load_modules(modules: dict[str, Stateful], archive: Archive, is_users: bool)
     If the user gave the network, a misfit is more likely the network's fault than the file's.
     """
     for name, module in modules.items():
-        stored = archive.under(name)
+        stored = _ADDED_STATE.get(name, {}) | archive.under(name)
         if name == "attributes":
             try:
                 module.load_state_dict(stored)

@@ -7,10 +7,11 @@ from surestep.errors import InputError
 from surestep.maths.categorical_values import ATOMS
 from surestep.nets.policy import policy_spec
 from surestep.nets.spec import NetworkSpec
-from surestep.settings.algorithms import Algorithm, Task
+from surestep.settings.algorithms import Algorithm
 from surestep.settings.off_policy import OffPolicyAlgorithm
 from surestep.settings.on_policy import OnPolicyAlgorithm
 from surestep.settings.soft import ROUND_STEPS, SoftSettings
+from surestep.settings.task_defaults import Task
 from surestep.spaces import Spaces
 from surestep.spaces.goals import goal_leaves
 from surestep.util.machine import usable_memory
@@ -20,7 +21,7 @@ from surestep.util.seeds import Purpose
 _BYTES_PER_PARAMETER = 80
 
 
-def task_of(spaces: Spaces, has_goal_reward: bool = False) -> Task:
+def task_of(spaces: Spaces, has_goal_reward: bool = False, has_own_network: bool = False) -> Task:
     """Return what the algorithms' defaults depend on."""
     boxes = spaces.actions.continuous_leaves.values()
     has_bounds = bool(boxes) and all(box.has_bounds for box in boxes)
@@ -31,6 +32,8 @@ def task_of(spaces: Spaces, has_goal_reward: bool = False) -> Task:
         has_bounds,
         action_dimensions,
         has_goal_reward and goal_leaves(spaces.observations) is not None,
+        spaces.observations.has_images,
+        has_own_network,
     )
 
 
@@ -74,6 +77,8 @@ def refuse_if_too_large(
             ROUND_STEPS * algorithm.batch_size,
             getattr(algorithm, "policy_batch_size", 0),
         )
+    if reuse := getattr(algorithm, "reuse", 0) if isinstance(algorithm, OnPolicyAlgorithm) else 0:
+        row_bytes = 2 * row_bytes + 4 * reuse * codec.size
     needed = parameters * _BYTES_PER_PARAMETER + batch_size * row_bytes
     room, owner = usable_memory(), "this machine"
     if device.startswith("cuda") and not codec.has_images:  # images go there in chunks

@@ -21,7 +21,7 @@ from surestep.errors import InputError, log, nearest
 from surestep.registry import BUILT_IN
 from surestep.settings import stable_baselines
 from surestep.settings.algorithms import Algorithm, algorithm_class, listed_algorithms
-from surestep.settings.base import Settings
+from surestep.settings.base import Auto, Settings
 from surestep.settings.files import KEYWORD_TABLES, typed_argument
 from surestep.settings.presets import PRESETS
 from surestep.settings.run import (
@@ -352,7 +352,7 @@ def flag_for(name: str) -> str:
 def described(field: FieldInfo) -> str:
     """Return a setting's help text, followed by its default if it has one."""
     default = field.default
-    if field.is_required() or default is None or default in ((), {}):
+    if field.is_required() or default is None or default in ((), {}) or isinstance(default, Auto):
         return field.description or ""
     if isinstance(default, bool):
         default = "on" if default else "off"

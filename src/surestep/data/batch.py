@@ -198,11 +198,18 @@ class Batch:
         return self.advantages(np.zeros(len(self)), np.zeros(len(self.lengths)), gamma, 1)
 
     def advantages(
-        self, values: Array, last_values: Array, gamma: float, gae_lambda: float
+        self,
+        values: Array,
+        last_values: Array,
+        gamma: float,
+        gae_lambda: float,
+        traces: Array = None,
     ) -> Array:
         """Return the generalised advantage estimates, [steps], by `maths.gae`.
 
         `values` are those of `observations`, and `last_values` those of `last_observations`.
+        For steps of an earlier policy, `traces` [steps] are min(1, importance ratio). Each then
+        multiplies the lambda that leads to its step, as in V-trace (arXiv 1802.01561).
         """
         values = beside(self.observations, as_array(values)).ravel()
         next_values = precise_beside(values, namespace(values).roll(values, -1))
@@ -211,7 +218,8 @@ class Batch:
         ends_segment[self.last_rows] = True
         ends = self.ends_return, ends_segment
         durations = None if (self.duration == 1).all() else self.duration
-        return gae(self.rewards, values, next_values, *ends, gamma, gae_lambda, durations)
+        lambdas: Any = gae_lambda if traces is None else gae_lambda * np.roll(traces, -1)
+        return gae(self.rewards, values, next_values, *ends, gamma, lambdas, durations)
 
 
 STEP_FIELDS = tuple(

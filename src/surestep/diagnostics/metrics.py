@@ -76,6 +76,9 @@ METRICS = {
     "gradient_steps": Metric(),
     "improvement": Metric("surrogate"),
     "at_bounds": Metric(),
+    "rewarded_share": Metric(),
+    "top_reward": Metric(),
+    "gamma": Metric(),
     "action_std": Metric(
         title="Std of actions",
         chart="In half-ranges. Falls as the return rises, not before.",

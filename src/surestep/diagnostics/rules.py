@@ -20,6 +20,7 @@ from surestep.util.formatting import figure
 
 MOST_RECENT_ROWS = 100
 ENDLESS_STEPS = 5000.0  # of each environment, after which a task without an end counts as endless
+SMALL_BUDGET = 200_000  # steps, which a replay learner gets through in some tens of minutes
 Verdict = tuple[str, str] | None  # the evidence and the advice, or None if nothing is wrong
 
 _ADVICE_BY_REJECTION = {
@@ -118,6 +119,14 @@ class _RunSummary:
             self.progress >= 0.5 or self.steps >= 300_000
         )
 
+    @property
+    def small_budget_advice(self) -> str:
+        """Name the learner that needs fewer steps, if this run has few and could use it."""
+        has_memory = self.history.settings.get("memory", "none") != "none"
+        if self.is_soft or has_memory or not self.setting("steps") <= SMALL_BUDGET:
+            return ""
+        return "For so few steps, try --algo soft-trpo. "
+
 
 def _constant_rewards(run: _RunSummary) -> Verdict:
     """Detect rewards that never vary, so that no action looks better than another."""
@@ -136,6 +145,21 @@ def _constant_rewards(run: _RunSummary) -> Verdict:
         f"In {run.steps:,} steps, every row's reward per step was {figure(rewards[0])}{also}.",
         f"No action looks better than another. If the reward is sparse, shape it{by}. "
         f"{reach}".strip(),
+    )
+
+
+def _rare_reward(run: _RunSummary) -> Verdict:
+    """Detect a reward that few steps earn, and that is not being earned more often."""
+    shares = run.history["rewarded_share"]
+    if len(shares) < LEAST_ROWS // 2 or run.progress < 0.5 or run.shows_gain:
+        return None
+    earlier, later = (float(half.mean()) for half in np.array_split(shares, 2))
+    if not (earlier + later > 0 and later <= min(0.05, 2 * earlier)):
+        return None
+    return (
+        f"Only {later:.2%} of the later steps earned more than the usual reward.",
+        f"{run.small_budget_advice}Shape the reward, so that getting nearer pays. "
+        + run.advise("start from a controller with --demonstrations"),
     )
 
 
@@ -303,7 +327,8 @@ def _stuck_return(run: _RunSummary) -> Verdict:
     trend = run.trend
     if not (trend and run.shows_no_gain and run.has_had_time) or trend.has_collapsed:
         return None
-    gamma, length = run.setting("gamma"), run.recent("episode_length")
+    gamma = run.recent("gamma") if run.history.has("gamma") else run.setting("gamma")
+    length = run.recent("episode_length")
     advice = "Raise --steps, or suit --gamma to how late the reward comes."
     if gamma < 1 and 4 * length < 1 / (1 - gamma):
         advice = (
@@ -313,7 +338,37 @@ def _stuck_return(run: _RunSummary) -> Verdict:
     return (
         f"The {trend.name} began at {figure(trend.first)}, and is {figure(trend.last)} after "
         f"{run.steps:,} steps: no gain beyond its noise.",
-        f"{advice} {run.advise('search for better settings by a sweep with --tune')}".strip(),
+        run.small_budget_advice
+        + f"{advice} {run.advise('search for better settings by a sweep with --tune')}".strip(),
+    )
+
+
+def _near_random(run: _RunSummary) -> Verdict:
+    """Detect a return that has come only a little way from random play's.
+
+    The yardstick is an episode that always earns what the best twentieth of the steps does. That
+    makes sense only where episodes have one length.
+    """
+    history, lengths = run.history, run.history["episode_length"]
+    returns = history["episode_return"][~np.isnan(lengths)]
+    is_late = run.has_had_time or (run.progress > 0.99 and len(history) >= LEAST_ROWS)
+    if not (is_late and len(returns) >= 3 and _is_constant(lengths[~np.isnan(lengths)])):
+        return None
+    whose, floor = "Random play", history.baselines.get("random", {}).get("episode_return")
+    if floor is None:
+        if history.settings.get("init") or history.settings.get("demonstrations"):
+            return None
+        whose, floor = "The untrained policy", returns[0]
+    last = history.final("episode_return")
+    top = float(np.median(history["top_reward"][len(history) // 2 :]) * np.nanmax(lengths))
+    is_near = top > floor and last - floor < min(0.2 * (top - floor), abs(floor))
+    if not is_near or _stuck_return(run) or _collapsed_return(run):
+        return None
+    more = run.advise("raise --steps", "search for better settings by a sweep with --tune")
+    return (
+        f"{whose} got {figure(floor)}, and the return is {figure(last)} after {run.steps:,} steps. "
+        f"An episode as good as the best twentieth of the steps would get {figure(top)}.",
+        run.small_budget_advice + more,
     )
 
 
@@ -349,6 +404,7 @@ def _is_constant(values: np.ndarray) -> bool:
 # Each rule's title and function, by its name. Causes come before their symptoms.
 RULES: dict[str, tuple[str, Callable[[_RunSummary], Verdict]]] = {
     "constant_rewards": ("Rewards are constant", _constant_rewards),
+    "rare_reward": ("A reward is almost never seen", _rare_reward),
     "endless_episodes": ("Episodes do not end", _endless_episodes),
     "rejected_steps": ("Steps are always rejected", _rejected_steps),
     "kl_near_zero": ("The KL is near 0", _kl_near_zero),
@@ -359,5 +415,6 @@ RULES: dict[str, tuple[str, Callable[[_RunSummary], Verdict]]] = {
     "far_fraction": ("The far fraction is off target", _far_fraction),
     "collapsed_return": ("The return has collapsed", _collapsed_return),
     "stuck_return": ("The return is stuck", _stuck_return),
+    "near_random": ("The return is near random play's", _near_random),
     "slow_simulator": ("The simulator is the bottleneck", _slow_simulator),
 }

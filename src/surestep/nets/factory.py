@@ -98,8 +98,8 @@ class NetworkFactory:
         if self.backend.mlp == "torch" or not spec.is_mlp:
             return self._with_torso(spec, None)
         shape, rng = spec.shape(), rng_for(self.seed, spec.purpose)
-        kind = CompiledMLP if self.backend.mlp == "numba" else NumpyMLP
-        network = LayerNormMLP(shape) if shape.layer_norm else kind(shape)
+        compiled = LayerNormMLP if shape.layer_norm else CompiledMLP
+        network = compiled(shape) if self.backend.mlp == "numba" else NumpyMLP(shape)
         network.load_state_dict(shape.initial_state(rng, spec.last_gain, spec.initial_outputs))
         return network
 

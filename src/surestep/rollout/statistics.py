@@ -37,7 +37,8 @@ class EpisodeStatistics:
         with np.errstate(all="ignore"):
             sample = slice(None, None, -(-len(batch) // MOST_SAMPLED) | 1)  # odd: across the times
             steps = to_numpy(batch.actions[sample]), to_numpy(batch.behaviour[sample])
-            for key, mean in _exploration(codec, *steps).items():
+            means = _exploration(codec, *steps) | _rewards_found(batch.rewards[sample])
+            for key, mean in means.items():
                 before = self.exploration.get(key, mean)
                 self.exploration[key] = before + (mean - before) * len(batch) / self.steps
         self.episodes += len(rollout.episode_returns)
@@ -111,6 +112,13 @@ def _exploration(
             metrics["action_std"] = std
         metrics["at_bounds"] = _share_at_bounds(codec, samples[:, -codec.continuous_size :])
     return metrics
+
+
+def _rewards_found(rewards: np.ndarray) -> dict[str, float]:
+    """Return the share of rewards above the median, and the least of the best twentieth."""
+    ordered = np.sort(rewards)
+    above = float((ordered > ordered[len(ordered) // 2]).mean())
+    return {"rewarded_share": above, "top_reward": float(ordered[len(ordered) * 19 // 20])}
 
 
 def _certainty(codec: ActionCodec, logits: np.ndarray) -> float:

@@ -1,12 +1,15 @@
 """The settings that every algorithm has, and the look-up of an algorithm by its name."""
 
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
+from collections.abc import Collection
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from surestep.errors import InputError, brief, nearest
 from surestep.registry import BUILT_IN, load
+from surestep.settings import task_defaults
 from surestep.settings.base import (
     MAX_LAYER_WIDTH,
     AnyCase,
+    Auto,
     Count,
     Fraction,
     Number,
@@ -20,6 +23,7 @@ from surestep.settings.base import (
     within,
 )
 from surestep.settings.files import refuse_if_lost
+from surestep.settings.task_defaults import Task
 from surestep.util.user_code import load_callable
 
 Activation = Annotated[Literal["tanh", "softsign", "relu"], AnyCase]
@@ -44,19 +48,6 @@ NETWORK_SETTINGS = (
     "mute_sparse",
     "normalize_pixels",
 )
-# A saved agent or run that lacks one of these settings was trained with the value given here,
-# whatever the default is.
-IF_NOT_STORED = {"mute_sparse": 0.0}
-
-
-class Task(NamedTuple):
-    """The properties of an environment's spaces on which some defaults depend."""
-
-    observation_size: int = 1
-    action_size: int = 1
-    has_bounds: bool = False  # whether there are Box actions, and all have two finite bounds
-    action_dimensions: int = 1  # the number of continuous action dimensions
-    has_goals: bool = False  # whether there are goals, and a function that gives their rewards
 
 
 class Algorithm(Settings):
@@ -123,8 +114,8 @@ class Algorithm(Settings):
     initial_std: InitialStd | None = setting(
         None,
         "Initial standard deviation of continuous actions, as a fraction of half their range. "
-        "Default: for gaussian, 1 up to three action dimensions, falling to 0.3 at eight; "
-        "otherwise 0.5.",
+        "Default: auto, which for gaussian is 1 up to three action dimensions and falls to 0.3 at "
+        "eight; otherwise 0.5.",
     )
     network_output: Annotated[Literal["features", "actions"], AnyCase] = setting(
         "features",
@@ -152,11 +143,20 @@ class Algorithm(Settings):
         None,
         "Scale down observation entries that are often exactly 0, such as contact forces. Each "
         "standardised entry is multiplied by the fraction of steps in which it is not 0, raised "
-        "to this power. Default: 0.5 for TRPO, NPG and PPO with bounded Box actions, else 0.",
+        "to this power. Default: 0.5 for TRPO, NPG and PPO, else 0.",
     )
     normalize_pixels: bool = setting(
         False, "Also standardise each pixel of uint8 images, so that moving objects stand out."
     )
+
+    def __init__(self, /, *unnamed: Any, **values: Any) -> None:
+        fields = type(self).model_fields
+        for name in values.keys() & fields:
+            value, may_be_auto = values[name], "Default: auto" in (fields[name].description or "")
+            says_auto = isinstance(value, str) and value.strip().lower() == "auto"
+            if may_be_auto and (value is None or says_auto or isinstance(value, Auto)):
+                del values[name]
+        super().__init__(*unnamed, **values)
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -186,10 +186,18 @@ class Algorithm(Settings):
 
     def resolved(self, task: Task) -> Self:
         """Return these settings with the defaults that depend on the task filled in."""
-        # With few action dimensions, wide noise escapes local optima. With many, it only flails.
-        std = round(min(max((3 / max(task.action_dimensions, 1)) ** 1.4, 0.3), 1.0), 2)
-        std = self.initial_std or (std if self.distribution == "gaussian" else 0.5)
+        is_gaussian = self.distribution == "gaussian"
+        std = self.initial_std or (task_defaults.initial_std(task) if is_gaussian else 0.5)
         return self.replace(initial_std=std, mute_sparse=self.mute_sparse or 0.0)
+
+
+def if_not_stored(stored: Collection[str]) -> dict[str, Any]:
+    """Return the values that a saved agent or run had, of settings that it is too old to name."""
+    values: dict[str, Any] = {"mute_sparse": 0.0}
+    if "value_target" in stored and "critic_minibatch" in stored:  # TRPO, NPG or PPO
+        values |= {"bound_penalty": 0.0, "critic_layer_norm": False, "seek_novelty": False}
+        values |= {"reuse": 0} if "fisher_fraction" in stored else {}
+    return values
 
 
 def algorithm_class(algo: Any) -> type[Algorithm]:

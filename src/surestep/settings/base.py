@@ -59,6 +59,24 @@ def setting(default: Any, description: str, placeholder: str = "X") -> Any:
     return Field(default, description=description, title=placeholder)
 
 
+class Auto:
+    """Marks a default that the task may replace. Passing it on is the same as passing nothing."""
+
+
+class AutoFloat(Auto, float):
+    """A float that is such a default."""
+
+
+class AutoInt(Auto, int):
+    """An int that is such a default."""
+
+
+def auto(usual: float, description: str, rule: str, placeholder: str = "X") -> Any:
+    """Declare a setting that is `usual`, except where `rule` says otherwise."""
+    default = AutoInt(usual) if isinstance(usual, int) else AutoFloat(usual)
+    return setting(default, f"{description} Default: auto, which is {usual}; {rule}.", placeholder)
+
+
 def redefault(owner: type[Settings], name: str, default: Any) -> Any:
     """Declare a setting of `owner` again, with the same description and another default."""
     field = owner.model_fields[name]

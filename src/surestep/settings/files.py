@@ -21,7 +21,7 @@ import tomli_w
 
 from surestep import __version__
 from surestep.errors import InputError, as_path, brief
-from surestep.settings.base import AMBIGUOUS_THOUSANDS
+from surestep.settings.base import AMBIGUOUS_THOUSANDS, Auto
 from surestep.settings.stable_baselines import names_a_section
 
 MAX_FILE_BYTES = 256 * 1024
@@ -233,6 +233,8 @@ def written(value: Any) -> Any:
         return [written(item) for item in value]
     if isinstance(value, dict) and all(isinstance(key, str) for key in value):
         return {key: written(item) for key, item in value.items()}
+    if isinstance(value, Auto):
+        return value + 0  # type: ignore[operator]
     if type(value) in (str, int, float, bool):
         return value
     return PYTHON_OBJECT + getattr(value, "__qualname__", type(value).__name__)

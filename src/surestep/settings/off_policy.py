@@ -4,7 +4,8 @@ import math
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from surestep.errors import InputError
-from surestep.settings.algorithms import Activation, Algorithm, Distribution, InitialStd, Std, Task
+from surestep.settings import task_defaults
+from surestep.settings.algorithms import Activation, Algorithm, Distribution, InitialStd, Std
 from surestep.settings.base import (
     AnyCase,
     Count,
@@ -14,20 +15,16 @@ from surestep.settings.base import (
     PositiveFraction,
     Settings,
     Widths,
+    auto,
     redefault,
     setting,
     within,
 )
+from surestep.settings.task_defaults import LEAST_REPLAY_SIZE, Task
 
 NonNegative = Annotated[Number, within(0)]
 Returns = Annotated[Literal["retrace", "gae", "one_step"], AnyCase]
-DEFAULT_REPLAY_STEPS, DEFAULT_REPLAY_BYTES, DEFAULT_WARMUP = 2**17, 2**31, 2000
-LEAST_REPLAY_SIZE = 16
-
-
-def fitting_replay_size(steps: int, task: Task) -> int:
-    """Return that many steps, or fewer if their observations would take more than 2 GiB."""
-    return max(min(steps, DEFAULT_REPLAY_BYTES // (4 * task.observation_size)), LEAST_REPLAY_SIZE)
+DEFAULT_REPLAY_STEPS, DEFAULT_WARMUP = 2**17, 2000
 
 
 class OffPolicyAlgorithm(Algorithm):
@@ -44,14 +41,14 @@ class OffPolicyAlgorithm(Algorithm):
     distribution: Distribution | None = setting(  # type: ignore[assignment]
         None,
         f"{Algorithm.model_fields['distribution'].description} "
-        "Default: squashed if the actions have bounds, else gaussian.",
+        "Default: auto, which is squashed if the actions have bounds, else gaussian.",
     )
     initial_std: InitialStd | None = redefault(Algorithm, "initial_std", 0.447)
 
     replay_size: Annotated[Count, within(LEAST_REPLAY_SIZE)] | None = setting(
         None,
-        f"Capacity of the replay buffer, in environment steps. Default: {DEFAULT_REPLAY_STEPS:,}, "
-        "or fewer if their observations would not fit in 2 GiB.",
+        f"Capacity of the replay buffer, in environment steps. Default: auto, which is "
+        f"{DEFAULT_REPLAY_STEPS:,}, or fewer if their observations would not fit in 2 GiB.",
         "N",
     )
     replay_share: PositiveFraction = setting(
@@ -67,12 +64,12 @@ class OffPolicyAlgorithm(Algorithm):
     updates_per_step: Annotated[Number, within(0, 1000, exclusive="low")] = setting(
         1.0, "Gradient steps per environment step, after the warm-up."
     )
-    chunk_steps: PositiveCount = setting(
+    chunk_steps: PositiveCount = auto(
         100,
         "Environment steps that one snapshot of the policy collects. They are rounded to a "
         "multiple of envs, and limited to the steps that lead to 500 gradient steps, or 1,000 if "
-        "this is 1,000 or more. Except in soft-trpo and sac, the default grows from six "
-        "environments on, to 4 times the square of their number.",
+        "this is 1,000 or more.",
+        "except in soft-trpo and sac, at least 4 times the square of envs",
         "N",
     )
     normalize_rewards: bool = setting(True, "Divide rewards by their root mean square.")
@@ -101,14 +98,12 @@ class OffPolicyAlgorithm(Algorithm):
             )
         if "chunk_steps" in self.model_fields_set or not self.chunks_follow_envs:
             return self
-        # A chunk waits for its slowest environment. The more there are, the more steps it takes
-        # to even out their times: this many lose about an eighth, if steps vary by half their mean.
-        return self.replace(chunk_steps=max(self.chunk_steps, 4 * envs**2))
+        return self.replace(chunk_steps=max(int(self.chunk_steps), task_defaults.chunk_steps(envs)))
 
     def resolved(self, task: Task) -> Self:
         squashes = task.has_bounds and self.network_output == "features"
         return self.replace(
-            replay_size=self.replay_size or fitting_replay_size(DEFAULT_REPLAY_STEPS, task),
+            replay_size=self.replay_size or task_defaults.replay_size(DEFAULT_REPLAY_STEPS, task),
             warmup_steps=self.warmup_steps or DEFAULT_WARMUP,
             distribution=self.distribution or ("squashed" if squashes else "gaussian"),
             initial_std=self.initial_std or type(self).model_fields["initial_std"].default,

@@ -1,10 +1,10 @@
 """The settings of the on-policy algorithms: TRPO, NPG and PPO."""
 
-import math
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from surestep.errors import log
-from surestep.settings.algorithms import Activation, Algorithm, Task
+from surestep.settings import task_defaults
+from surestep.settings.algorithms import Activation, Algorithm
 from surestep.settings.base import (
     AnyCase,
     Count,
@@ -15,26 +15,37 @@ from surestep.settings.base import (
     PositiveNumber,
     Settings,
     Widths,
+    auto,
     setting,
     within,
 )
+from surestep.settings.task_defaults import REUSE, USUAL_BATCH, Task
 
 Epochs = Annotated[Count, within(0, 1000)]
-USUAL_BATCH = Algorithm.model_fields["batch_size"].default
-# Many environments make a batch larger, up to the first size, but each takes at least the second.
-LARGE_BATCH, LEAST_STEPS_PER_ENV = 2**17, 8
-CRITIC_SETTINGS = "critic_hidden", "critic_activation"
+CRITIC_SETTINGS = "critic_hidden", "critic_activation", "critic_layer_norm"
+MANY_ENVS = "with more than 256 environments"
+LAYER_NORM_RATE = 3e-3
+
+
+def _described(name: str) -> str:
+    return Algorithm.model_fields[name].description or ""
 
 
 class OnPolicyAlgorithm(Algorithm):
     """The settings that the on-policy algorithms share: of the advantages and the critic."""
 
-    gae_lambda: Fraction = setting(0.95, "Lambda of generalised advantage estimation (GAE).")
+    gamma: Fraction = auto(0.995, _described("gamma"), "fit_horizon may lower it")
+    batch_size: PositiveCount = auto(
+        USUAL_BATCH, _described("batch_size"), f"larger {MANY_ENVS}", "N"
+    )
+    gae_lambda: Fraction = auto(
+        0.95, "Lambda of generalised advantage estimation (GAE).", "fit_horizon may lower it"
+    )
     fit_horizon: bool | None = setting(
         None,
         "Lower gamma and gae_lambda from their defaults if observations change much in one step, "
-        "or if actions have many dimensions. Default: on for bounded Box actions without a "
-        "recurrent layer, unless you set gamma, gae_lambda or duration_key.",
+        "if actions have many dimensions, or if a time limit keeps episodes short. Default: auto, "
+        "which is on without a recurrent layer, unless you set gamma, gae_lambda or duration_key.",
     )
     value_target: Annotated[Literal["lambda", "monte_carlo", "one_step"], AnyCase] = setting(
         "lambda",
@@ -55,6 +66,18 @@ class OnPolicyAlgorithm(Algorithm):
     entropy_until: PositiveFraction | None = setting(
         None, "Fraction of the run after which the entropy bonus ends. Default: it never ends."
     )
+    bound_penalty: Annotated[Number, within(0)] = auto(
+        0.05,
+        "Coefficient of the squared distance by which a clipped Gaussian's mean lies beyond the "
+        "actions' bounds, where the policy would get no gradient to come back by.",
+        "0 with demonstrations",
+    )
+    seek_novelty: bool | None = setting(
+        None,
+        "Lead the policy to unusual observations until an episode terminates or a reward differs, "
+        "other than by the size of the actions; at most for 40 updates or a quarter of the run. "
+        "Default: auto, which is on, but off with init, demonstrations or your own network.",
+    )
     final_learning_rate_fraction: Fraction = setting(
         0.1, "The learning rate falls linearly over the run, to this fraction of learning_rate."
     )
@@ -69,11 +92,21 @@ class OnPolicyAlgorithm(Algorithm):
     )
     critic_activation: Activation | None = setting(
         None,
-        "Activation function of the critic's hidden layers. Default: the same as activation.",
+        "Activation function of the critic's hidden layers. Default: auto, which is relu with "
+        "critic_layer_norm, and otherwise the same as activation.",
         "tanh|softsign|relu",
     )
-    critic_epochs: Epochs = setting(
-        5, "Passes of the adam critic over each batch. With demonstrations, the default is 20.", "N"
+    critic_layer_norm: bool | None = setting(
+        None,
+        "Normalise the critic's hidden layers, and keep each unit's weights at length 1. Default: "
+        "auto, which is on for the adam critic, but off with images, your own network or "
+        "demonstrations.",
+    )
+    critic_epochs: Epochs = auto(
+        5,
+        "Passes of the adam critic over each batch.",
+        f"fewer {MANY_ENVS}, and 20 with demonstrations",
+        "N",
     )
     critic_warmup: Epochs | None = setting(
         None,
@@ -81,8 +114,11 @@ class OnPolicyAlgorithm(Algorithm):
         "policy first moves. Default: none, or 20 with demonstrations.",
         "N",
     )
-    critic_minibatch: PositiveCount = setting(
-        128, "Samples in each minibatch of the adam critic.", "N"
+    critic_minibatch: PositiveCount = auto(
+        128,
+        "Samples in each minibatch of the adam critic.",
+        f"twice that with reuse, and larger {MANY_ENVS}",
+        "N",
     )
     critic_iterations: Annotated[Count, within(1, 1000)] = setting(
         25, "Iterations of the lbfgs critic on each batch.", "N"
@@ -97,10 +133,12 @@ class OnPolicyAlgorithm(Algorithm):
 
     def after_cloning(self) -> dict[str, Any]:
         # Near a good policy the advantages are small, so the critic's errors would steer it.
-        return {"critic_warmup": 20, "critic_epochs": 20}
+        critic = {"critic_warmup": 20, "critic_epochs": 20, "critic_layer_norm": False}
+        # A teacher may well keep to a bound, and may hold the reward constant.
+        return critic | {"bound_penalty": 0.0, "seek_novelty": False}
 
     def for_envs(self, envs: int, steps_per_env: int | None) -> Self:
-        length = max(LEAST_STEPS_PER_ENV, min(round(envs**0.5 / 2), LARGE_BATCH // envs))
+        length = task_defaults.steps_per_env(envs)
         is_unset = steps_per_env is None and "batch_size" not in self.model_fields_set
         if is_unset and envs * length > self.batch_size:
             steps_per_env = length
@@ -111,22 +149,27 @@ class OnPolicyAlgorithm(Algorithm):
 
     def sizes_for_larger_batch(self, growth: float) -> dict[str, Any]:
         """Return the defaults for batches that the environments make this many times larger."""
-        minibatch, epochs = _for_larger_batch(self.critic_minibatch, self.critic_epochs, growth)
+        minibatch, epochs = task_defaults.for_larger_batch(
+            self.critic_minibatch, self.critic_epochs, growth
+        )
         return {"critic_minibatch": minibatch, "critic_epochs": epochs}
 
     def resolved(self, task: Task) -> Self:
         horizon, fields = {"gamma", "gae_lambda"}, type(self).model_fields
-        fits, mute_sparse = self.fit_horizon, self.mute_sparse
+        fits, mute_sparse = self.fit_horizon, 0.5 if self.mute_sparse is None else self.mute_sparse
         if fits is None:
             is_chosen = horizon & self.model_fields_set or self.duration_key
-            fits = task.has_bounds and self.memory == "none" and not is_chosen
+            fits = self.memory == "none" and not is_chosen
         # A run's recorded settings may have fit_horizon on. A new gamma beside them must win.
         if fits and any(getattr(self, name) != fields[name].default for name in horizon):
             log.warning("fit_horizon has no effect unless gamma and gae_lambda are the defaults.")
             fits = False
-        if mute_sparse is None:
-            mute_sparse = 0.5 if task.has_bounds else 0.0
-        return super().resolved(task).replace(fit_horizon=fits, mute_sparse=mute_sparse)
+        has_layer_norm = self.critic_layer_norm
+        if has_layer_norm is None:
+            has_layer_norm = self.critic == "adam" and task_defaults.critic_layer_norm(task)
+        seeks = task_defaults.seek_novelty(task) if self.seek_novelty is None else self.seek_novelty
+        changes = {"fit_horizon": fits, "critic_layer_norm": has_layer_norm, "seek_novelty": seeks}
+        return super().resolved(task).replace(**changes, mute_sparse=mute_sparse)
 
 
 class TrustRegionSettings(Settings):
@@ -135,9 +178,9 @@ class TrustRegionSettings(Settings):
     max_kl: PositiveNumber | None = setting(
         None,
         "Limit on the mean KL divergence of one policy update, summed over action dimensions, at "
-        "the start of the run. Default: 0.005 per dimension, and at least 0.01; for bounded Box "
-        "actions, at least 0.04 at four dimensions and 0.05 from five; with fisher_history, at "
-        "least 0.01 times the fourth root of batch_size / 2048; with demonstrations, 0.006.",
+        "the start of the run. Default: auto, which is 0.01 for each continuous dimension after "
+        "the first, within 0.01 to 0.05; at least 0.005 for each dimension; with fisher_history, "
+        "at least 0.01 times the fourth root of batch_size / 2048; with demonstrations, 0.006.",
     )
     final_kl_fraction: PositiveFraction = setting(
         0.1,
@@ -146,22 +189,35 @@ class TrustRegionSettings(Settings):
     )
     damping: Annotated[Number, within(0)] | None = setting(
         None,
-        "Constant added to the diagonal of the Fisher matrix. Default: 0.1; for bounded Box "
-        "actions, 0.4 at four dimensions and 0.5 from five; with demonstrations, 1.",
+        "Constant added to the diagonal of the Fisher matrix. Default: auto, which is 0.1 for "
+        "each continuous dimension after the first, within 0.1 to 0.5; with demonstrations, 1.",
+    )
+    learning_rate: Fraction = auto(
+        1e-3,
+        "The learning rate of the critic's Adam at the start of the run.",
+        f"{LAYER_NORM_RATE} with critic_layer_norm",
+    )
+    reuse: Annotated[Count, within(0, 64)] | None = setting(
+        None,
+        "Learn from each step a second time, in one of this many later updates. 0 uses each step "
+        f"once, as the TRPO paper does. Default: auto, which is {REUSE}; 0 with images, memory, a "
+        "step_rule, fisher_history, demonstrations, or a batched simulator beside a GPU.",
+        "N",
     )
     cg_iterations: Annotated[Count, within(1, 1000)] = setting(
         10, "Conjugate gradient iterations that solve for the natural gradient.", "N"
     )
-    fisher_fraction: PositiveFraction = setting(
+    fisher_fraction: PositiveFraction = auto(
         0.25,
         "Fraction of the batch, but at least 512 samples, from which the Fisher matrix is "
         "estimated. The gradient and the measured KL use the whole batch.",
+        f"smaller {MANY_ENVS}",
     )
-    fisher_history: Annotated[Number, within(0, 1, exclusive="high")] = setting(
+    fisher_history: Annotated[Number, within(0, 1, exclusive="high")] = auto(
         0.0,
         "Share of the Fisher matrix that is estimated from the states of earlier batches, so that "
-        "a step spares those that a short batch does not show. With more than 256 environments, "
-        "the default is 0.5.",
+        "a step spares those that a short batch does not show.",
+        f"0.5 {MANY_ENVS}",
     )
     step_rule: (
         Annotated[Literal["none", "adaptive", "adaptive_margin", "noise"], AnyCase] | None
@@ -191,29 +247,31 @@ class TrustRegionSettings(Settings):
 
     def after_cloning(self) -> dict[str, Any]:
         # There is much to lose, above all in states that a batch does not show.
-        return super().after_cloning() | {"max_kl": 0.006, "damping": 1.0}  # type: ignore[misc]
+        return super().after_cloning() | {"max_kl": 0.006, "damping": 1.0, "reuse": 0}  # type: ignore[misc]
 
-    def trust_region_defaults(self, task: Task) -> dict[str, Any]:
-        """Return the settings of this group whose defaults depend on the task or on each other."""
+    def trust_region_defaults(self, task: Task, general: OnPolicyAlgorithm) -> Any:
+        """Return `general`, whose other defaults are resolved, with those of this group too."""
         steps, kl = self.batch_increment, self.kl_increment
         rule = self.step_rule or ("adaptive" if steps or kl else "none")
         if rule.startswith("adaptive"):
             steps, kl = (300, 0.0005) if steps is None and kl is None else (steps or 0, kl or 0.0)
-        # Past three action dimensions the initial std narrows, and with it the move that a given
-        # KL allows. So the trust region widens.
-        dimensions = task.action_dimensions
-        widening = min(dimensions, 5) if task.has_bounds and dimensions > 3 else 1
-        # A batch from many environments has so little noise that it can bear a longer step.
-        growth = self.batch_size / USUAL_BATCH if self.fisher_history else 1  # type: ignore[attr-defined]
-        max_kl = self.max_kl or max(widening / 100, task.action_size / 200, growth**0.25 / 100)
-        damping = widening / 10 if self.damping is None else self.damping
-        return {
-            "max_kl": max_kl,
-            "damping": damping,
-            "step_rule": rule,
-            "batch_increment": steps,
-            "kl_increment": kl,
-        }
+        growth = general.batch_size / USUAL_BATCH if self.fisher_history else 1
+        # Stored recurrent states go stale, and the other two have their own uses for a batch.
+        may_reuse = general.memory == "none" and rule == "none" and not self.fisher_history
+        reuse = task_defaults.reuse(task) * may_reuse if self.reuse is None else self.reuse
+        implied: dict[str, float] = (
+            {"critic_minibatch": 2 * general.critic_minibatch} if reuse else {}
+        )
+        implied |= {"learning_rate": LAYER_NORM_RATE} if general.critic_layer_norm else {}
+        return general.replace(
+            **{name: implied[name] for name in implied.keys() - self.model_fields_set},
+            max_kl=self.max_kl or task_defaults.max_kl(task, growth),
+            damping=task_defaults.damping(task) if self.damping is None else self.damping,
+            reuse=reuse,
+            step_rule=rule,
+            batch_increment=steps,
+            kl_increment=kl,
+        )
 
 
 class TRPO(TrustRegionSettings, OnPolicyAlgorithm):
@@ -234,7 +292,7 @@ class TRPO(TrustRegionSettings, OnPolicyAlgorithm):
     )
 
     def resolved(self, task: Task) -> Self:
-        return super().resolved(task).replace(**self.trust_region_defaults(task))
+        return self.trust_region_defaults(task, super().resolved(task))
 
 
 class NPG(TrustRegionSettings, OnPolicyAlgorithm):
@@ -243,7 +301,7 @@ class NPG(TrustRegionSettings, OnPolicyAlgorithm):
     name: ClassVar[str] = "npg"
 
     def resolved(self, task: Task) -> Self:
-        return super().resolved(task).replace(**self.trust_region_defaults(task))
+        return self.trust_region_defaults(task, super().resolved(task))
 
 
 class PPO(OnPolicyAlgorithm):
@@ -256,9 +314,11 @@ class PPO(OnPolicyAlgorithm):
         "Epsilon of the clipped objective, which gains nothing from a probability ratio further "
         "than this from 1.",
     )
-    epochs: Epochs = setting(10, "Passes of the policy's optimiser over each batch.", "N")
-    minibatch: PositiveCount = setting(
-        256, "Samples in each minibatch of the policy's optimiser.", "N"
+    epochs: Epochs = auto(
+        10, "Passes of the policy's optimiser over each batch.", f"fewer {MANY_ENVS}", "N"
+    )
+    minibatch: PositiveCount = auto(
+        256, "Samples in each minibatch of the policy's optimiser.", f"larger {MANY_ENVS}", "N"
     )
     max_gradient_norm: PositiveNumber = setting(
         0.5, "A policy gradient with a larger norm is scaled down to this norm."
@@ -270,10 +330,5 @@ class PPO(OnPolicyAlgorithm):
     )
 
     def sizes_for_larger_batch(self, growth: float) -> dict[str, Any]:
-        minibatch, epochs = _for_larger_batch(self.minibatch, self.epochs, growth)
+        minibatch, epochs = task_defaults.for_larger_batch(self.minibatch, self.epochs, growth)
         return super().sizes_for_larger_batch(growth) | {"minibatch": minibatch, "epochs": epochs}
-
-
-def _for_larger_batch(minibatch: int, epochs: int, growth: float) -> tuple[int, int]:
-    """Return larger minibatches and fewer passes, which still add up to more gradient steps."""
-    return round(minibatch * growth ** (1 / 3)), math.ceil(epochs / growth**0.25)

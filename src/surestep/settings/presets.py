@@ -4,8 +4,17 @@ from typing import Any
 
 from surestep.errors import InputError, brief, nearest
 
+# Turns off what surestep adds to TRPO, for the presets that reproduce other programs.
+_TEXTBOOK = {
+    "reuse": 0,
+    "bound_penalty": 0.0,
+    "critic_layer_norm": False,
+    "mute_sparse": 0.0,
+    "seek_novelty": False,
+}
 # The settings that pytorch-trpo, parallel-trpo and wojzaremba/trpo have in common.
 _CLASSIC = {
+    **_TEXTBOOK,
     "final_kl_fraction": 1.0,
     "final_learning_rate_fraction": 1.0,
     "fisher_fraction": 1.0,
@@ -13,7 +22,6 @@ _CLASSIC = {
     "normalize_rewards": False,
     "value_target": "monte_carlo",
     "initial_std": 1.0,
-    "mute_sparse": 0.0,
     "verbose": True,
 }
 
@@ -91,6 +99,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
     # The horizon is long, because a good stroke pays off only hundreds of steps later.
     "swimmer": {
+        **_TEXTBOOK,
         "env": "Swimmer-v5",
         "envs": 4,
         "gamma": 0.9999,
@@ -110,12 +119,12 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
     # The learning settings of Tianshou's MuJoCo benchmark.
     "tianshou": {
+        **_TEXTBOOK,
         "envs": 16,
         "batch_size": 1024,
         "gamma": 0.99,
         "gae_lambda": 0.95,
         "initial_std": 0.607,
-        "mute_sparse": 0.0,
         "max_kl": 0.01,
         "final_kl_fraction": 1.0,
         "damping": 0.1,

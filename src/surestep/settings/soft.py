@@ -4,7 +4,8 @@ import math
 from typing import Annotated, Any, ClassVar, Self
 
 from surestep.errors import InputError
-from surestep.settings.algorithms import Activation, Algorithm, InitialStd, Std, Task
+from surestep.settings import task_defaults
+from surestep.settings.algorithms import Activation, Algorithm, InitialStd, Std
 from surestep.settings.base import (
     Count,
     Fraction,
@@ -18,18 +19,22 @@ from surestep.settings.base import (
     within,
 )
 from surestep.settings.off_policy import (
-    LEAST_REPLAY_SIZE,
     NonNegative,
     OffPolicyAlgorithm,
     ReFERSettings,
-    fitting_replay_size,
 )
 from surestep.settings.on_policy import TRPO
+from surestep.settings.task_defaults import (
+    LEAST_REPLAY_SIZE,
+    LEAST_WARMUP,
+    MOST_WARMUP,
+    SOFT_KL_PER_DIMENSION,
+    WARMUP_PER_DIMENSION,
+    Task,
+)
 
-KL_PER_DIMENSION = 0.1 / 6
 REPLAY_STEPS = 1_000_000
 ROUND_STEPS = 8  # the gradient steps whose targets are computed together
-WARMUP_PER_DIMENSION, LEAST_WARMUP, MOST_WARMUP = 500, 1000, 5000
 
 
 class SoftSettings(Settings):
@@ -57,14 +62,15 @@ class SoftSettings(Settings):
     initial_std: InitialStd | None = redefault(Algorithm, "initial_std", 0.5)
     replay_size: Annotated[Count, within(LEAST_REPLAY_SIZE)] | None = setting(
         None,
-        f"Capacity of the replay buffer, in environment steps. Default: {REPLAY_STEPS:,}, or fewer "
-        "if their observations would not fit in 2 GiB.",
+        f"Capacity of the replay buffer, in environment steps. Default: auto, which is "
+        f"{REPLAY_STEPS:,}, or fewer if their observations would not fit in 2 GiB.",
         "N",
     )
     warmup_steps: PositiveCount | None = setting(
         None,
-        f"Environment steps collected before learning starts. Default: {WARMUP_PER_DIMENSION} for "
-        f"each action dimension, within {LEAST_WARMUP:,} to {MOST_WARMUP:,}.",
+        f"Environment steps collected before learning starts. Default: auto, which is "
+        f"{WARMUP_PER_DIMENSION} for each action dimension, within {LEAST_WARMUP:,} to "
+        f"{MOST_WARMUP:,}.",
         "N",
     )
     replay_share: PositiveFraction = redefault(OffPolicyAlgorithm, "replay_share", 1.0)
@@ -153,13 +159,12 @@ class SoftSettings(Settings):
                 "hindsight needs a Dict observation with an achieved_goal and a desired_goal of "
                 "the same shape, and the environment's compute_reward."
             )
-        warmup = min(max(WARMUP_PER_DIMENSION * task.action_size, LEAST_WARMUP), MOST_WARMUP)
         gives_actions = algorithm.network_output == "actions"
         return {
             "std": self.std or ("learned" if gives_actions else "state_dependent"),
             "hindsight": task.has_goals if self.hindsight is None else self.hindsight,
-            "replay_size": self.replay_size or fitting_replay_size(REPLAY_STEPS, task),
-            "warmup_steps": self.warmup_steps or warmup,
+            "replay_size": self.replay_size or task_defaults.replay_size(REPLAY_STEPS, task),
+            "warmup_steps": self.warmup_steps or task_defaults.soft_warmup(task),
         }
 
 
@@ -171,7 +176,7 @@ class SoftTRPO(SoftSettings, OffPolicyAlgorithm):  # type: ignore[misc]
     max_kl: Annotated[Number, within(0, 10, exclusive="low")] | None = setting(
         None,
         "Limit on the mean KL divergence of a policy step, at the start of the run. Default: "
-        f"{KL_PER_DIMENSION:.3g} for each action dimension.",
+        f"auto, which is {SOFT_KL_PER_DIMENSION:.3g} for each action dimension.",
     )
     final_kl_fraction: PositiveFraction = redefault(TRPO, "final_kl_fraction", 0.1)
     damping: NonNegative = redefault(TRPO, "damping", 0.1)
@@ -181,7 +186,7 @@ class SoftTRPO(SoftSettings, OffPolicyAlgorithm):  # type: ignore[misc]
     )
 
     def resolved(self, task: Task) -> Self:
-        max_kl = self.max_kl or round(KL_PER_DIMENSION * task.action_size, 4)
+        max_kl = self.max_kl or task_defaults.soft_max_kl(task)
         return super().resolved(task).replace(**self.soft_defaults(task, self), max_kl=max_kl)
 
 

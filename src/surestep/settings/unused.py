@@ -33,7 +33,7 @@ _RULES: list[tuple[str, Callable[[Any], Any], str]] = [
     ("checkpoint_every checkpoint_steps", lambda x: not x.has_folder, "without out"),
     # The critic and the objective.
     (
-        "critic_hidden critic_activation",
+        "critic_hidden critic_activation critic_layer_norm",
         lambda x: x.critic == "linear",
         "unless critic is adam or lbfgs",
     ),
@@ -76,9 +76,14 @@ _RULES: list[tuple[str, Callable[[Any], Any], str]] = [
     ("cnn", lambda x: not x.has_images, "since the observation has no image"),
     # The actions.
     (
-        "distribution std initial_std target_entropy",
+        "distribution std initial_std target_entropy bound_penalty",
         lambda x: not x.has_continuous_actions,
         "since there are no continuous actions",
+    ),
+    (
+        "bound_penalty",
+        lambda x: x.bound_penalty and x.distribution != "gaussian",
+        "unless distribution is gaussian",
     ),
     ("entropy_share", lambda x: not x.has_discrete_actions, "since there are no discrete actions"),
     ("std", lambda x: x.distribution == "beta", "since a Beta has no std of its own"),
@@ -86,7 +91,11 @@ _RULES: list[tuple[str, Callable[[Any], Any], str]] = [
     ("memory_size unroll", lambda x: x.memory == "none", "unless memory is gru or lstm"),
     ("cnn", lambda x: x.has_torso, "since your network reads the images"),
     ("hidden", lambda x: x.has_torso and x.name != "ddpg", _BESIDE_TORSO),
-    ("critic_hidden critic_activation", lambda x: x.has_torso and x.critic, _BESIDE_TORSO),
+    (
+        "critic_hidden critic_activation critic_layer_norm",
+        lambda x: x.has_torso and x.critic,
+        _BESIDE_TORSO,
+    ),
     ("activation", lambda x: x.has_torso and not x.has_q_critic, _BESIDE_TORSO),
     (
         "hidden",

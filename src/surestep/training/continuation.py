@@ -14,6 +14,7 @@ from surestep.nets.factory import present_device
 from surestep.registry import BUILT_IN
 from surestep.reporting.curve import Curve
 from surestep.settings.algorithms import algorithm_class, is_built_in
+from surestep.settings.base import Auto
 from surestep.settings.files import lost_object, refuse_if_lost, written_settings
 from surestep.settings.run import Operation
 from surestep.settings.serving import Serving, drop_unused_by_serve
@@ -154,7 +155,7 @@ def _read_checkpoint(folder: RunFolder, config: RunConfig) -> tuple[Agents, RunS
     saved = {**shared_settings(agents), "seed": agent.seed, "fast": agent.fast}
     saved["envs"] = len(state.env_checkpoints)
     for name, value in config.values().items():
-        if name in saved and value not in (None, saved[name]):
+        if name in saved and value not in (None, saved[name]) and not isinstance(value, Auto):
             raise InputError(
                 f"{folder.path}/settings.toml has {name} = {brief(value)}, but the run was made "
                 f"with {brief(saved[name])}. Put that back, or start another run."

@@ -23,6 +23,7 @@ from surestep.errors import EnvError, InputError, Interrupted, NotMade, log
 from surestep.evaluation import CAP_NOTICE, Evaluation
 from surestep.evaluation.rendering import EpisodeRenderer
 from surestep.nets.actor import Actor
+from surestep.nets.factory import present_device
 from surestep.rollout.collector import RolloutRequest
 from surestep.rollout.evaluation import Episode, EvaluationRequest, play_episodes
 from surestep.rollout.grouped_actor import actor_for
@@ -30,9 +31,10 @@ from surestep.rollout.sampler import LocalSampler, Rollout
 from surestep.settings.algorithms import Algorithm
 from surestep.settings.files import refuse_if_lost
 from surestep.settings.off_policy import OffPolicyAlgorithm
-from surestep.settings.on_policy import LEAST_STEPS_PER_ENV, OnPolicyAlgorithm
+from surestep.settings.on_policy import OnPolicyAlgorithm, TrustRegionSettings
 from surestep.settings.run import MAX_BATCHED_ENVS, EnvSettings
 from surestep.settings.soft import SoftSettings
+from surestep.settings.task_defaults import LEAST_STEPS_PER_ENV
 from surestep.spaces import Spaces
 from surestep.spaces.goals import GoalReward
 from surestep.spaces.observations import STATE_KEY
@@ -360,6 +362,9 @@ class EnvTrainer(Trainer):
         algorithm = algorithm.for_envs(
             self.envs * len(agents), self.config.experiment.steps_per_env
         )
+        may_stay_on_device = is_batched and present_device(self.config.operation.device) != "cpu"
+        if may_stay_on_device and isinstance(algorithm, TrustRegionSettings):
+            algorithm = algorithm.replace(reuse=algorithm.reuse or 0)
         hidden = algorithm.critic_only
         if self.config.env.central_critic:
             if algorithm.see_previous:

@@ -26,6 +26,7 @@ from surestep.reporting.trackers import TRACKERS, require_tracker
 from surestep.rollout.sampler import Rollout
 from surestep.rollout.statistics import EpisodeStatistics
 from surestep.settings.algorithms import Algorithm
+from surestep.settings.base import Auto
 from surestep.settings.files import lost_object, recorded, to_toml, written
 from surestep.settings.run import INCIDENTAL
 from surestep.settings.unused import notify_of_unused
@@ -350,6 +351,8 @@ class Trainer(ABC):
         values = self.config.values() | self.options.names_to_record
         if values.get("demonstrations") is not None and not self.keeps_std:
             values["initial_std"] = None  # the clone's error decides it
+        shared = {} if self.config.serving else shared_settings(self.agents)
+        values |= {x: "auto" for x in values.keys() - shared if isinstance(values[x], Auto)}
         return to_toml(values, self.record())
 
     def _row(self, policy: str, statistics: EpisodeStatistics, metrics: MetricsRow) -> MetricsRow:

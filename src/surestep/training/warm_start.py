@@ -25,6 +25,7 @@ from surestep.settings.soft import SoftSettings
 from surestep.spaces import Spaces
 from surestep.storage.archive import Archive, damaged_if_unusable
 from surestep.storage.run_folder import SHARED_POLICY, RunFolder
+from surestep.util.notices import notify
 
 # What a warm start copies. The reward scale is the unit of the critic's values.
 _KEPT_MODULES = (
@@ -132,6 +133,10 @@ class WarmStart:
         resets_stds = (
             len(fresh_stds) and kept_settings.pop("initial_std") != agent.algorithm.initial_std
         )
+        renews_critic = _asks_for_earlier_critic(kept_settings, dict(agent.algorithm))
+        if renews_critic:
+            notify("setting", f"The critic of {self.path} has relu, so this run's starts anew.")
+            del kept_settings["critic_activation"]
         self._refuse_changes(kept_settings, dict(agent.algorithm))
         with damaged_if_unusable(self.path):
             saving.refuse_unlike_network(self.archive, agent.network)
@@ -141,6 +146,8 @@ class WarmStart:
                 for name in _KEPT_MODULES
                 if name in modules and self.archive.under(name)
             }
+            if renews_critic:
+                del kept["critic"]
             stored = saving.stored_settings(self.archive).get("initial_temperature")
             if stored != getattr(agent.algorithm, "initial_temperature", None):
                 kept.pop("temperature", None)
@@ -175,7 +182,15 @@ def _in_force(name: str, settings: dict[str, Any]) -> Any:
     """Return a setting's value. Unless the critic has its own layers, it has the policy's."""
     if name == "normalize_integers":
         return settings[name] is not False
+    if name == "critic_activation" and settings["critic_layer_norm"]:
+        return settings[name] or "relu"
     return settings[name.removeprefix("critic_") if settings[name] is None else name]
+
+
+def _asks_for_earlier_critic(stored: dict[str, Any], wanted: dict[str, Any]) -> bool:
+    """Return whether a program counts on a default critic having the policy's activation."""
+    is_default = stored.get("critic_layer_norm") and stored["critic_activation"] is None
+    return bool(is_default) and wanted["critic_activation"] == stored["activation"] != "relu"
 
 
 def _first_policy(run: str | os.PathLike[str]) -> str:
@@ -197,6 +212,8 @@ def with_inherited_settings(values: dict[str, Any]) -> dict[str, Any]:
         **{name: stored[name] for name in stored if kind.model_fields[name].default is not None},
         **warm_start.preprocessing(values.get("env")),
     }
+    if issubclass(kind, OnPolicyAlgorithm):  # a trained policy may hold the reward constant
+        inherited["seek_novelty"] = False
     if not isinstance(init, Agent | dict):
         folder = RunFolder(init)
         values = {**values, "init": str(folder.path.resolve())}

@@ -12,6 +12,7 @@ import numpy as np
 
 from surestep.algorithms.learner import Metrics, Stateful, UpdateContext, linear_schedule
 from surestep.algorithms.on_policy.horizon import Horizon
+from surestep.algorithms.on_policy.novelty import NoveltySearch
 from surestep.algorithms.reward_scaling import ReturnScale
 from surestep.data.batch import Batch
 from surestep.errors import InputError
@@ -31,6 +32,7 @@ from surestep.util.seeds import Purpose, rng_for
 # The linear critic's ridge weight and unit of time, as parallel-trpo has them.
 RIDGE, TIME_UNIT = 2.0, 100.0
 MAX_LINEAR_INPUTS = 2048
+NORMALIZED_GAIN = 0.1  # a new critic's random values mislead the first updates, so they are small
 DEMONSTRATED_STEPS = 2**15  # the most steps of a long recording that the critic is fitted to
 
 
@@ -57,39 +59,40 @@ class Critic(ABC):
             self.own_normalizers.append(self.normalizer)
         self.reward_scale = ReturnScale(settings.normalize_rewards)
         self.horizon = Horizon(settings, spaces)
+        self.search = NoveltySearch(spaces) if settings.seek_novelty else None
 
     @property
     def gamma(self) -> float:
-        """The discount factor, which is the setting's to a power of at least 1.
-
-        With `fit_horizon`, that power is larger for a task whose observations change fast or whose
-        actions have many dimensions, since distant rewards then say little about an action.
-        """
+        """The discount factor: the setting's, unless `fit_horizon` has lowered it."""
         return self.horizon.gamma
 
     @property
     def gae_lambda(self) -> float:
         return self.horizon.gae_lambda
 
-    def scale_rewards(self, batch: Batch, is_first: bool) -> Batch:
-        """Return the batch with its rewards clipped, and divided by the std of the returns so far.
+    def take_in(self, batch: Batch, is_first: bool) -> None:
+        """Add a new batch to the std of the returns so far.
 
         The run's first batch also settles the horizon, which that std depends on, and serves for
         any `critic_warmup`.
         """
-        if clip := self.settings.reward_clip:
-            batch = replace(batch, rewards=batch.rewards.clip(-clip, clip))
         if self.settings.fit_horizon and is_first:
             self.horizon.fit(batch)
-        self.reward_scale.update(batch, self.gamma)
-        batch = replace(batch, rewards=batch.rewards / self.reward_scale.scale)
+        self.reward_scale.update(self._clipped(batch), self.gamma)
         if is_first and self.settings.critic_warmup:
-            self.warm_up(batch)
-        return batch
+            self.warm_up(self.in_own_unit(batch))
+
+    def in_own_unit(self, batch: Batch) -> Batch:
+        """Return the batch with its rewards clipped, and divided by the std of the returns."""
+        return replace(batch, rewards=self._clipped(batch).rewards / self.reward_scale.scale)
+
+    def _clipped(self, batch: Batch) -> Batch:
+        clip = self.settings.reward_clip
+        return replace(batch, rewards=batch.rewards.clip(-clip, clip)) if clip else batch
 
     def take_in_demonstrations(self, batch: Batch) -> None:
         """Treat a teacher's episodes as a first batch, which fits the critic to them."""
-        self.scale_rewards(batch[:DEMONSTRATED_STEPS], is_first=True)
+        self.take_in(batch[:DEMONSTRATED_STEPS], is_first=True)
 
     def warm_up(self, batch: Batch) -> None:
         """Fit again and again to a batch of scaled rewards, as values spread back through it."""
@@ -110,24 +113,33 @@ class Critic(ABC):
         return Prediction(values, last_values, inputs)
 
     def value_targets(
-        self, batch: Batch, prediction: Prediction, advantages: np.ndarray
-    ) -> np.ndarray:
-        """Return V + A [steps], where `value_target` chooses the lambda of A."""
+        self, batch: Batch, prediction: Prediction, advantages: Array, traces: Array = None
+    ) -> Array:
+        """Return V + A [steps], where `value_target` chooses the lambda of A.
+
+        With `traces`, as in `Batch.advantages`, that is V-trace's V + trace * A.
+        """
         if self.settings.value_target != "lambda":
             other = 1.0 if self.settings.value_target == "monte_carlo" else 0.0
-            advantages = batch.advantages(
-                prediction.values, prediction.last_values, self.gamma, other
-            )
-        return prediction.values + advantages
+            advantages = batch.advantages(*prediction[:2], self.gamma, other, traces)
+        return prediction.values + (advantages if traces is None else traces * advantages)
+
+    def for_the_policy(
+        self, steps: Batch, advantages: Array, updates: int, progress: float
+    ) -> Array:
+        """Return the advantages, or those of `seek_novelty` while no reward has said anything."""
+        if self.search and self.search.goes_on(steps, updates, progress):
+            return self.search.advantages(steps)
+        return advantages
 
     def unscaled_values(self, observations: np.ndarray, states: np.ndarray) -> np.ndarray:
         """Return V(s) in the environment's own reward units."""
         inputs = self.inputs(observations, states, np.zeros(len(states)))
         return on_host(self.values(inputs)) * self.reward_scale.scale
 
-    def metrics(self, prediction: Prediction, targets: np.ndarray) -> Metrics:
+    def metrics(self, values: Array, targets: Array) -> Metrics:
         horizon = {"gamma": self.gamma} if self.settings.fit_horizon else {}
-        explained = explained_variance(prediction.values, targets)
+        explained = explained_variance(values, targets)
         return {**horizon, "explained_variance": explained, "batch_size": len(targets)}
 
     def stateful_modules(self) -> dict[str, Stateful]:
@@ -136,6 +148,8 @@ class Critic(ABC):
             modules["critic_normalizer"] = self.normalizer
         if self.settings.fit_horizon:
             modules["horizon"] = self.horizon
+        if self.search:
+            modules["search"] = self.search
         return modules
 
     @abstractmethod
@@ -320,12 +334,15 @@ def make_critic(
 
 def critic_spec(settings: OnPolicyAlgorithm, spaces: Spaces, memory_size: int = 0) -> NetworkSpec:
     """Return the spec of the value network, which also reads `memory_size` recurrent units."""
+    is_normalized = bool(settings.critic_layer_norm)
     return NetworkSpec(
         spaces.observations,
         settings.hidden if settings.critic_hidden is None else settings.critic_hidden,
         np.zeros(1),
         Purpose.CRITIC_WEIGHTS,
+        last_gain=NORMALIZED_GAIN if is_normalized else 1.0,
         extra_inputs=memory_size,
         cnn=settings.cnn,
-        activation=settings.critic_activation or settings.activation,
+        activation=settings.critic_activation or ("relu" if is_normalized else settings.activation),
+        layer_norm=is_normalized,
     )

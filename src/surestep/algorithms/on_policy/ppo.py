@@ -4,7 +4,7 @@ With r = pi(a|s) / pi_old(a|s), Adam minimises this loss on minibatches (equatio
 
     -mean(min(r A, clip(r, 1 - clip_range, 1 + clip_range) A) + entropy_bonus * entropy)
 
-The critic is a network of its own, and is fitted as for TRPO.
+The loss also has the `bound_penalty`. The critic is a network of its own, fitted as for TRPO.
 """
 
 import math
@@ -13,6 +13,7 @@ from functools import partial
 import numpy as np
 
 from surestep.algorithms.learner import BaseLearner, Metrics, Stateful
+from surestep.algorithms.on_policy.bound_penalty import BoundPenalty
 from surestep.algorithms.on_policy.critic import make_critic
 from surestep.data.batch import Batch
 from surestep.maths.arrays import Array, namespace, precise_beside
@@ -36,20 +37,23 @@ class PPOLearner(BaseLearner):
         self.normalizers += self.critic.own_normalizers
         self.policy.check_derivatives(needs_second=False)
         self.optimizer = self.policy.network.adam()
+        self._bound_penalty = BoundPenalty.of(settings.bound_penalty, self.policy.actions)
 
     def update(self, batch: Batch) -> Metrics:
         """Run one iteration of PPO (algorithm 1)."""
         critic = self.critic
-        batch = critic.scale_rewards(batch, is_first=not self.updates)
+        critic.take_in(batch, is_first=not self.updates)
+        batch = critic.in_own_unit(batch)
         prediction = critic.predict(batch)
         advantages = batch.advantages(
             prediction.values, prediction.last_values, critic.gamma, critic.gae_lambda
         )
         targets = critic.value_targets(batch, prediction, advantages)
         finish_fit = critic.start_fit(prediction.inputs, targets, self.updates, self.loop_context)
+        advantages = critic.for_the_policy(batch, advantages, self.updates, self.progress)
         metrics = self.improve_policy(batch, standardized(advantages))
         finish_fit()
-        return metrics | critic.metrics(prediction, targets)
+        return metrics | critic.metrics(prediction.values, targets)
 
     def improve_policy(self, batch: Batch, advantages: np.ndarray) -> Metrics:
         """Take Adam steps on the clipped loss, for some passes over the batch."""
@@ -95,6 +99,8 @@ class PPOLearner(BaseLearner):
         ascent = weights[:, None] * distribution.score(outputs, actions)
         if bonus := settings.entropy_bonus_at(self.progress):
             ascent += bonus * distribution.entropy_gradient(outputs)
+        if self._bound_penalty:
+            ascent -= self._bound_penalty.gradient(outputs)
         return linear.vjp(ascent * (-1 / len(ascent)))
 
     def take_in_demonstrations(self, batch: Batch) -> None:

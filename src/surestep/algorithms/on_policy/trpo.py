@@ -16,8 +16,10 @@ from functools import partial
 import numpy as np
 
 from surestep.algorithms.learner import BaseLearner, Metrics, Stateful
+from surestep.algorithms.on_policy.bound_penalty import BoundPenalty
 from surestep.algorithms.on_policy.critic import make_critic
 from surestep.algorithms.on_policy.fisher_history import FisherHistory
+from surestep.algorithms.on_policy.reuse import Reuse, importance_ratios, weighted
 from surestep.algorithms.on_policy.step_rules import STEP_RULES
 from surestep.data.batch import Batch
 from surestep.maths.arrays import Array, beside, namespace, precise_beside
@@ -29,6 +31,7 @@ from surestep.nets.network import Inputs
 from surestep.nets.policy import Policy
 from surestep.settings.on_policy import TRPO
 from surestep.spaces import Spaces
+from surestep.storage.archive import Archive
 from surestep.util.seeds import Purpose, rng_for
 
 MIN_FISHER_STEPS = 512
@@ -49,33 +52,42 @@ class TRPOLearner(BaseLearner):
         self.step_rule = STEP_RULES[settings.step_rule](settings)
         size = round(settings.fisher_history * self._fisher_count(settings.batch_size))
         self.history = FisherHistory(size, self.policy) if size else None
+        self.reuse = Reuse(settings.reuse) if settings.reuse else None
+        self._bound_penalty = BoundPenalty.of(settings.bound_penalty, self.policy.actions)
         self.policy.check_derivatives(needs_second=True)
 
     def update(self, batch: Batch) -> Metrics:
         """Run one iteration of TRPO (section 6)."""
-        policy, critic = self.policy, self.critic
+        policy, critic, new = self.policy, self.critic, slice(len(batch))
 
         # 1. Estimate advantages with the critic as it was when the batch was collected.
-        #    `batch.advantages` only marks where segments end, and calls `gae` in maths/returns.py.
-        batch = critic.scale_rewards(batch, is_first=not self.updates)
-        prediction = critic.predict(batch)
-        advantages = batch.advantages(
-            prediction.values, prediction.last_values, critic.gamma, critic.gae_lambda
-        )
+        #    `steps.advantages` only marks where segments end, and calls `gae` in maths/returns.py.
+        #    With `reuse`, which is not part of TRPO, some earlier steps follow the batch's own.
+        critic.take_in(batch, is_first=not self.updates)
+        steps = critic.in_own_unit(self.reuse.joined(batch, self.updates) if self.reuse else batch)
+        inputs = policy.inputs(steps)
+        is_reusing = len(steps) > len(batch)
+        ratios = importance_ratios(policy, inputs, steps, len(batch)) if is_reusing else None
+        traces = None if ratios is None else ratios.clip(max=1)
+        prediction = critic.predict(steps)
+        advantages = steps.advantages(*prediction[:2], critic.gamma, critic.gae_lambda, traces)
 
         # 2. Fit the critic to the returns, on another core if one is idle.
-        targets = critic.value_targets(batch, prediction, advantages)
+        targets = critic.value_targets(steps, prediction, advantages, traces)
         finish_fit = critic.start_fit(prediction.inputs, targets, self.updates, self.loop_context)
 
         # 3. Maximise the surrogate objective within the trust region.
-        inputs, region = policy.inputs(batch), self.trust_region(len(batch))
+        advantages = critic.for_the_policy(steps, advantages, self.updates, self.progress)
+        region = self.trust_region(len(batch))
         surrogate = PolicySurrogate(
             policy,
             inputs,
-            batch,
-            standardized(advantages),
-            self._fisher_steps(inputs),
+            steps,
+            standardized(advantages) if ratios is None else weighted(advantages, ratios),
+            self._fisher_steps(inputs, len(batch)),
             self.settings.entropy_bonus_at(self.progress),
+            self._bound_penalty,
+            new,
         )
         if self.history:  # this is not part of TRPO, and is only for batches from many environments
             self.history.add(batch, rng_for(self.seed, Purpose.FISHER_ROWS, self.updates, 1))
@@ -97,7 +109,7 @@ class TRPOLearner(BaseLearner):
             "improvement": step.improvement,
             "entropy": surrogate.entropy(),
             **rule_metrics,
-            **critic.metrics(prediction, targets),
+            **critic.metrics(prediction.values[new], targets[new]),
         }
 
     def trust_region(self, batch_size: int) -> TrustRegion:
@@ -137,12 +149,20 @@ class TRPOLearner(BaseLearner):
             modules["fisher_history"] = self.history
         return modules
 
+    def save_replay_to(self, archive: Archive) -> None:
+        if self.reuse:
+            self.reuse.save_to(archive)
+
+    def load_replay_from(self, archive: Archive) -> None:
+        if self.reuse:
+            self.reuse.load_from(archive)
+
     def _fisher_count(self, steps: int) -> int:
         return max(MIN_FISHER_STEPS, round(self.settings.fisher_fraction * steps))
 
-    def _fisher_steps(self, inputs: Inputs) -> np.ndarray | None:
+    def _fisher_steps(self, inputs: Inputs, batch_size: int) -> np.ndarray | None:
         """Draw the steps that estimate the Fisher matrix (appendix C.1), or return None for all."""
-        count = self._fisher_count(len(inputs))
+        count = self._fisher_count(batch_size)
         if count >= len(inputs):
             return None
         return inputs.shuffled(rng_for(self.seed, Purpose.FISHER_ROWS, self.updates))[:count]
@@ -151,11 +171,11 @@ class TRPOLearner(BaseLearner):
 class PolicySurrogate:
     """The objective and the constraint of one batch, around the policy's present weights.
 
-        L(w) = mean(ratio(w) * A) + entropy_bonus * mean(entropy(w))
+        L(w) = mean(ratio(w) * A) + entropy_bonus * mean(entropy(w)) - bound penalty
         ratio(w) = pi_w(a|s) / mu(a|s)
 
-    mu is the behaviour that chose the action. It equals pi_old, unless the action was still pending
-    in a user's own loop when the last update came.
+    mu is the behaviour that chose the action. It equals pi_old, unless the step is reused, or its
+    action was still pending in a user's own loop when the last update came.
 
     Args:
         policy: The policy to improve.
@@ -164,6 +184,8 @@ class PolicySurrogate:
         advantages: A, [steps].
         fisher_steps: The indices of the steps that estimate the Fisher matrix, or None for all.
         entropy_bonus: The weight of the entropy.
+        bound_penalty: What is charged for means beyond the actions' bounds.
+        new: The steps that the present policy collected, on which the KL is measured.
     """
 
     def __init__(
@@ -174,9 +196,12 @@ class PolicySurrogate:
         advantages: np.ndarray,
         fisher_steps: np.ndarray | None = None,
         entropy_bonus: float = 0.0,
+        bound_penalty: BoundPenalty | None = None,
+        new: slice = slice(None),
     ) -> None:
         self._network, self._distribution = policy.network, policy.distribution
         self._inputs, self._entropy_bonus = inputs, entropy_bonus
+        self._bound_penalty, self._new = bound_penalty, new
         self._linear = sampled = self._network.linearize(inputs)
         if fisher_steps is not None:
             sampled = self._network.linearize(inputs[fisher_steps])
@@ -206,13 +231,16 @@ class PolicySurrogate:
         new = self._precise(self._network.forward(self._inputs, parameters))
         improvement = ((self._ratios(new) - self.ratios) * self._advantages).mean()
         if self._entropy_bonus:
-            entropy = self._distribution.entropy(new).mean()
-            improvement += self._entropy_bonus * (entropy - self.entropy())
-        return float(improvement), float(self._distribution.kl(self._old, new).mean())
+            entropy = self._distribution.entropy
+            improvement += self._entropy_bonus * (entropy(new).mean() - entropy(self._old).mean())
+        if penalty := self._bound_penalty:
+            improvement -= penalty.mean(new) - penalty.mean(self._old)
+        kl = self._distribution.kl(self._old[self._new], new[self._new]).mean()
+        return float(improvement), float(kl)
 
     def entropy(self) -> float:
         """Return the mean entropy of pi_old."""
-        return float(self._distribution.entropy(self._old).mean())
+        return float(self._distribution.entropy(self._old[self._new]).mean())
 
     def half_gradients(self) -> list[Array]:
         """Return the parts of the gradient that come from the batch's first and second half."""
@@ -227,6 +255,8 @@ class PolicySurrogate:
         if self._entropy_bonus:
             entropy_gradient = self._distribution.entropy_gradient(self._old)
             gradient += self._entropy_bonus / len(weights) * entropy_gradient
+        if self._bound_penalty:
+            gradient -= self._bound_penalty.gradient(self._old) / len(weights)
         return gradient
 
     def _ratios(self, outputs: Array) -> Array:

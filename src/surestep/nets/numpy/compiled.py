@@ -49,7 +49,7 @@ class CompiledLinearization(NumpyLinearization):
 
     def __init__(self, network: CompiledMLP, inputs: Inputs) -> None:
         self._network, self._activation = network, ACTIVATIONS[network.shape.activation]
-        self._layer_inputs = [inputs.vectors]
+        self._layer_inputs, self._norms = [inputs.vectors], []
         for weight, bias in network.layers[:-1]:
             hidden = np.dot(self._layer_inputs[-1], weight.T)
             activate(hidden, bias, self._activation)

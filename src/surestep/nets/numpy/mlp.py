@@ -6,6 +6,8 @@ With h_0 for the inputs and f for the activation function, a network of L layers
     h_l = f(z_l)                for the hidden layers, l < L
     outputs = [z_L, free]       [batch, output_size]
 
+With `layer_norm`, f takes n_l = (z_l - mean(z_l)) / std(z_l), over each sample's units.
+
 The free outputs are weights that do not depend on the input, such as a Gaussian's log-stds.
 
 All weights live in one flat float32 vector. At these sizes the time goes to NumPy's dispatch and
@@ -98,9 +100,13 @@ class NumpyLinearization:
     def __init__(self, network: NumpyMLP, inputs: Inputs) -> None:
         self._network = network
         self._layer_inputs = [inputs.vectors]
+        self._norms: list[LayerNorm] = []
         for weight, bias in network.layers[:-1]:
             hidden = np.dot(self._layer_inputs[-1], weight.T)
             hidden += bias
+            if network.shape.layer_norm:
+                self._norms.append(LayerNorm(hidden))
+                hidden = hidden.copy()
             self._layer_inputs.append(_activate(network.shape.activation, hidden))
         weight, bias = network.layers[-1]
         outputs = _append_free(np.dot(self._layer_inputs[-1], weight.T) + bias, network.free)
@@ -126,6 +132,8 @@ class NumpyLinearization:
             dz = np.dot(self._layer_inputs[layer], d_weight.T)
             dz += d_bias
             if tangent is not None:
+                if self._norms:
+                    self._norms[layer - 1].times_jacobian(tangent)
                 tangent *= self._slopes[layer - 1]
                 dz += np.dot(tangent, self._network.layers[layer][0].T)
             tangent = dz
@@ -154,7 +162,30 @@ class NumpyLinearization:
             if layer:
                 cotangent = np.dot(cotangent, self._network.layers[layer][0])
                 cotangent *= self._slopes[layer - 1]
+                if self._norms:
+                    self._norms[layer - 1].times_jacobian(cotangent)
         return gradient
+
+
+class LayerNorm:
+    """Brings each sample of `values` [batch, width] to mean 0 and variance 1, in place."""
+
+    def __init__(self, values: np.ndarray) -> None:
+        self._shares = np.full(values.shape[1], 1 / values.shape[1], np.float32)
+        values -= np.dot(values, self._shares)[:, None]
+        self._inverse_stds = (self._mean_products(values, values) + LAYER_NORM_EPSILON) ** -0.5
+        values *= self._inverse_stds
+        self._normalized = values
+
+    def times_jacobian(self, vectors: np.ndarray) -> None:
+        """Set v = (v - mean(v) - n mean(v n)) / std(z). The Jacobian is its own transpose."""
+        along = self._normalized * self._mean_products(vectors, self._normalized)
+        along += np.dot(vectors, self._shares)[:, None]
+        vectors -= along
+        vectors *= self._inverse_stds
+
+    def _mean_products(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        return np.einsum("ij,ij->i", a, b)[:, None] * self._shares[0]
 
 
 class NumpyInference:
@@ -226,6 +257,8 @@ class NumpyAdam:
         self._mean += 0.1 * (gradient - self._mean)
         self._square += 0.001 * (gradient * gradient - self._square)
         self._network.flat -= rate * self._mean / (np.sqrt(self._square) + epsilon)
+        for weight, _ in self._network.layers[:-1] if self._network.shape.layer_norm else ():
+            weight *= np.einsum("ij,ij->i", weight, weight)[:, None] ** -0.5
 
     def state_dict(self) -> StateDict:
         steps = np.array(self._steps, np.int64)
@@ -255,9 +288,9 @@ def _activate(name: str, values: np.ndarray) -> np.ndarray:
 def _activation_slopes(name: str, outputs: np.ndarray) -> np.ndarray:
     """Return the activation's derivative f'(z), given its outputs h = f(z).
 
-    The derivative is 1 - h^2 for tanh, sign(h) for relu, and (1 - |h|)^2 for softsign.
+    The derivative is 1 - h^2 for tanh, [h > 0] for relu, and (1 - |h|)^2 for softsign.
     """
     if name == "tanh":
         squares = np.square(outputs)
         return np.subtract(1, squares, out=squares)
-    return np.sign(outputs) if name == "relu" else np.square(1 - abs(outputs))
+    return (outputs > 0).astype(np.float32) if name == "relu" else np.square(1 - abs(outputs))

@@ -31,9 +31,9 @@ from surestep.algorithms.off_policy.soft.objective import (
     Temperature,
 )
 from surestep.algorithms.off_policy.soft.sac import AdamUpdate
-from surestep.algorithms.off_policy.soft.search import Search
 from surestep.algorithms.off_policy.soft.soft_trpo import TrustRegionUpdate
 from surestep.algorithms.reward_scaling import ReturnBound
+from surestep.algorithms.search import Search
 from surestep.data.batch import Batch
 from surestep.data.replay_buffer import LONGEST_EPISODE, ReplaySample
 from surestep.errors import InputError

@@ -1,0 +1,102 @@
+"""What the defaults add to textbook TRPO: reuse, a bound penalty, LayerNorm and novelty."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+
+import surestep as ss
+from surestep.algorithms.on_policy.bound_penalty import BoundPenalty
+from surestep.algorithms.on_policy.reuse import Reuse
+from surestep.nets.network import Inputs
+from tests import worlds
+from tests.helpers import SMALL, agent_for, collect, random_rows, sampler_for, train, weights
+
+
+def batches(count, steps=16):
+    with sampler_for(worlds.Drift) as sampler:
+        agent = agent_for(sampler)
+        for _ in range(count):
+            yield collect(sampler, agent, steps).batch
+            agent.steps += 4 * steps
+
+
+def test_every_step_is_reused_once_within_the_span():
+    reuse, first_seen, reused = Reuse(4), {}, []
+    for update, batch in enumerate(batches(9)):
+        first_seen |= dict.fromkeys(batch.actions[:, 0].tolist(), update)
+        earlier = reuse.joined(batch, update).actions[len(batch) :, 0].tolist()
+        assert all(1 <= update - first_seen[each] <= 4 for each in earlier)
+        reused += earlier
+    assert len(reused) == len(set(reused))
+    assert {each for each in first_seen if first_seen[each] < 5} <= set(reused)
+
+
+def test_traces_give_the_targets_of_v_trace():
+    batch = next(batches(1))[:16]
+    values, traces = random_rows(17), np.random.default_rng(0).uniform(size=16)
+    expected = [values[16]]
+    for t in reversed(range(16)):  # equation 1 of Espeholt et al. 2018, with c = lambda * rho
+        error = batch.rewards[t] + 0.9 * values[t + 1] - values[t]
+        expected.append(values[t] + traces[t] * (error + 0.72 * (expected[-1] - values[t + 1])))
+    found = values[:16] + traces * batch.advantages(values[:16], values[16:], 0.9, 0.8, traces)
+    assert found == pytest.approx(expected[:0:-1], rel=1e-5)
+
+
+def test_the_bound_penalty_and_its_gradient_are_those_of_the_squared_excess():
+    space = gym.spaces.Box(np.float32([0, -np.inf]), np.float32([10, np.inf]))
+    penalty = BoundPenalty.of(0.5, ss.Agent(ss.TRPO(), space, space).learner.policy.actions)
+    parameters = np.array([[3.0, 9, 0, 0], [-0.5, -9, 0, 0]])  # means in half-ranges, and log-stds
+    assert penalty.mean(parameters) == 0.5 * 2**2 / 2
+    assert penalty.gradient(parameters).tolist() == [[2, 0, 0, 0], [0, 0, 0, 0]]
+
+
+@pytest.mark.parametrize("algo", ["trpo", "ppo"])
+def test_the_bound_penalty_keeps_the_mean_near_the_bound(algo):
+    def mean(bound_penalty):
+        env = lambda: worlds.Bandit(gym.spaces.Box(-1, 1, (1,)), lambda _, a: a[0])  # noqa: E731
+        agent = train(env, algo, steps=10_000, bound_penalty=bound_penalty, **SMALL)
+        return float(agent.distribution([env().reset()[0]]).mean)
+
+    assert 0.9 < mean(5) < 1.05 < 1.15 < mean(0)
+
+
+def test_the_normalised_critic_has_the_derivatives_and_the_adam_steps_of_torchs():
+    spaces = worlds.Drift.observation_space, worlds.Drift.action_space
+    results = []
+    for fast in (True, False):
+        critic = ss.Agent(ss.TRPO(hidden=(8, 8)), *spaces, fast=fast).learner.critic
+        network = critic.network
+        linear = network.linearize(Inputs(network.array(random_rows(20, 3))))
+        gradient = linear.vjp(network.array(random_rows(20, 1)))
+        results.append([linear.outputs, gradient, linear.jvp(gradient)])
+        critic.optimizer.step(gradient, 0.01)
+        results[-1].append(network.get_weights())
+    for ours, autograds in zip(*results, strict=True):
+        assert isinstance(autograds, torch.Tensor)
+        np.testing.assert_allclose(ours, autograds.detach(), atol=2e-4)
+
+
+def test_a_default_that_is_passed_on_changes_nothing():
+    run = {"steps": 4096, "envs": 4}
+    plain = weights(train("Pendulum-v1", **run))
+    assert weights(train("Pendulum-v1", gamma="auto", reuse="auto", **run)) == plain
+    assert weights(train("Pendulum-v1", ss.TRPO(**dict(ss.TRPO())), **run)) == plain
+
+
+@pytest.mark.parametrize("preset", ["pytorch-trpo", "parallel-trpo", "tianshou"])
+def test_the_presets_of_other_programs_have_no_additions(preset):
+    used = train("Pendulum-v1", preset=preset, dry_run=True).algorithm
+    assert not any((used.reuse, used.bound_penalty, used.critic_layer_norm, used.seek_novelty))
+
+
+def test_a_trained_policy_is_not_sent_searching():
+    origin = train("CartPole-v1", steps=256, **SMALL)
+    assert origin.learner.critic.search.is_over
+    assert not train("CartPole-v1", init=origin, dry_run=True).algorithm.seek_novelty
+
+
+@pytest.mark.slow
+def test_seeking_novelty_finds_the_flag_that_a_cost_of_effort_hides():
+    assert ss.evaluate(train("MountainCarContinuous-v0", steps=80_000)).mean > 85
+    assert ss.evaluate(train("MountainCarContinuous-v0", steps=80_000, seek_novelty=False)).mean < 1
