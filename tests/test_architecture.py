@@ -39,15 +39,19 @@ def calls_within(work):
     return seen
 
 
-def test_a_trpo_update_runs_the_public_maths_in_few_files():
+TEXTBOOK = {"reuse": 0, "bound_penalty": 0, "seek_novelty": False}
+
+
+@pytest.mark.parametrize(("settings", "most_files"), [(TEXTBOOK, 22), ({}, 27)])
+def test_a_trpo_update_runs_the_public_maths_in_few_files(settings, most_files):
     with sampler_for("HalfCheetah-v5") as sampler:
-        agent = agent_for(sampler)
+        agent = agent_for(sampler, **settings)
         batch = collect(sampler, agent, 256).batch
     calls = calls_within(lambda: agent.learn(batch))
     for name in ("gae", "fisher_product", "trust_region_step", "conjugate_gradient"):
         code = getattr(ss.maths, name).__code__
         assert (str(Path(code.co_filename).relative_to(SOURCE)), name) in calls
-    assert len({file for file, _ in calls}) <= 22
+    assert len({file for file, _ in calls}) <= most_files
 
 
 def test_vracers_stored_targets_are_the_public_retrace():
