@@ -11,7 +11,7 @@ import numpy as np
 import surestep as ss
 
 MINUTES_PER_STEP, STEPS, SUBSTEPS = 0.1, 100, 5
-TRIP_KELVIN, TRIP_COST = 350.0, 200.0
+HOT_KELVIN, TRIP_KELVIN, TRIP_COST = 330.0, 350.0, 200.0
 
 
 class Reactor(gym.Env):
@@ -42,7 +42,8 @@ class Reactor(gym.Env):
         self.time, self.error_sum = self.time + 1, self.error_sum + error * MINUTES_PER_STEP
         if self.time % 25 == 0:
             self.target = self.np_random.uniform(318, 332)
-        info = {"temperature": self.temperature, "tripped": tripped}
+        is_hot = self.temperature > HOT_KELVIN
+        info = {"temperature": self.temperature, "tripped": tripped, "too_hot": is_hot}
         reward = -0.1 * abs(error) - TRIP_COST * tripped
         return self.observe(), reward, tripped, self.time == STEPS, info
 

@@ -72,6 +72,7 @@ FAULTS = [
     ("endless_episodes", target(breaks_at=600) | {"env": Deaf, "envs": 1}, "last return is from"),
     ("stuck_return", target() | {"env": Deaf, "envs": 16, "steps": 20_000}, "no gain"),
     ("stuck_return", target(weight=-1) | {"env": Deaf, "envs": 32, "steps": 20_000}, "no gain"),
+    ("unmet_limit", {"env": worlds.Menu, "limits": "heat=-1", "steps": 2048, **SMALL}, "of -1"),
     ("rejected_steps", target() | {"max_kl": 100, "max_backtracks": 0}, "of the last"),
     ("kl_near_zero", target() | {"damping": 1e6}, "--damping"),
     ("kl_near_zero", PENDULUM | {"learning_rate": 0}, "--learning-rate"),

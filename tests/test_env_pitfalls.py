@@ -332,7 +332,7 @@ def test_other_interfaces_are_named():
     with pytest.raises(ss.InputError, match=r"old Gym's gym\.spaces"):
         train(type("Half", (Steady,), {"action_space": old_space}))
     with pytest.raises(ss.EnvError, match="6 values"):
-        train(type("Six", (Steady,), {"step": lambda *_: (0, 0, 0, False, False, {})}))
+        train(type("Six", (Steady,), {"step": lambda *_: (0, 0, 0, 0, False, False, {})}))
     agent = train(Steady, **SHORT)
     with pytest.raises(ss.InputError, match=r"ss\.resume"):
         agent.learn(total_timesteps=10)

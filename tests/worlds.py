@@ -345,3 +345,44 @@ class Uneven(Steady):
     def step(self, action):
         *results, _ = super().step(action)
         return *results, {"dt": self.durations[self.time - 1]}
+
+
+class Furnace(gym.Env):
+    """Ten steps, in which two burners earn their setting and cost its square, one in a large unit.
+
+    Under the limits {"heat": 10, "fuel": 2.5e4}, the best settings, 1 and 0.5, earn 15.
+    """
+
+    observation_space = gym.spaces.Box(0, 1, (1,))
+    action_space = gym.spaces.Box(-2, 2, (2,))
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.time += 1
+        reward, info = self.outcome(action)
+        return np.float32([self.time / 10]), reward, self.time == 10, False, info
+
+    def outcome(self, action):
+        first, second = map(float, action)
+        info = {"heat": first**2, "fuel": 1e4 * second**2, "alarm": first > 1}
+        return first + second, info
+
+
+class Menu(Furnace):
+    """Four options earn 0 to 3. The last three each have a cost of their own.
+
+    Under the limits {"heat": 3, "fuel": 2e4, "alarm": 0}, the best return is 3 + 2 * 2.
+    """
+
+    action_space = gym.spaces.Discrete(4)
+
+    def outcome(self, action):
+        return float(action), {
+            "heat": action == 1,
+            "fuel": 1e4 * (action == 2),
+            "alarm": action == 3,
+        }

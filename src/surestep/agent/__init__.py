@@ -21,7 +21,7 @@ from surestep.algorithms.learner import Metrics, UpdateContext, learner_class
 from surestep.data.batch import Batch, fields_by_key
 from surestep.envs import attributes
 from surestep.envs.attributes import Attributes
-from surestep.envs.contract import as_reward, field_value
+from surestep.envs.contract import as_reward, field_values
 from surestep.envs.record import EnvRecord
 from surestep.errors import InputError, as_path, brief, log
 from surestep.maths.arrays import to_numpy
@@ -32,6 +32,7 @@ from surestep.nets.network import with_autograd
 from surestep.rollout.statistics import EpisodeStatistics
 from surestep.settings.algorithms import Algorithm
 from surestep.settings.files import written, written_settings
+from surestep.settings.limits import LimitSettings, limits_of
 from surestep.settings.run import EnvSettings, Experiment, Operation
 from surestep.settings.soft import SoftSettings
 from surestep.spaces import Spaces
@@ -68,6 +69,7 @@ class Agent:
         device: Where the learner runs: "cpu", "cuda", "cuda:N", "mps" or "auto".
         compute_reward: A goal environment's function of that name, which lets Soft TRPO and SAC
             replay with hindsight.
+        limits: For each key of `info`, the most that its sum over an episode may be, in the mean.
         chosen: The names of the settings that get a warning if they have no effect. The default is
             those that were passed to `algorithm`.
 
@@ -97,8 +99,13 @@ class Agent:
         fast: bool = True,
         device: str = "cpu",
         compute_reward: GoalReward | None = None,
+        limits: Mapping[str, float] | None = None,
         chosen: Collection[str] | None = None,
     ) -> None:
+        if limits is not None and isinstance(algorithm, LimitSettings):
+            algorithm = algorithm.replace(limits=limits)
+        elif limits and isinstance(algorithm, Algorithm):
+            raise InputError(f"{algorithm.name} cannot keep limits. trpo, ppo and soft-trpo can.")
         spaces = without_text(observation_space), action_space
         self._set_up(algorithm, spaces, seed, network, fast, device, compute_reward is not None)
         if self._looks_up_ids():
@@ -175,7 +182,7 @@ class Agent:
             truncated: Whether the episode was cut short, for example by a time limit.
             stream: The one that `act` was given.
             life_lost: Whether the return ends here, although the episode goes on.
-            info: The step's `info`, which must hold the `duration_key` if the algorithm has one.
+            info: The step's `info`, which must hold any `duration_key`, and each key of `limits`.
 
         Returns:
             A metrics row if one is due, and otherwise None.
@@ -184,7 +191,7 @@ class Agent:
         self._streams.check_pending(stream)
         with arguments.checked():
             outcome = as_reward(reward), self.spaces.observations.encode(next_observation)
-            fields = {x.name: field_value(info or {}, key, x) for key, x in self._fields.items()}
+            fields = field_values(info or {}, self._fields)
         ends = arguments.flag("terminated", terminated), arguments.flag("truncated", truncated)
         fields["life_lost"] = arguments.flag("life_lost", life_lost) or fields["life_lost"]
         self._streams.observe(stream, *outcome, *ends, fields)
@@ -391,6 +398,7 @@ class Agent:
         obstacles = {
             self.algorithm.name: not self.learner.takes_batches_on_device,
             "see_previous": self._previous,
+            "limits": limits_of(self.algorithm),
             "reuse": getattr(self.algorithm, "reuse", 0),
             "a mask within the observation": self.spaces.mask_columns,
             "the linear critic": getattr(self.algorithm, "critic", None) == "linear",

@@ -22,13 +22,43 @@ from surestep.nets.network import StateDict
 OUTGROWN = 10
 
 
+class RunningReturns:
+    """G[t] = r[t] + gamma G[t-1] within episodes, carried on from each batch to the next."""
+
+    def __init__(self) -> None:
+        self._unfinished: dict[int, float] = {}  # each stream's G at the last batch's edge
+
+    def along(self, batch: Batch, gamma: float) -> np.ndarray:
+        """Take in the next batch, and return its G, [steps]."""
+        terms, discounts = batch.rewards.copy(), gamma ** batch.duration.astype(np.float64)
+        goes_on, is_cut = ~batch.starts_episode, batch.endings == Ending.CUT
+        earlier = map(self._unfinished.pop, batch.streams[goes_on].tolist(), itertools.repeat(0.0))
+        resumed = batch.first_rows[goes_on]
+        terms[resumed] += discounts[resumed] * np.fromiter(earlier, np.float64)
+        discounts[batch.first_rows] = 0
+        returns = discounted_sums(terms[::-1], discounts[::-1])[::-1]
+        at_edge = returns[batch.last_rows[is_cut]].tolist()
+        self._unfinished.update(zip(batch.streams[is_cut].tolist(), at_edge, strict=True))
+        return returns
+
+    def state_dict(self) -> StateDict:
+        return {
+            "streams": np.array(list(self._unfinished), np.int64),
+            "unfinished": np.array(list(self._unfinished.values()), np.float64),
+        }
+
+    def load_state_dict(self, state: StateDict) -> None:
+        pairs = zip(state["streams"].tolist(), state["unfinished"].tolist(), strict=True)
+        self._unfinished = dict(pairs)
+
+
 class ReturnScale:
     """The std of R[t] = r[t] + gamma R[t-1] within episodes, over all steps so far."""
 
     def __init__(self, enabled: bool) -> None:
         self._enabled = enabled
         self._returns = RunningMeanStd.empty()
-        self._unfinished: dict[int, float] = {}  # each stream's R at the last batch's edge
+        self._running = RunningReturns()
 
     @property
     def scale(self) -> float:
@@ -41,14 +71,14 @@ class ReturnScale:
         """Take in a batch's returns, which carry on from the last batch's."""
         if not self._enabled:
             return
-        self._returns = self._returns.including(_returns_so_far(batch, gamma, self._unfinished))
+        self._returns = self._returns.including(self._running.along(batch, gamma))
 
     def state_dict(self) -> StateDict:
-        return self._returns.state_dict() | _unfinished_state(self._unfinished)
+        return self._returns.state_dict() | self._running.state_dict()
 
     def load_state_dict(self, state: StateDict) -> None:
         self._returns = RunningMeanStd.from_state_dict(state)
-        self._unfinished = _unfinished_of(state)
+        self._running.load_state_dict(state)
 
 
 class RewardScale:
@@ -92,7 +122,7 @@ class ReturnBound:
 
     def __init__(self, gamma: float) -> None:
         self._gamma, self._largest, self._expected = gamma, 0.0, 0.0
-        self._unfinished: dict[int, float] = {}  # each stream's G at the last batch's edge
+        self._running = RunningReturns()
 
     @property
     def scale(self) -> float:
@@ -100,7 +130,7 @@ class ReturnBound:
 
     def update(self, batch: Batch) -> None:
         """Take in a batch's returns, which carry on from the last batch's."""
-        returns = _returns_so_far(batch, self._gamma, self._unfinished)
+        returns = self._running.along(batch, self._gamma)
         truncated = batch.last_rows[batch.endings == Ending.TRUNCATED]
         lasted = (batch.times[truncated] + 1) * (float(batch.duration.mean()) or 1.0)
         endless = returns[truncated] / self._share_of_horizon(lasted)
@@ -112,45 +142,17 @@ class ReturnBound:
 
     def state_dict(self) -> StateDict:
         bounds = np.array([self._largest, self._expected])
-        return {"bounds": bounds, **_unfinished_state(self._unfinished)}
+        return {"bounds": bounds, **self._running.state_dict()}
 
     def load_state_dict(self, state: StateDict) -> None:
         self._largest, self._expected = state["bounds"].tolist()
-        self._unfinished = _unfinished_of(state)
+        self._running.load_state_dict(state)
 
     def _share_of_horizon(self, steps: Any) -> np.ndarray:
         """Return the share of an endless return at a constant rate that so many steps earn."""
         if self._gamma == 1:
             return np.minimum(steps / self.LONGEST_HORIZON, 1)
         return 1 - self._gamma**steps
-
-
-def _returns_so_far(batch: Batch, gamma: float, unfinished: dict[int, float]) -> np.ndarray:
-    """Return G[t] = r[t] + gamma G[t-1] within episodes, [steps].
-
-    `unfinished` holds each stream's G at the last batch's edge, and is brought up to date.
-    """
-    terms, discounts = batch.rewards.copy(), gamma ** batch.duration.astype(np.float64)
-    goes_on, is_cut = ~batch.starts_episode, batch.endings == Ending.CUT
-    earlier = map(unfinished.pop, batch.streams[goes_on].tolist(), itertools.repeat(0.0))
-    resumed = batch.first_rows[goes_on]
-    terms[resumed] += discounts[resumed] * np.fromiter(earlier, np.float64)
-    discounts[batch.first_rows] = 0
-    returns = discounted_sums(terms[::-1], discounts[::-1])[::-1]
-    at_edge = returns[batch.last_rows[is_cut]].tolist()
-    unfinished.update(zip(batch.streams[is_cut].tolist(), at_edge, strict=True))
-    return returns
-
-
-def _unfinished_state(unfinished: dict[int, float]) -> StateDict:
-    return {
-        "streams": np.array(list(unfinished), np.int64),
-        "unfinished": np.array(list(unfinished.values()), np.float64),
-    }
-
-
-def _unfinished_of(state: StateDict) -> dict[int, float]:
-    return dict(zip(state["streams"].tolist(), state["unfinished"].tolist(), strict=True))
 
 
 def _mean_square(rewards: np.ndarray) -> float:

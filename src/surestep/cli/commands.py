@@ -182,12 +182,16 @@ def _describe_evaluation(result: "Evaluation") -> str:
     """Return an evaluation's statistics as text, with the means of what clients reported."""
     at_level = "" if result.level is None else f", at level {result.level}"
     reports = getattr(result, "reports", {})
+    limits = {key: f" (limit {figure(limit)})" for key, limit in result.limits.items()}
     success = "" if result.success_rate is None else f" Success rate {result.success_rate:.0%}."
     return (
         f"Mean return {figure(result.mean)}, std {figure(result.std)}, over "
         f"{len(result.returns)} episodes of mean length {figure(fmean(result.lengths))}{at_level}."
         f"{success}"
-    ) + "".join(f" Mean {name} {figure(fmean(values))}." for name, values in reports.items())
+    ) + "".join(
+        f" Mean {name} {figure(fmean(values))}{limits.get(name, '')}."
+        for name, values in reports.items()
+    )
 
 
 def _print_run_result(result: "RunResult") -> int:

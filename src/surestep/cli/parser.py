@@ -41,6 +41,7 @@ _REPEATABLE = {
     "reset_options": "--reset-option",
     "wrappers": "--wrapper",
     "log_info": "--log-info",
+    "limits": "--limit",
     "baseline": "--baseline",
     "demonstrations": "--demonstrations",
     "observation_columns": "--observation-columns",

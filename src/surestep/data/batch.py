@@ -15,8 +15,10 @@ from typing import Annotated, Any, NamedTuple, Self
 
 import numpy as np
 
+from surestep.errors import InputError
 from surestep.maths.arrays import Array, as_array, beside, namespace, precise_beside
 from surestep.maths.returns import gae
+from surestep.settings.limits import limits_of
 
 # The default of a new field, so that programs which build a `Batch` without it keep working.
 OPTIONAL: Any = None
@@ -37,6 +39,7 @@ class StepSizes(NamedTuple):
     state: int
     action: int
     distribution: int
+    costs: int = 0
 
 
 class PerStep(NamedTuple):
@@ -52,6 +55,7 @@ class PerStep(NamedTuple):
         key_setting: The algorithm's setting that names the key in `info`, if the user chooses it.
             Every step must then have that key. Without the setting, the field keeps its default.
         name: The field's name, which `STEP_FIELDS` fills in.
+        column: In a field with a column for each key, that of one key. `fields_by_key` fills it in.
     """
 
     dtype: str
@@ -61,10 +65,20 @@ class PerStep(NamedTuple):
     replayed: bool = True
     key_setting: str | None = None
     name: str = ""
+    column: int | None = None
 
     def shape(self, sizes: StepSizes) -> tuple[int, ...]:
         """Return the shape of one step's entry."""
         return (getattr(sizes, self.width),) if self.width else ()
+
+    def put(self, arrays: dict[str, Any], values: Any, columns: int) -> None:
+        """Set this key's values of some steps or of one, in the field's entry of `arrays`."""
+        if self.column is None:
+            arrays[self.name] = values
+            return
+        if self.name not in arrays:
+            arrays[self.name] = np.zeros((*np.shape(values), columns), self.dtype)
+        arrays[self.name][..., self.column] = values
 
 
 @dataclass(frozen=True)
@@ -88,6 +102,7 @@ class Batch:
         starts_episode: [segments], whether the segment begins an episode.
         episode_returns: The undiscounted returns of the whole episodes that ended in this batch.
         duration: [steps], how long each step lasted. A step is discounted by gamma to that power.
+        costs: [steps, limits], what `info` held under each key of `limits`, in the keys' order.
 
     Where a rollout stays on a device, the arrays with a width are tensors there.
     """
@@ -112,11 +127,15 @@ class Batch:
     duration: Annotated[
         np.ndarray, PerStep("float32", from_info=True, default=1, key_setting="duration_key")
     ] = OPTIONAL
+    costs: Annotated[
+        np.ndarray, PerStep("float32", "costs", from_info=True, key_setting="limits")
+    ] = OPTIONAL
 
     def __post_init__(self) -> None:
         for info_field in INFO_FIELDS:
             if getattr(self, info_field.name) is None:
-                values = np.full(len(self), info_field.default, info_field.dtype)
+                shape = len(self), *info_field.shape(StepSizes(0, 0, 0, 0))
+                values = np.full(shape, info_field.default, info_field.dtype)
                 object.__setattr__(self, info_field.name, values)
 
     @classmethod
@@ -193,6 +212,10 @@ class Batch:
         ends[self.last_rows] |= self.terminated
         return ends
 
+    def paid_in(self, cost: int) -> Self:
+        """Return the batch with one column of `costs` in place of its rewards."""
+        return replace(self, rewards=self.costs[:, cost].astype(np.float64))
+
     def returns(self, gamma: float) -> np.ndarray:
         """Return each step's discounted rewards to the end of its segment, [steps]."""
         return self.advantages(np.zeros(len(self)), np.zeros(len(self.lengths)), gamma, 1)
@@ -232,8 +255,21 @@ INFO_FIELDS = tuple(each for each in STEP_FIELDS if each.from_info)
 
 def fields_by_key(settings: object = None) -> dict[str, PerStep]:
     """Return the fields that a step's `info` fills under an algorithm's settings, by their keys."""
-    keyed = (
-        (getattr(settings, each.key_setting, None) if each.key_setting else each.name, each)
-        for each in INFO_FIELDS
-    )
-    return {key: each for key, each in keyed if key}
+    keyed: dict[str, PerStep] = {}
+    for each in INFO_FIELDS:
+        if each.key_setting == "limits":
+            for column, key in enumerate(limits_of(settings)):
+                if key in keyed:
+                    raise InputError(
+                        f"info[{key!r}] is a step's {keyed[key].name}. For a limit, give the same "
+                        "value under another key too."
+                    )
+                keyed[key] = each._replace(column=column)
+        elif key := getattr(settings, each.key_setting, "") if each.key_setting else each.name:
+            keyed[key] = each
+    return keyed
+
+
+def cost_count(keyed: Mapping[str, PerStep]) -> int:
+    """Return how many of the keys from `fields_by_key` are costs."""
+    return sum(each.column is not None for each in keyed.values())

@@ -105,7 +105,8 @@ class OpenEpisodes:
                 {name: state[f"{index}/{name}"] for name in names}
             )
             for each in REPLAYED_INFO_FIELDS:  # a file may be older than the field
-                missing = np.full(episode.length, each.default, each.dtype)
+                shape = episode.length, *each.shape(StepSizes(0, 0, 0, 0))
+                missing = np.full(shape, each.default, each.dtype)
                 episode[each.name] = state.get(f"{index}/{each.name}", missing)
 
     def _segments(self, batch: Batch) -> Iterator[Episode]:
@@ -142,7 +143,7 @@ class ReplayLayout(NamedTuple):
     def arrays(self) -> dict[str, tuple[tuple[int, ...], str]]:
         """Return the shape and type of each array, by its name in a checkpoint."""
         names = "observations", "states", "actions", "behaviour", "numbers"
-        widths = zip(names, (*self.sizes, 1 + self.estimates), strict=True)
+        widths = zip(names, (*self.sizes[:4], 1 + self.estimates), strict=True)
         arrays = {name: ((self.rows, width), "float32") for name, width in widths}
         infos = {x.name: ((self.rows, *x.shape(self.sizes)), x.dtype) for x in REPLAYED_INFO_FIELDS}
         return arrays | infos | {"marks": ((self.rows,), "uint8")}
@@ -366,6 +367,13 @@ class ReplayBuffer:
         """
         arrays = self.numbers, self.flags, self.durations
         return LookAhead(*_look_ahead(*arrays, rows, steps, gamma, avoids_tails))
+
+    def costs_ahead(
+        self, cost: int, rows: np.ndarray, steps: np.ndarray, gamma: float, avoids_tails: bool
+    ) -> np.ndarray:
+        """Return the sums [batch] that `look_ahead` would, of one cost in place of the reward."""
+        arrays = self.arrays["costs"][:, cost:], self.flags, self.durations
+        return _look_ahead(*arrays, rows, steps, gamma, avoids_tails)[0]
 
     def rows_after(self, rows: np.ndarray) -> np.ndarray:
         """Return how many further rows each row's episode has, a tail included."""

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 
 from surestep.agent import Agent
-from surestep.data.batch import Batch, Ending, fields_by_key
+from surestep.data.batch import Batch, Ending, cost_count, fields_by_key
 from surestep.data.trajectory import Trajectory
 from surestep.errors import InputError, brief
 from surestep.maths.arrays import as_numbers
@@ -108,9 +108,11 @@ def _of_episode(agent: Agent, episode: Trajectory) -> tuple[Batch, np.ndarray, n
     is_whole = np.full(count, has_rewards)
     is_whole[-1] &= episode.terminated or episode.final_observation is not None
     steps = {"rewards": np.zeros(count) if rewards is None else rewards.ravel().astype(np.float64)}
-    for key, field in fields_by_key(agent.algorithm).items():
+    keyed = fields_by_key(agent.algorithm)
+    for key, field in keyed.items():
         values = episode.infos.get(key, np.full(count, np.nan))
-        steps[field.name] = np.where(np.isnan(values), field.default, values).astype(field.dtype)
+        known = np.where(np.isnan(values), field.default, values).astype(field.dtype)
+        field.put(steps, known, cost_count(keyed))
         is_whole &= ~(np.isnan(values) & bool(field.key_setting))
 
     codec = agent.learner.policy.actions

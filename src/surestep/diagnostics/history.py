@@ -1,8 +1,9 @@
 """The history of a run's metrics, as columns, and the trend of its return."""
 
 import math
+import statistics
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 from surestep.diagnostics.metrics import METRICS
 from surestep.errors import InputError
 from surestep.settings.files import read_settings_file, recorded
+from surestep.settings.limits import COST, EVAL_COST, overshoot
 from surestep.storage.run_folder import (
     SHARED_POLICY,
     MetricsRow,
@@ -44,7 +46,10 @@ class History:
         self.last_rejection: Any = None
         logged = settings.get("log_info")
         names = [f"{INFO}{key}" for key in logged] if isinstance(logged, list | tuple) else []
-        self._keys = [*METRICS, *names[:MOST_INFO_KEYS]]
+        given = settings.get("limits")
+        self.limits = {key: number(given[key]) for key in given} if isinstance(given, dict) else {}
+        costs = [prefix + key for prefix in (COST, EVAL_COST) for key in self.limits]
+        self._keys = [*METRICS, *names[:MOST_INFO_KEYS], *costs]
         self._values = array("d")  # row by row
 
     def add(self, row: MetricsRow) -> None:
@@ -57,7 +62,7 @@ class History:
         return len(self._values) // len(self._keys)
 
     def __getitem__(self, key: str) -> np.ndarray:
-        if key.startswith(INFO) and key not in self._keys:  # only another run has logged it
+        if key.startswith((INFO, COST)) and key not in self._keys:  # only another run has logged it
             return np.full(len(self), math.nan)
         return np.frombuffer(self._values[self._keys.index(key) :: len(self._keys)])
 
@@ -87,13 +92,16 @@ class History:
 
     @property
     def info_keys(self) -> list[str]:
-        """The metrics that `log_info` asked for, and that some row has."""
-        return [key for key in self._keys[len(METRICS) :] if self.has(key)]
+        """The metrics that `log_info` and `limits` asked for, and that some row has."""
+        return [key for key in self._keys if key.startswith((INFO, COST)) and self.has(key)]
 
     @property
     def baselines(self) -> Baselines:
-        """The figures of the run's baselines."""
+        """The figures of the run's baselines. Its limits count as one, so that they are drawn."""
         tables = {key: x for key, x in self.record("baselines").items() if isinstance(x, dict)}
+        tables |= (
+            {"limit": {COST + key: x for key, x in self.limits.items()}} if self.limits else {}
+        )
         return {name: {key: number(x[key]) for key in x} for name, x in tables.items()}
 
     def final(self, key: str) -> float:
@@ -105,9 +113,15 @@ class History:
         present = ~np.isnan(values)
         if not present.any():
             return math.nan
-        count = 1 if key == "eval_return" else math.ceil(present.sum() * FINAL_SHARE)
+        count = (
+            1
+            if key.startswith(("eval_return", EVAL_COST))
+            else math.ceil(present.sum() * FINAL_SHARE)
+        )
         weights = np.ones(len(values))
-        if key == "episode_return":  # weighted by the number of episodes that each row averages
+        if key.startswith(
+            ("episode_return", COST)
+        ):  # weighted by the number of episodes that each row averages
             weights = np.fmax(np.diff(self["episodes"], prepend=0), 1)
         return float(np.average(values[present][-count:], weights=weights[present][-count:]))
 
@@ -160,6 +174,16 @@ def measure_for(histories: Iterable[History]) -> str:
     if begun and all(history.has("eval_return") for history in begun):
         return "eval_return"
     return training_measure_for(begun)
+
+
+def overshoot_of(histories: Sequence[History], measure: str) -> float:
+    """Return by how much some seeds' mean final costs pass their limits, or 0 if they keep them."""
+    limits, prefix = (
+        histories[0].limits if histories else {},
+        EVAL_COST if measure == "eval_return" else COST,
+    )
+    costs = {key: statistics.fmean(x.final(prefix + key) for x in histories) for key in limits}
+    return overshoot(costs, limits)
 
 
 def training_measure_for(histories: Iterable[History]) -> str:

@@ -15,8 +15,9 @@ import numpy as np
 
 from surestep.diagnostics.advice import Advice
 from surestep.diagnostics.history import LEAST_ROWS, History, Trend, training_measure_for
+from surestep.settings.limits import COST, overshoot
 from surestep.storage.run_folder import SHARED_POLICY
-from surestep.util.formatting import figure
+from surestep.util.formatting import as_text, figure
 
 MOST_RECENT_ROWS = 100
 ENDLESS_STEPS = 5000.0  # of each environment, after which a task without an end counts as endless
@@ -28,6 +29,7 @@ _ADVICE_BY_REJECTION = {
     "no_curvature": "Raise --damping.",
     "kl_too_large": "Raise --damping or --max-backtracks.",
     "no_improvement": "Lower --accept-ratio or --max-kl.",
+    "cost_rose": "Raise --max-backtracks.",
     "not_finite": "Check the scale of the observations, and keep --normalize-observations on.",
 }
 
@@ -91,7 +93,14 @@ class _RunSummary:
     def trend(self) -> Trend | None:
         """The trend of the return, or None if rows are too few or cannot be compared."""
         key = training_measure_for([self.history])
-        return None if self._level_has_risen else Trend.of(self.history, key)
+        return (
+            None if self._level_has_risen or self.pays_for_a_limit else Trend.of(self.history, key)
+        )
+
+    @property
+    def pays_for_a_limit(self) -> bool:
+        """Whether a limit has been broken, so that the return may fall for a good reason."""
+        return any((self.history[COST + key] > x).any() for key, x in self.history.limits.items())
 
     @property
     def _level_has_risen(self) -> bool:
@@ -184,6 +193,22 @@ def _endless_episodes(run: _RunSummary) -> Verdict:
         f"If the task has episodes, {how}, so that it is learned from its start more than once. "
         "If it is endless, judge it by reward_per_step.",
     )
+
+
+def _unmet_limit(run: _RunSummary) -> Verdict:
+    """Detect a cost that has been above its limit in nearly every row, and still is."""
+    for key, limit in run.history.limits.items():
+        costs, final = run.history[COST + key], run.history.final(COST + key)
+        costs = costs[~np.isnan(costs)]
+        is_late = len(costs) >= 3 and (run.has_had_time or run.progress > 0.99)
+        if is_late and overshoot({key: final}, {key: limit}) and np.mean(costs <= limit) < 0.1:
+            return (
+                f"The mean sum of {as_text(key)} began at {figure(costs[0])}, and is "
+                f"{figure(final)} after {run.steps:,} steps, against a limit of {figure(limit)}.",
+                "Check that some policy can keep it, with the noise of exploration. If the cost is "
+                "still falling, raise --steps.",
+            )
+    return None
 
 
 def _rejected_steps(run: _RunSummary) -> Verdict:
@@ -362,7 +387,7 @@ def _near_random(run: _RunSummary) -> Verdict:
     last = history.final("episode_return")
     top = float(np.median(history["top_reward"][len(history) // 2 :]) * np.nanmax(lengths))
     is_near = top > floor and last - floor < min(0.2 * (top - floor), abs(floor))
-    if not is_near or _stuck_return(run) or _collapsed_return(run):
+    if not is_near or run.pays_for_a_limit or _stuck_return(run) or _collapsed_return(run):
         return None
     more = run.advise("raise --steps", "search for better settings by a sweep with --tune")
     return (
@@ -406,6 +431,7 @@ RULES: dict[str, tuple[str, Callable[[_RunSummary], Verdict]]] = {
     "constant_rewards": ("Rewards are constant", _constant_rewards),
     "rare_reward": ("A reward is almost never seen", _rare_reward),
     "endless_episodes": ("Episodes do not end", _endless_episodes),
+    "unmet_limit": ("A limit is never met", _unmet_limit),
     "rejected_steps": ("Steps are always rejected", _rejected_steps),
     "kl_near_zero": ("The KL is near 0", _kl_near_zero),
     "collapsed_exploration": ("The std or entropy has collapsed", _collapsed_exploration),

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 
-from surestep.data.batch import PerStep, fields_by_key
+from surestep.data.batch import PerStep, cost_count, fields_by_key
 from surestep.errors import USER_ERRORS, EnvError, InputError, brief, summary
 from surestep.maths.arrays import as_numbers
 from surestep.spaces import Spaces
@@ -161,10 +161,22 @@ def field_value(info: Any, key: str, field: PerStep) -> Any:
         return info.get(key, field.default)
     if key not in info:
         raise BadValue(f"no info[{key!r}], which {field.key_setting} names,")
-    ((_, number),) = info_numbers(info, (key,))
-    if not 0 <= number < LARGEST_REWARD:
+    if type(number := info[key]) is not float:
+        ((_, number),) = info_numbers(info, (key,))
+    if field.column is not None:
+        if not abs(number) < LARGEST_REWARD:
+            raise BadValue(f"an info[{key!r}] of {number}, which is no cost,")
+    elif not 0 <= number < LARGEST_REWARD:
         raise BadValue(f"an info[{key!r}] of {number}, which is no {field.name},")
     return number
+
+
+def field_values(info: Any, keyed: dict[str, PerStep]) -> dict[str, Any]:
+    """Return one step's entry of each field, by its name."""
+    values: dict[str, Any] = {}
+    for key, field in keyed.items():
+        field.put(values, field_value(info, key, field), cost_count(keyed))
+    return values
 
 
 def reset(env: Any, seed: int | None, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
@@ -228,7 +240,8 @@ def env_error(error: BaseException, who: str, when: str) -> EnvError:
     if re.search(r"too many values to unpack \(expected 5", str(error)):
         return EnvError(
             f"{who} returned 6 values or more from step {when}. Gymnasium's step returns 5: "
-            "(observation, reward, terminated, truncated, info). Put a cost into info."
+            "(observation, reward, terminated, truncated, info). A cost may come third, unless a "
+            "wrapper of Gymnasium's is in the way: then put it into info."
         ).caused_by(error)
     if re.search(r"reset\(\) got an unexpected keyword argument '(seed|options)'", str(error)):
         return EnvError(

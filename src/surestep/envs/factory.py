@@ -20,6 +20,7 @@ from surestep.envs import atari, contract
 from surestep.envs.batched import BatchedEnv, batch_size_of, has_envs
 from surestep.envs.contract import is_vector
 from surestep.envs.multi_agent import MultiAgentEnv, is_parallel, registered
+from surestep.envs.six_values import accept_six_values, restore_step
 from surestep.errors import (
     USER_ERRORS,
     InputError,
@@ -157,6 +158,7 @@ class EnvFactory:
             yield
         finally:
             _reserved.discard(key)
+            restore_step(self.settings.env)
 
     def make(self, index: int = 0, /, **extra_args: Any) -> Any:
         """Make the environment and apply the user's wrappers. `extra_args` add to `env_args`.
@@ -203,7 +205,9 @@ class EnvFactory:
 
         Errors in `close` are ignored, so that a broken environment does not hide why it broke.
         """
-        if not self.is_instance:
+        if self.is_instance:
+            restore_step(self.settings.env)
+        else:
             with suppress(*USER_ERRORS):
                 env.close()
 
@@ -256,10 +260,12 @@ class EnvFactory:
             if atari.is_game(source):
                 return atari.make_game(source, self.settings, arguments)
             with _quiet_mujoco():
-                return gym.make(replace(source, order_enforce=False), **arguments)
+                env = gym.make(replace(source, order_enforce=False), **arguments)
+            accept_six_values(env.unwrapped)
+            return env
         with _quiet_mujoco():
             env = source if self.is_instance else source(**arguments)
-        _require_env(env, f"The result of {self.label}")
+        accept_six_values(_require_env(env, f"The result of {self.label}"))
         if limit and batch_size_of(env, self.label):
             self.release(env)
             raise InputError(

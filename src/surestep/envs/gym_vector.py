@@ -268,10 +268,11 @@ class GymVecEnv(VecEnv):
             values, is_given = (np.where(ended, *pair) for pair in pairs)
             is_plain = values.dtype.kind in "biuf"
             if is_plain and field.key_setting:
-                is_usable = is_given & (values >= 0) & (values < contract.LARGEST_REWARD)
+                is_usable = is_given & (abs(values + 0.0) < contract.LARGEST_REWARD)
+                is_usable &= (values >= 0) | (field.column is not None)
                 is_plain = (is_usable | ~has_stepped).all()
             if is_plain:
-                self._step.fields[field.name] = np.where(is_given, values, field.default)
+                self._step.put_field(field, np.where(is_given, values, field.default))
                 continue
             for index in self._checking(np.flatnonzero(has_stepped).tolist()):
                 own = _info_of(

@@ -18,6 +18,11 @@ def split(entry: str) -> tuple[str, str]:
     return (key, statistic) if key and statistic in STATISTICS else (entry, "last")
 
 
+def sum_of(key: str) -> str:
+    """Return the entry that stands for a key's sum over an episode."""
+    return f"{key}:sum"
+
+
 def keys_of(entries: Iterable[str]) -> tuple[str, ...]:
     """Return the keys of `info` that some entries read, each once."""
     return tuple(dict.fromkeys(split(entry)[0] for entry in entries))

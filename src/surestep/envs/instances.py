@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from surestep.data.batch import StepSizes, cost_count
 from surestep.envs import attributes, contract
 from surestep.envs.attributes import Attributes
 from surestep.envs.batched import BatchedEnv
@@ -34,6 +35,10 @@ class EnvConfig:
     @property
     def label(self) -> str:
         return self.factory.label
+
+    def step_sizes(self, actor: Any, observation_size: int) -> StepSizes:
+        """Return the widths of the arrays that record an actor's steps in these environments."""
+        return actor.step_sizes(observation_size)._replace(costs=cost_count(self.info_keys.fields))
 
 
 class EnvInstances:

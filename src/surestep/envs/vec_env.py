@@ -13,7 +13,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from surestep.data.batch import Ending
+from surestep.data.batch import Ending, PerStep, cost_count
 from surestep.data.rollout_buffer import FAILED, RUNNING, RolloutBuffer
 from surestep.envs import contract
 from surestep.envs.checkpoint import EnvCheckpoint, EnvCheckpointer
@@ -67,8 +67,13 @@ class VecStep:
         for key, field in self.info_keys.fields.items():
             if field.key_setting or key in info:
                 if field.name not in self.fields:
-                    self.fields[field.name] = np.full(len(self.rewards), field.default, field.dtype)
-                self.fields[field.name][row] = contract.field_value(info, key, field)
+                    self.put_field(field, np.full(len(self.rewards), field.default, field.dtype))
+                place = row if field.column is None else (row, field.column)
+                self.fields[field.name][place] = contract.field_value(info, key, field)
+
+    def put_field(self, field: PerStep, values: np.ndarray) -> None:
+        """Set the values [rows] of one key."""
+        field.put(self.fields, values, cost_count(self.info_keys.fields))
 
     def watch(self, row: int, info: Any) -> None:
         """Take the watched keys from one row's `info`."""

@@ -15,6 +15,7 @@ from surestep.config import merge, pick, setting_names
 from surestep.data.recording import check_recording_path, write_recording
 from surestep.envs.factory import EnvFactory
 from surestep.envs.groups import Groups
+from surestep.envs.info_totals import sum_of
 from surestep.envs.instances import EnvConfig
 from surestep.envs.multi_agent import groups_of
 from surestep.envs.pitfalls import notify_of_wrappers
@@ -27,6 +28,7 @@ from surestep.evaluation.results import Evaluation as Evaluation
 from surestep.rollout.evaluation import EPISODE_CAP, Episode, EvaluationRequest, play_episodes
 from surestep.settings.base import unknown_setting
 from surestep.settings.files import lost_object, written
+from surestep.settings.limits import limits_of, overshoot
 from surestep.settings.run import EnvSettings, EvalSettings, Operation
 from surestep.util.formatting import figure
 from surestep.util.machine import one_thread
@@ -79,6 +81,10 @@ def evaluate(
     others = [Player.of(each, EvalSettings(device=options.device)) for each in options.baseline]
     others = with_distinct_names(others, taken=player.name)
     trained = next(filter(None, (x.first_agent for x in (player, *others))), None)
+    limits = limits_of(trained and trained.algorithm)
+    options = options.replace(
+        log_info=tuple(dict.fromkeys((*options.log_info, *map(sum_of, limits))))
+    )
     # A baseline's record must not change an environment that the user names.
     knows_env = player.first_agent if "env" in given else trained
     env_factory = _env_factory_for(knows_env, pick(EnvSettings, given))
@@ -98,7 +104,8 @@ def evaluate(
                 log_info=options.log_info,
                 records=records,
             )
-            return Evaluation.of(stage.play(request, is_shown), options.log_info, who.name)
+            played = Evaluation.of(stage.play(request, is_shown), options.log_info, who.name)
+            return replace(played, limits=limits)
 
         records = bool(record or plot)
         result = play(player, options.stochastic, True, records)
@@ -111,6 +118,12 @@ def evaluate(
         log.warning(CAP_NOTICE)
     for entry in (x for x in options.log_info if x not in result.info_means):
         notify("info", f"No episode had a number for {entry!r} in its info.")
+    if overshoot(result.costs, limits) and player.first_agent and not options.stochastic:
+        notify(
+            "limit",
+            "These episodes break a limit. Training holds sampled actions to it, which may keep it "
+            "where the most likely one does not: compare with --stochastic.",
+        )
     for write in writers:
         write(result, env_factory.label)
     return result

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 
 from surestep.data.trajectory import Trajectory
 from surestep.envs.contract import highest_level
+from surestep.envs.info_totals import sum_of
 from surestep.rollout.evaluation import SUCCESS, Episode
 from surestep.util.formatting import as_text, figure
 
@@ -55,6 +56,7 @@ class Evaluation:
         trajectories: With `record` or `plot`, each episode's steps.
         baselines: The evaluation of each baseline on the same episodes, by its name.
         differences: For each baseline, this policy's return less the baseline's.
+        limits: Those that the agent was trained under. `costs` has its figures for them.
     """
 
     mean: float
@@ -70,6 +72,7 @@ class Evaluation:
     trajectories: list[Trajectory] = field(default_factory=list, compare=False, repr=False)
     baselines: dict[str, "Evaluation"] = field(default_factory=dict)
     differences: dict[str, Difference] = field(default_factory=dict)
+    limits: dict[str, float] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -97,6 +100,12 @@ class Evaluation:
         known = {key: [x for x in each if not math.isnan(x)] for key, each in self.infos.items()}
         return {key: statistics.fmean(values) for key, values in known.items() if values}
 
+    @property
+    def costs(self) -> dict[str, float]:
+        """For each key of `limits` that the episodes had, the mean of its sum over an episode."""
+        means = self.info_means
+        return {key: means[sum_of(key)] for key in self.limits if sum_of(key) in means}
+
     def table(self) -> str:
         """Return a table of this policy and its baselines, as `surestep eval` prints it."""
         results = [self, *self.baselines.values()]
@@ -109,9 +118,15 @@ class Evaluation:
         table = list(columns.items())
         if any(x.success_rate is not None for x in results):
             table.append(("Success", [f"{x.success_rate or 0:.0%}" for x in results]))
+        limits = {sum_of(key): f" (limit {figure(x)})" for key, x in self.limits.items()}
         for key in self.infos:
             means = (x.info_means.get(key) for x in results)
-            table.append((as_text(key), ["-" if x is None else figure(x) for x in means]))
+            table.append(
+                (
+                    as_text(key) + limits.get(key, ""),
+                    ["-" if x is None else figure(x) for x in means],
+                )
+            )
         if self.baselines:
             title = f"{as_text(self.name)}'s lead (95% interval)"
             table.append((title, ["", *map(str, self.differences.values())]))

@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from surestep.maths.constrained import ConstrainedStep, ConstrainedSurrogate, constrained_step
     from surestep.maths.fisher import fisher_product
     from surestep.maths.refer import FarCount, ReFER
     from surestep.maths.returns import gae, retrace
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
     )
 
 __all__ = [
+    "ConstrainedStep",
+    "ConstrainedSurrogate",
     "FarCount",
     "ReFER",
     "Rejection",
@@ -28,6 +31,7 @@ __all__ = [
     "Surrogate",
     "TrustRegion",
     "conjugate_gradient",
+    "constrained_step",
     "fisher_product",
     "gae",
     "retrace",
@@ -37,6 +41,9 @@ __all__ = [
 
 # Names load on first use, so that workers, which use this package too, import no torch.
 _HOMES = {
+    "ConstrainedStep": "constrained",
+    "ConstrainedSurrogate": "constrained",
+    "constrained_step": "constrained",
     "FarCount": "refer",
     "ReFER": "refer",
     "gae": "returns",

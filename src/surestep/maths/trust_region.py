@@ -67,6 +67,7 @@ class Rejection(str, Enum):
     - KL_TOO_LARGE: the smallest step that the line search tried still exceeded `max_kl`.
     - NO_IMPROVEMENT: the smallest step that the line search tried did not improve the surrogate
         enough.
+    - COST_ROSE: under limits on costs, the smallest step still raised a cost beyond its slack.
     """
 
     NOT_FINITE = "not_finite"
@@ -74,6 +75,7 @@ class Rejection(str, Enum):
     NO_CURVATURE = "no_curvature"
     KL_TOO_LARGE = "kl_too_large"
     NO_IMPROVEMENT = "no_improvement"
+    COST_ROSE = "cost_rose"
 
 
 @dataclass(frozen=True)

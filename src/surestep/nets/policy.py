@@ -17,6 +17,7 @@ from surestep.nets.normalizer import Normalizer
 from surestep.nets.numpy.compiled import standardized
 from surestep.nets.spec import NetworkSpec
 from surestep.settings.algorithms import Algorithm
+from surestep.settings.limits import limits_of
 from surestep.spaces import Spaces
 from surestep.spaces.actions import ActionCodec
 from surestep.spaces.observations import View
@@ -56,6 +57,7 @@ class Policy:
         exploration: Exploration | None = None,
     ) -> None:
         spec, self.view, actions = policy_spec(settings, spaces)
+        self._costs = len(limits_of(settings))
         self.spec = adapt(spec, actions) if adapt else spec
         self.normalizer = Normalizer(self.view, settings)
         built = factory.build_policy(settings, self.spec, actions)
@@ -76,7 +78,9 @@ class Policy:
     def step_sizes(self) -> StepSizes:
         """The widths of what a replay buffer keeps of this policy's steps."""
         action, parameters = self.distribution.action_size, self.distribution.parameter_size
-        return StepSizes(self.view.whole_size, self.spec.state_size, action, parameters)
+        return StepSizes(
+            self.view.whole_size, self.spec.state_size, action, parameters, self._costs
+        )
 
     def split(self, outputs: Array) -> tuple[Array, Array]:
         """Split the network's outputs into any further heads, and the distribution's parameters."""

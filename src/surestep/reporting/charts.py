@@ -50,7 +50,8 @@ def charts_of(comparison: Comparison) -> list[Chart]:
     ]
     for key in dict.fromkeys(key for history in histories for key in history.info_keys):
         title = f"{key.removeprefix(INFO)} by steps"
-        charts.append(Chart(title, "From info.", partial(_draw_returns, groups, "steps", key)))
+        note = "From info." if key.startswith(INFO) else "The sum over an episode, and its limit."
+        charts.append(Chart(title, note, partial(_draw_returns, groups, "steps", key)))
     if "max_kl" in logged:
         note = "The largest measured KL. Under TRPO it is never above the limit (dashed)."
         charts.append(Chart("KL against its limit", note, partial(_draw_kl_and_limit, groups)))

@@ -18,7 +18,7 @@ from typing import NamedTuple
 import numpy as np
 
 from surestep.config import RUN_GROUPS, setting_names
-from surestep.diagnostics.history import Histories, History, measure_for
+from surestep.diagnostics.history import Histories, History, measure_for, overshoot_of
 from surestep.diagnostics.rules import Diagnosis, diagnose
 from surestep.errors import InputError, as_path
 from surestep.settings.algorithms import listed_algorithms
@@ -83,6 +83,7 @@ class SeedGroup:
     name: str
     seeds: list[PolicyRun]
     score: Estimate
+    overshoot: float = 0.0  # of its limits
 
     @property
     def settings(self) -> dict[str, str]:
@@ -98,7 +99,11 @@ class SeedGroup:
         states = Counter(seed.state for seed in self.seeds if not seed.is_finished)
         seeds = [x for history in self.histories if not math.isnan(x := history.setting("seed"))]
         repeats = ["a seed is repeated"] if len(set(seeds)) < len(seeds) else []
-        return [f"{count} {state}" for state, count in states.items()] + repeats
+        return (
+            [f"{count} {state}" for state, count in states.items()]
+            + repeats
+            + ["breaks a limit"] * bool(self.overshoot)
+        )
 
 
 @dataclass(frozen=True)
@@ -188,8 +193,13 @@ def _comparison(env: str, groups: list[list[PolicyRun]]) -> Comparison:
     measure = measure_for(_scored_histories([seed for seeds in groups for seed in seeds]))
     differing = _chosen_differences([seeds[0] for seeds in groups])
     scored = [
-        SeedGroup(_group_name(seeds, differing), seeds, score_of(_scored_histories(seeds), measure))
-        for seeds in groups
+        SeedGroup(
+            _group_name(seeds, differing),
+            seeds,
+            score_of(runs, measure),
+            overshoot_of(runs, measure),
+        )
+        for seeds, runs in zip(groups, map(_scored_histories, groups), strict=True)
     ]
     scored.sort(key=_rank_key)
     return Comparison(_without_folders(env), scored, measure)
@@ -205,12 +215,12 @@ def _scored_histories(seeds: list[PolicyRun]) -> list[History]:
     return [seed.history for seed in [x for x in seeds if x.is_finished] or seeds]
 
 
-def _rank_key(group: SeedGroup) -> tuple[int, float]:
-    """Return a sort key that ranks groups by how their runs ended, and then by their score."""
+def _rank_key(group: SeedGroup) -> tuple[int, float, float]:
+    """Return a sort key that ranks by how runs ended, then by their limits, and then by score."""
     states = {seed.state for seed in group.seeds}
     if FINISHED in states:
-        return (1 if "failed" in states else 0), best_first(group.score)
-    return (3 if states == {"failed"} else 2), best_first(group.score)
+        return (1 if "failed" in states else 0), group.overshoot, best_first(group.score)
+    return (3 if states == {"failed"} else 2), group.overshoot, best_first(group.score)
 
 
 def _chosen_differences(runs: list[PolicyRun]) -> list[str]:

@@ -13,8 +13,9 @@ from surestep.diagnostics.metrics import METRICS
 from surestep.diagnostics.rules import Diagnosis, diagnose
 from surestep.errors import log
 from surestep.reporting import Observer
+from surestep.settings.limits import COST, LIMIT
 from surestep.storage.run_folder import MetricsRow
-from surestep.util.formatting import clock, figure
+from surestep.util.formatting import as_text, clock, figure
 
 BAR_SECONDS = 0.25
 # Lines come often at first, to show that the run is alive, and thin out to keep a log short.
@@ -131,6 +132,7 @@ class RecentReturn(Observer):
         self._episodes = {agent: agent.episodes for agent in agents.values()}
         self._recent: dict[Agent, deque[tuple[int, float]]] = defaultdict(deque)
         self._texts: dict[str, str] = {}
+        self._costs: dict[str, str] = {}
         self.text, self.metrics_text = "return -", ""
 
     def on_row(self, row: MetricsRow) -> None:
@@ -151,10 +153,25 @@ class RecentReturn(Observer):
                 self._texts[name] += f" at level {row['level']}"
         elif not recent:
             self._texts[name] = f"reward/step {figure(row['reward_per_step'])}"
-        texts = [f"{key} {self._texts[key]}".strip() for key in sorted(self._texts)]
+        if costs := _costs_text(row):
+            self._costs[name] = "".join(f", {each}" for each in costs)
+        texts = [
+            f"{key} {self._texts[key]}{self._costs.get(key, '')}".strip()
+            for key in sorted(self._texts)
+        ]
         if len(texts) > POLICIES_SHOWN:
             texts[POLICIES_SHOWN:] = ["..."]
         self.text = ", ".join(texts)
+
+
+def _costs_text(row: MetricsRow) -> list[str]:
+    """Return each cost that a row has, beside its limit."""
+    keys = [key.removeprefix(LIMIT) for key in row if key.startswith(LIMIT)]
+    return [
+        f"{as_text(key)} {figure(row[COST + key])} (limit {figure(row[LIMIT + key])})"
+        for key in keys
+        if row.get(COST + key) is not None
+    ]
 
 
 def _progress_metrics(row: MetricsRow) -> str:
@@ -189,6 +206,7 @@ def update_line(number: int, row: MetricsRow) -> str:
         if metric.label and key in row:
             value = figure(row[key]) if isinstance(row[key], int | float) else "-"
             cells.append(f"{metric.label} {value}")
+    cells += _costs_text(row)
     if row.get("rejection"):
         cells.append(f"rejected: {row['rejection']}")
     return "  ".join(cells)

@@ -13,6 +13,7 @@ from surestep.diagnostics.metrics import METRICS
 from surestep.envs.factory import label_of
 from surestep.reporting import Observer
 from surestep.reporting.charts import draw_baselines
+from surestep.settings.limits import COST, limits_of
 from surestep.settings.off_policy import ReFERSettings
 from surestep.settings.soft import SAC
 from surestep.storage.atomic import write_atomically
@@ -34,6 +35,7 @@ class Curve(Observer):
         title = algorithm.name.upper().replace("SOFT-", "Soft ")
         self._title = f"{name}, {title}, seed {config.experiment.seed}"
         self._infos = [INFO + key for key in config.experiment.log_info[:MOST_INFO_KEYS]]
+        self._infos += [COST + key for key in limits_of(algorithm)][:MOST_INFO_KEYS]
         self._baselines = History(Histories.settings_of(folder), {}).baselines
         self._far_tolerance = None  # None unless the algorithm uses ReF-ER
         is_plain_sac = isinstance(algorithm, SAC) and not algorithm.ratio_clip
@@ -102,7 +104,7 @@ def _draw(
 def _panel_keys(policies: dict[str, Points], has_refer: bool) -> list[str]:
     """Return the metrics that get a panel. ReF-ER's get theirs even before they are logged."""
     logged = dict.fromkeys(key for points in policies.values() for key in points)
-    return [key for key in logged if key.startswith(INFO)] + [
+    return [key for key in logged if key.startswith((INFO, COST))] + [
         key
         for key, metric in METRICS.items()
         if metric.panel and (has_refer if metric.refer_only else key in logged)

@@ -221,7 +221,7 @@ class Sampler(ABC):
     def _collect_once(self, request: RolloutRequest, meanwhile: Meanwhile) -> dict[str, Rollout]:
         rows = self.config.envs * self.rows_per_env
         time_steps = math.ceil(request.steps / rows) * (2 if self._has_filler_steps else 1)
-        sizes = request.actor.step_sizes(self.groups.observation_size)
+        sizes = self.config.step_sizes(request.actor, self.groups.observation_size)
         if self._buffer is None or self._layout != BufferLayout(rows, time_steps, sizes):
             self._layout = BufferLayout(rows, time_steps, sizes)
             self._buffer = self._allocate(self._layout)
@@ -256,7 +256,9 @@ class Sampler(ABC):
         """Copy one policy's rows out of a full buffer."""
         group, rows = self.groups[policy], self.groups.rows_of(policy, len(buffer.endings))
         if isinstance(request.actor, GroupedActor):
-            sizes = request.actor.actors[policy].step_sizes(group.spaces.observations.size)
+            sizes = self.config.step_sizes(
+                request.actor.actors[policy], group.spaces.observations.size
+            )
             buffer = buffer.of_rows(rows, sizes)
         before = EpisodeTotals(*(totals[rows] for totals in self._episodes))
         batch, episode_lengths, after = buffer.to_batch(before, self.is_vector)

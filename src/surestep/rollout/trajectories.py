@@ -131,7 +131,8 @@ class TrajectoryBuilder:
         columns["rewards"] = [reward for segment in segments for reward in segment.rewards]
         infos = [info for segment in segments for info in segment.infos]
         for each in INFO_FIELDS:
-            columns[each.name] = [info.get(each.name, each.default) for info in infos]
+            default = () if each.width else each.default
+            columns[each.name] = [info.get(each.name, default) for info in infos]
         batch = Batch.from_segments(
             {each.name: np.array(columns[each.name], each.dtype) for each in STEP_FIELDS},
             first_times=np.array([segment.first_time for segment in segments]),

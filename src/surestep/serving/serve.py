@@ -7,7 +7,7 @@ import os
 import sys
 import time
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -23,6 +23,7 @@ from surestep.serving.batcher import EpisodeSlot, InferenceBatcher
 from surestep.serving.service import Service
 from surestep.serving.training import ServedTrainer
 from surestep.settings.algorithms import Algorithm
+from surestep.settings.limits import limits_of
 from surestep.settings.run import EvalSettings, Operation
 from surestep.settings.serving import SERVED_DEFAULTS, Acting, Serving
 from surestep.spaces import Spaces
@@ -148,8 +149,10 @@ class EvaluationBatcher(InferenceBatcher):
             episode.reward, episode.length = episode.reward + reward, episode.length + 1
             episode.is_capped = episode.length == self._max_steps and not (terminated or truncated)
             episode.is_done = terminated or truncated or episode.is_capped
+            for key in limits_of(self.agent.algorithm).keys() & slot.reports.keys():
+                episode.reports[key] = episode.reports.get(key, 0.0) + slot.reports.pop(key)
             if terminated or truncated:
-                episode.reports = slot.reports
+                episode.reports |= slot.reports
             self.finished += episode.is_done
 
     def abandon(self, slot: EpisodeSlot) -> None:
@@ -264,4 +267,6 @@ def _pool(
             episodes.append(Episode(len(episodes), *outcome, None))
             for name, value in episode.reports.items():
                 reports.setdefault(name, []).append(value)
-    return ServedEvaluation(**vars(Evaluation.of(episodes)), reports=reports, policies=policies)
+    limits = limits_of(batchers[0].agent.algorithm)
+    result = replace(Evaluation.of(episodes), limits={x: limits[x] for x in limits if x in reports})
+    return ServedEvaluation(**vars(result), reports=reports, policies=policies)

@@ -2,13 +2,14 @@
 
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from surestep.agent import Agent
 from surestep.config import RunConfig
 from surestep.data.batch import fields_by_key
-from surestep.envs.contract import field_value
+from surestep.envs.contract import field_values
 from surestep.nets.actor import Actor
 from surestep.rollout.sampler import Rollout
 from surestep.rollout.trajectories import TrajectoryBuilder
@@ -67,19 +68,17 @@ class LearningBatcher(InferenceBatcher):
             for name, value in slot.reports.items():
                 self._reported.setdefault(name, []).append(value)
 
-    def _take_fields(self, slot: EpisodeSlot) -> dict[str, float]:
-        """Return the reports that a setting asks for with every step, such as its duration."""
-        fields = {}
+    def _take_fields(self, slot: EpisodeSlot) -> dict[str, Any]:
+        """Return the reports that a setting asks for with every step: its duration and costs."""
         for key, field in self._fields.items():
             if key not in slot.reports:
                 raise Refused(
                     f"sent a step without first reporting {key!r}, which {field.key_setting} names"
                 )
-            try:
-                fields[field.name] = field_value({key: slot.reports.pop(key)}, key, field)
-            except BadValue as error:
-                raise Refused(f"reported {error}".rstrip(",")) from None
-        return fields
+        try:
+            return field_values({key: slot.reports.pop(key) for key in self._fields}, self._fields)
+        except BadValue as error:
+            raise Refused(f"reported {error}".rstrip(",")) from None
 
     def noise(self, actor: Actor, rows: int) -> np.ndarray:
         assert self._rng is not None

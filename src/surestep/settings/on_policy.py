@@ -19,6 +19,7 @@ from surestep.settings.base import (
     setting,
     within,
 )
+from surestep.settings.limits import LimitSettings
 from surestep.settings.task_defaults import REUSE, USUAL_BATCH, Task
 
 Epochs = Annotated[Count, within(0, 1000)]
@@ -200,8 +201,9 @@ class TrustRegionSettings(Settings):
     reuse: Annotated[Count, within(0, 64)] | None = setting(
         None,
         "Learn from each step a second time, in one of this many later updates. 0 uses each step "
-        f"once, as the TRPO paper does. Default: auto, which is {REUSE}; 0 with images, memory, a "
-        "step_rule, fisher_history, demonstrations, or a batched simulator beside a GPU.",
+        f"once, as the TRPO paper does. Default: auto, which is {REUSE}, and falls to 0 as "
+        "max_kl goes from 0.05 to 0.08; 0 with images, memory, a step_rule, "
+        "fisher_history, demonstrations, or a batched simulator beside a GPU.",
         "N",
     )
     cg_iterations: Annotated[Count, within(1, 1000)] = setting(
@@ -258,14 +260,15 @@ class TrustRegionSettings(Settings):
         growth = general.batch_size / USUAL_BATCH if self.fisher_history else 1
         # Stored recurrent states go stale, and the other two have their own uses for a batch.
         may_reuse = general.memory == "none" and rule == "none" and not self.fisher_history
-        reuse = task_defaults.reuse(task) * may_reuse if self.reuse is None else self.reuse
+        max_kl = self.max_kl or task_defaults.max_kl(task, growth)
+        reuse = task_defaults.reuse(task, max_kl) * may_reuse if self.reuse is None else self.reuse
         implied: dict[str, float] = (
             {"critic_minibatch": 2 * general.critic_minibatch} if reuse else {}
         )
         implied |= {"learning_rate": LAYER_NORM_RATE} if general.critic_layer_norm else {}
         return general.replace(
             **{name: implied[name] for name in implied.keys() - self.model_fields_set},
-            max_kl=self.max_kl or task_defaults.max_kl(task, growth),
+            max_kl=max_kl,
             damping=task_defaults.damping(task) if self.damping is None else self.damping,
             reuse=reuse,
             step_rule=rule,
@@ -274,7 +277,7 @@ class TrustRegionSettings(Settings):
         )
 
 
-class TRPO(TrustRegionSettings, OnPolicyAlgorithm):
+class TRPO(LimitSettings, TrustRegionSettings, OnPolicyAlgorithm):
     """Trust Region Policy Optimization (Schulman et al. 2015)."""
 
     name: ClassVar[str] = "trpo"
@@ -304,7 +307,7 @@ class NPG(TrustRegionSettings, OnPolicyAlgorithm):
         return self.trust_region_defaults(task, super().resolved(task))
 
 
-class PPO(OnPolicyAlgorithm):
+class PPO(LimitSettings, OnPolicyAlgorithm):
     """Proximal Policy Optimization (Schulman et al. 2017)."""
 
     name: ClassVar[str] = "ppo"

@@ -18,6 +18,7 @@ from surestep.settings.base import (
     setting,
     within,
 )
+from surestep.settings.limits import LimitSettings
 from surestep.settings.off_policy import (
     NonNegative,
     OffPolicyAlgorithm,
@@ -168,7 +169,7 @@ class SoftSettings(Settings):
         }
 
 
-class SoftTRPO(SoftSettings, OffPolicyAlgorithm):  # type: ignore[misc]
+class SoftTRPO(LimitSettings, SoftSettings, OffPolicyAlgorithm):  # type: ignore[misc]
     """Soft TRPO: a soft actor-critic whose every policy step stays inside a KL limit."""
 
     name: ClassVar[str] = "soft-trpo"

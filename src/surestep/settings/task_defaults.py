@@ -49,9 +49,12 @@ def _widening(task: Task) -> int:
     return min(max(task.action_dimensions - 1, 1), 5)
 
 
-def reuse(task: Task) -> int:
-    """A second look at each step costs little, unless it is a pass through convolutions."""
-    return 0 if task.has_images else REUSE
+def reuse(task: Task, max_kl: float) -> int:
+    """A second look at each step costs little, unless it is a pass through convolutions.
+
+    It fades out as steps get longer, since the older steps' importance ratios then say little.
+    """
+    return 0 if task.has_images else round(REUSE * min(max((0.08 - max_kl) / 0.03, 0), 1))
 
 
 def critic_layer_norm(task: Task) -> bool:

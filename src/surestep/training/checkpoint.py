@@ -27,6 +27,7 @@ class RunState:
         env_checkpoints: One for each environment, or None where it cannot be restored.
         metrics_bytes: How much of metrics.jsonl belongs to this state.
         evaluated_at: The step of the last evaluation.
+        best_overshoot: By how much the best agent broke its limits. best.zip keeps this.
         unfinished_row: The last update's row, if a stop came before its evaluation was done.
         episode_statistics: Those since each policy's last row.
         spent: The seconds of each activity.
@@ -41,6 +42,7 @@ class RunState:
     metrics_bytes: int = 0
     evaluated_at: int = 0
     best_return: float | None = None
+    best_overshoot: float = 0.0
     unfinished_row: MetricsRow | None = None
     episode_statistics: dict[str, EpisodeStatistics] = field(default_factory=dict)
     spent: SecondsByActivity = field(default_factory=dict)

@@ -16,7 +16,7 @@ from surestep.envs.batched import CRITIC_KEY, batch_size_of, critic_keys
 from surestep.envs.contract import InfoKeys, goal_reward_of, is_vector
 from surestep.envs.factory import EnvFactory
 from surestep.envs.groups import Groups
-from surestep.envs.info_totals import keys_of, with_a_statistic
+from surestep.envs.info_totals import keys_of, sum_of, with_a_statistic
 from surestep.envs.instances import EnvConfig
 from surestep.envs.multi_agent import groups_of
 from surestep.errors import EnvError, InputError, Interrupted, NotMade, log
@@ -30,6 +30,7 @@ from surestep.rollout.grouped_actor import actor_for
 from surestep.rollout.sampler import LocalSampler, Rollout
 from surestep.settings.algorithms import Algorithm
 from surestep.settings.files import refuse_if_lost
+from surestep.settings.limits import EVAL_COST, limits_of, overshoot
 from surestep.settings.off_policy import OffPolicyAlgorithm
 from surestep.settings.on_policy import OnPolicyAlgorithm, TrustRegionSettings
 from surestep.settings.run import MAX_BATCHED_ENVS, EnvSettings
@@ -144,16 +145,21 @@ class EnvTrainer(Trainer):
             return
         try:
             with self.stopwatch.timing("evaluating"), self.stopper.interruptible():
-                result = Evaluation.of(self._play(self.config.experiment.eval_episodes))
+                episodes = self._play(self.config.experiment.eval_episodes)
         except EnvError as error:
             self._go_on_after(error, "This evaluation is skipped.")
             return
+        limits = limits_of(self.config.algorithm)
+        result = replace(Evaluation.of(episodes, list(map(sum_of, limits))), limits=limits)
         if result.capped:
             notify("no time limit", CAP_NOTICE)
         row["eval_return"], state.evaluated_at = result.mean, state.steps
-        if state.best_return is None or result.mean > state.best_return:
-            self.logger.save_best(result.mean)
-            state.best_return = result.mean
+        row |= {EVAL_COST + key: cost for key, cost in result.costs.items()}
+        over = overshoot(result.costs, limits)  # a policy that keeps the limits beats any other
+        best = None if state.best_return is None else (-state.best_overshoot, state.best_return)
+        if best is None or (-over, result.mean) > best:
+            self.logger.save_best(result.mean, over)
+            state.best_return, state.best_overshoot = result.mean, over
 
     def _play(self, episodes: int) -> list[Episode]:
         """Play evaluation episodes. A ready-made `eval_env` stays in this process."""
@@ -166,6 +172,7 @@ class EnvTrainer(Trainer):
             attributes=self.state.env_attributes,
             groups=self.sampler.groups,
             borrows=self._borrows,
+            log_info=tuple(map(sum_of, limits_of(self.config.algorithm))),
         )
         if (factory := self._eval_factory) and factory.is_instance:
             with factory.reserved():
@@ -253,7 +260,7 @@ class EnvTrainer(Trainer):
         agent, place = next(iter(self.agents.values())), (self.sampler, self._acts_on_cpu)
         prelude.imitate(agent, *place, self.total, self.keeps_std)
         self.state.steps, self.state.episodes = agent.steps, agent.episodes
-        if baselines := prelude.play_baselines(*place):
+        if baselines := prelude.play_baselines(*place, limits_of(agent.algorithm)):
             self.lasting_record["baselines"] = baselines
 
     def _take_record(self) -> None:

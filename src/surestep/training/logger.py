@@ -68,7 +68,9 @@ class RunLogger:
         best = folder.best_of(next(iter(self._agents), SHARED_POLICY))
         if best.exists():  # after a kill, it may be newer than the checkpoint
             with suppress(InputError):
-                self._state.best_return = Archive.read(best).metadata.get("eval_return")
+                metadata = Archive.read(best).metadata
+                self._state.best_return = metadata.get("eval_return")
+                self._state.best_overshoot = metadata.get("overshoot", 0.0)
         write_atomically(folder.settings, settings_toml.encode())
         self._observers.append(Curve(folder, self._config))
         self._histories.add_logged(folder)
@@ -119,13 +121,13 @@ class RunLogger:
                     observer.on_save()
         self._saved_at = time.monotonic()
 
-    def save_best(self, eval_return: float) -> None:
+    def save_best(self, eval_return: float, overshoot: float) -> None:
         """Keep the agents as the best so far."""
         if self.folder:
             self._find_folder(self.folder)
             for name, agent in self._agents.items():
                 archive = agent.to_archive()
-                archive.metadata["eval_return"] = eval_return
+                archive.metadata.update(eval_return=eval_return, overshoot=overshoot)
                 archive.write(self.folder.best_of(name))
 
     def _find_folder(self, folder: RunFolder) -> None:

@@ -3,7 +3,7 @@
 Both use the environments that are about to train, so that no further one is needed.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from surestep.agent import Agent
@@ -11,12 +11,14 @@ from surestep.data.trajectory import Trajectory
 from surestep.demonstrations import imitate_recording, imitate_teacher
 from surestep.demonstrations.sources import episodes_in, has_a_log, teacher_in
 from surestep.diagnostics.history import INFO, Baselines
+from surestep.envs.info_totals import sum_of
 from surestep.errors import InputError
 from surestep.evaluation import Evaluation
 from surestep.evaluation.policies import Player, with_distinct_names
 from surestep.rollout.evaluation import EvaluationRequest
 from surestep.rollout.sampler import Sampler
 from surestep.settings.algorithms import Algorithm
+from surestep.settings.limits import COST
 from surestep.settings.run import MAX_EPISODES, EvalSettings, Experiment
 from surestep.settings.unused import notify_of_unused
 from surestep.training.trainer import RunOptions
@@ -80,7 +82,7 @@ class Prelude:
         def play(player: Player, numbers: range, is_sampled: bool, cap: int) -> list[Trajectory]:
             # These numbers keep the episodes apart from those of any evaluation.
             numbers = range(numbers.start + MAX_EPISODES, numbers.stop + MAX_EPISODES)
-            how = {"records": True, "cap": cap}
+            how: dict[str, Any] = {"records": True, "cap": cap}
             return self._play(player, numbers, is_sampled, sampler, on_cpu, **how).trajectories
 
         budget = experiment.demonstration_steps or min(-(-total // 4), DEMONSTRATION_STEPS)
@@ -88,12 +90,16 @@ class Prelude:
         self._say(f"Imitating {as_text(teacher.name)}, in at most {budget:,} steps.")
         return self._say(imitate_teacher(agent, teacher, actor, play, budget, keeps_std))
 
-    def play_baselines(self, sampler: Sampler, on_cpu: bool) -> Baselines:
+    def play_baselines(self, sampler: Sampler, on_cpu: bool, costs: Collection[str]) -> Baselines:
         """Evaluate each baseline, and return its figures under the names of the metrics."""
         figures, numbers = Baselines(), range(self._experiment.eval_episodes)
         for player in self._baselines:
-            result, name = self._play(player, numbers, False, sampler, on_cpu), as_text(player.name)
-            figures[name] = {INFO + key: x for key, x in result.info_means.items()}
+            result = self._play(player, numbers, False, sampler, on_cpu, tuple(map(sum_of, costs)))
+            name, means = as_text(player.name), result.info_means
+            figures[name] = {INFO + key: x for key, x in means.items()}
+            figures[name] |= {
+                COST + key: means[sum_of(key)] for key in costs if sum_of(key) in means
+            }
             figures[name]["episode_return"] = result.mean
             figures[name]["reward_per_step"] = sum(result.returns) / sum(result.lengths)
             self._say(f"Baseline {name}: return {figure(result.mean)}.")
@@ -106,9 +112,10 @@ class Prelude:
         is_sampled: bool,
         sampler: Sampler,
         on_cpu: bool,
+        further_info: tuple[str, ...] = (),
         **how: Any,
     ) -> Evaluation:
-        seed, log_info = self._experiment.seed, self._experiment.log_info
+        seed, log_info = self._experiment.seed, self._experiment.log_info + further_info
         player.notify_if_unlike(sampler.record)
         actor = player.actor(sampler.groups, sampler.config.label, on_cpu)
         how |= {"borrows": True, "log_info": log_info}

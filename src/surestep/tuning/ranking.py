@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from surestep.diagnostics.history import Histories, History, measure_for
+from surestep.diagnostics.history import Histories, History, measure_for, overshoot_of
 from surestep.reporting.charts import MEASURES
 from surestep.reporting.comparison import best_first, score_of
 from surestep.storage.run_folder import SHARED_POLICY
@@ -30,6 +30,7 @@ class Standing:
         high: The upper end of that interval.
         runs: The folders of the runs that count towards the score.
         failures: The reason why a run failed, by seed.
+        keeps_limits: Whether the mean final costs of its seeds keep any `limits`.
     """
 
     name: str
@@ -41,6 +42,7 @@ class Standing:
     high: float
     runs: list[Path]
     failures: dict[int, str]
+    keeps_limits: bool = True
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,8 @@ class Sweep:
             name = f"{trial.name}: {trial.label}" if is_numbered else trial.name
             if trial.state != "finished":
                 name += f" ({trial.state})"
+            if not trial.keeps_limits:
+                name += " (breaks a limit)"
             table.append([str(rank), score, interval, str(len(trial.runs)), name])
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         lines = ["  ".join([*map(str.rjust, row[:-1], widths), row[-1]]) for row in table]
@@ -83,13 +87,16 @@ class Sweep:
 def ranking_of(sweep_state: SweepState) -> tuple[list[Standing], str]:
     """Return the trials with the best first, and the metric that they are ranked by.
 
-    A trial that did not finish comes after all those that did.
+    A trial that did not finish comes after all those that did. Among those, one that breaks a limit
+    comes after all that keep theirs.
     """
     trials = [(trial, _read_histories(sweep_state, trial)) for trial in sweep_state.trials]
     finished = [runs for trial, runs in trials if _trial_state(trial) in _STATES[:2]]
     measure = measure_for(history for runs in finished for history in runs)
-    scored = [(trial, score_of(runs, measure)) for trial, runs in trials]
-    scored.sort(key=lambda pair: (_STATES.index(_trial_state(pair[0])), best_first(pair[1])))
+    scored = [
+        (trial, overshoot_of(runs, measure), score_of(runs, measure)) for trial, runs in trials
+    ]
+    scored.sort(key=lambda x: (_STATES.index(_trial_state(x[0])), x[1], best_first(x[2])))
     return [
         Standing(
             trial.name,
@@ -99,8 +106,9 @@ def ranking_of(sweep_state: SweepState) -> tuple[list[Standing], str]:
             *score,
             [sweep_state.path / trial.name / f"seed-{seed}" for seed in _counted_seeds(trial)],
             {int(seed): reason for seed, reason in trial.failures.items()},
+            not overshoot,
         )
-        for trial, score in scored
+        for trial, overshoot, score in scored
     ], measure
 
 

@@ -57,10 +57,12 @@ class _Kernel:
     def _ready(self) -> Callable[..., Any]:
         # Numba can follow a call from one kernel to another only if both are its own objects.
         namespace = self._function.__globals__
-        for name, value in list(namespace.items()):
-            if isinstance(value, _Kernel):
-                is_imported = value._function.__globals__ is not namespace
-                namespace[name] = value._ready if is_imported else value._dispatcher
+        ready = {
+            name: value._dispatcher if value._function.__globals__ is namespace else value._ready
+            for name, value in list(namespace.items())
+            if isinstance(value, _Kernel)
+        }
+        namespace.update(ready)  # all at once, or another thread could compile against half of them
         return self._dispatcher
 
     @cached_property

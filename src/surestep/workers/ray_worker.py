@@ -69,7 +69,7 @@ class RayWorker(worker.Worker):
     ) -> tuple[dict[str, np.ndarray], RolloutResult]:
         """Fill a buffer of this worker's own, and return its arrays."""
         env = self.collector.env
-        sizes = request.actor.step_sizes(env.groups.observation_size)
+        sizes = self.collector.config.step_sizes(request.actor, env.groups.observation_size)
         if (layout := BufferLayout(len(env.observations), time_steps, sizes)) != self._layout:
             self._layout, self._buffer = layout, layout.allocate()
         self._buffer.clear()

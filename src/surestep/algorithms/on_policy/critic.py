@@ -48,17 +48,23 @@ class Critic(ABC):
     """What the network critic and the linear critic share.
 
     A critic sees the whole observation, `critic_only` keys included. It reads a recurrent policy's
-    state, and keeps none of its own.
+    state, and keeps none of its own. A cost's critic shares the observation statistics and the
+    horizon of the critic that it is `like`.
     """
 
-    def __init__(self, settings: OnPolicyAlgorithm, spaces: Spaces, policy: Policy) -> None:
-        self.settings, self.normalizer = settings, policy.normalizer
+    normalizer: Normalizer
+    horizon: Horizon
+
+    def __init__(
+        self, settings: OnPolicyAlgorithm, spaces: Spaces, policy: Policy, like: "Critic | None"
+    ) -> None:
+        self.settings, self.normalizer = settings, (like or policy).normalizer
         self.own_normalizers = []
-        if settings.critic_only:
+        if settings.critic_only and not like:
             self.normalizer = Normalizer(View(spaces.observations), settings)
             self.own_normalizers.append(self.normalizer)
         self.reward_scale = ReturnScale(settings.normalize_rewards)
-        self.horizon = Horizon(settings, spaces)
+        self.horizon = like.horizon if like else Horizon(settings, spaces)
         self.search = NoveltySearch(spaces) if settings.seek_novelty else None
 
     @property
@@ -144,7 +150,7 @@ class Critic(ABC):
 
     def stateful_modules(self) -> dict[str, Stateful]:
         modules: dict[str, Stateful] = {"reward_scale": self.reward_scale}
-        if self.settings.critic_only:
+        if self.own_normalizers:
             modules["critic_normalizer"] = self.normalizer
         if self.settings.fit_horizon:
             modules["horizon"] = self.horizon
@@ -174,9 +180,14 @@ class NetworkCritic(Critic):
     """A network, fitted to the mean squared error by Adam or by L-BFGS."""
 
     def __init__(
-        self, settings: OnPolicyAlgorithm, spaces: Spaces, policy: Policy, factory: NetworkFactory
+        self,
+        settings: OnPolicyAlgorithm,
+        spaces: Spaces,
+        policy: Policy,
+        factory: NetworkFactory,
+        like: Critic | None,
     ) -> None:
-        super().__init__(settings, spaces, policy)
+        super().__init__(settings, spaces, policy, like)
         self._seed, self._memory_size = factory.seed, policy.spec.memory_size
         self.network = factory.build(critic_spec(settings, spaces, self._memory_size))
         self.optimizer = self.network.adam()
@@ -286,8 +297,10 @@ class LBFGSFit(_Fit):
 class LinearCritic(Critic):
     """A ridge regression on the features [s, s^2, t, t^2, 1], where t is the episode's time."""
 
-    def __init__(self, settings: OnPolicyAlgorithm, spaces: Spaces, policy: Policy) -> None:
-        super().__init__(settings, spaces, policy)
+    def __init__(
+        self, settings: OnPolicyAlgorithm, spaces: Spaces, policy: Policy, like: Critic | None
+    ) -> None:
+        super().__init__(settings, spaces, policy, like)
         codec = spaces.observations
         if codec.numbers > MAX_LINEAR_INPUTS or codec.has_images:
             raise InputError(
@@ -324,12 +337,16 @@ class LinearCritic(Critic):
 
 
 def make_critic(
-    settings: OnPolicyAlgorithm, spaces: Spaces, policy: Policy, factory: NetworkFactory
+    settings: OnPolicyAlgorithm,
+    spaces: Spaces,
+    policy: Policy,
+    factory: NetworkFactory,
+    like: Critic | None = None,
 ) -> Critic:
     """Return the critic that the setting `critic` names."""
     if settings.critic == "linear":
-        return LinearCritic(settings, spaces, policy)
-    return NetworkCritic(settings, spaces, policy, factory)
+        return LinearCritic(settings, spaces, policy, like)
+    return NetworkCritic(settings, spaces, policy, factory, like)
 
 
 def critic_spec(settings: OnPolicyAlgorithm, spaces: Spaces, memory_size: int = 0) -> NetworkSpec:

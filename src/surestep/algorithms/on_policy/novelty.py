@@ -43,6 +43,6 @@ class NoveltySearch(Search):
         seen = on_host(steps.observations)[:, self._columns]
         mean, std = seen.mean(0), np.where(seen.std(0) > 0, seen.std(0), 1)
         following = on_host(steps.last_observations)[:, self._columns]
-        distances = [np.linalg.norm((each - mean) / std, axis=1) for each in (seen, following)]
+        distances, last = (np.linalg.norm((x - mean) / std, axis=1) for x in (seen, following))
         unpaid = replace(steps, rewards=np.zeros(len(steps)))
-        return unpaid.advantages(*distances, 1.0, LAMBDA)
+        return unpaid.advantages(distances, last, 1.0, LAMBDA)

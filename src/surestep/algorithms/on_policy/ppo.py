@@ -5,6 +5,7 @@ With r = pi(a|s) / pi_old(a|s), Adam minimises this loss on minibatches (equatio
     -mean(min(r A, clip(r, 1 - clip_range, 1 + clip_range) A) + entropy_bonus * entropy)
 
 The loss also has the `bound_penalty`. The critic is a network of its own, fitted as for TRPO.
+With `limits`, A is the reward's advantage less each cost's, times its Lagrange multiplier.
 """
 
 import math
@@ -12,14 +13,17 @@ from functools import partial
 
 import numpy as np
 
+from surestep.algorithms.costs import Multipliers
 from surestep.algorithms.learner import BaseLearner, Metrics, Stateful
 from surestep.algorithms.on_policy.bound_penalty import BoundPenalty
+from surestep.algorithms.on_policy.cost_critics import CostCritics
 from surestep.algorithms.on_policy.critic import make_critic
 from surestep.data.batch import Batch
 from surestep.maths.arrays import Array, namespace, precise_beside
 from surestep.maths.statistics import standardized
 from surestep.nets.factory import NetworkFactory
 from surestep.nets.network import Inputs, minibatches
+from surestep.settings.limits import limits_of
 from surestep.settings.on_policy import PPO
 from surestep.spaces import Spaces
 from surestep.util.seeds import Purpose, rng_for
@@ -35,6 +39,9 @@ class PPOLearner(BaseLearner):
         super().__init__(settings, spaces, factory)
         self.critic = make_critic(settings, spaces, self.policy, factory)
         self.normalizers += self.critic.own_normalizers
+        limits = limits_of(settings)
+        self.costs = CostCritics(self.critic, spaces, self.policy, factory) if limits else None
+        self._multipliers = Multipliers(len(limits))
         self.policy.check_derivatives(needs_second=False)
         self.optimizer = self.policy.network.adam()
         self._bound_penalty = BoundPenalty.of(settings.bound_penalty, self.policy.actions)
@@ -51,7 +58,13 @@ class PPOLearner(BaseLearner):
         targets = critic.value_targets(batch, prediction, advantages)
         finish_fit = critic.start_fit(prediction.inputs, targets, self.updates, self.loop_context)
         advantages = critic.for_the_policy(batch, advantages, self.updates, self.progress)
-        metrics = self.improve_policy(batch, standardized(advantages))
+        metrics = Metrics()
+        if self.costs:
+            of_costs = self.costs.update(batch, batch, None, self.updates, self.progress)
+            self._multipliers.update(self.costs.episodes)
+            advantages = advantages - self._multipliers.values @ np.array(of_costs)
+            metrics = self.costs.episodes.report()
+        metrics = self.improve_policy(batch, standardized(advantages)) | metrics
         finish_fit()
         return metrics | critic.metrics(prediction.values, targets)
 
@@ -105,12 +118,16 @@ class PPOLearner(BaseLearner):
 
     def take_in_demonstrations(self, batch: Batch) -> None:
         self.critic.take_in_demonstrations(batch)
+        if self.costs:
+            self.costs.take_in_demonstrations(batch)
 
     def values(self, observations: np.ndarray, states: np.ndarray) -> np.ndarray:
         return self.critic.unscaled_values(observations, states)
 
     def stateful_modules(self) -> dict[str, Stateful]:
         modules = super().stateful_modules() | self.critic.stateful_modules()
+        if self.costs:
+            modules |= self.costs.stateful_modules() | {"multipliers": self._multipliers}
         return modules | {"policy_optimizer": self.optimizer}
 
     def _estimated_kl(self, inputs: Inputs, actions: Array, old_log_prob: Array) -> float:

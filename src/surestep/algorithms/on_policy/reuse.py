@@ -13,7 +13,6 @@ import numpy as np
 
 from surestep.data.batch import Batch
 from surestep.maths.arrays import on_host
-from surestep.maths.statistics import standardized
 from surestep.nets.network import Inputs
 from surestep.nets.policy import Policy
 from surestep.storage.archive import Archive
@@ -63,8 +62,9 @@ def importance_ratios(policy: Policy, inputs: Inputs, steps: Batch, new_steps: i
     return np.r_[np.ones(new_steps), np.exp(np.nan_to_num(log_ratios, nan=-np.inf).clip(-30, 30))]
 
 
-def weighted(advantages: np.ndarray, ratios: np.ndarray) -> np.ndarray:
-    """Return standardised advantages, scaled so that no step weighs more than `LARGEST_RATIO`."""
+def centred(advantages: np.ndarray, ratios: np.ndarray | None) -> np.ndarray:
+    """Return advantages less their mean, and scaled so that no step weighs over `LARGEST_RATIO`."""
+    if ratios is None:
+        return advantages - advantages.mean()
     weights = ratios.clip(max=LARGEST_RATIO)
-    standard = standardized(advantages)
-    return (standard - np.average(standard, weights=weights)) * (weights / ratios)
+    return (advantages - np.average(advantages, weights=weights)) * (weights / ratios)

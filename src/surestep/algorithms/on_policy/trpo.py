@@ -17,18 +17,21 @@ import numpy as np
 
 from surestep.algorithms.learner import BaseLearner, Metrics, Stateful
 from surestep.algorithms.on_policy.bound_penalty import BoundPenalty
+from surestep.algorithms.on_policy.cost_critics import CostCritics
+from surestep.algorithms.on_policy.cpo import CPO
 from surestep.algorithms.on_policy.critic import make_critic
 from surestep.algorithms.on_policy.fisher_history import FisherHistory
-from surestep.algorithms.on_policy.reuse import Reuse, importance_ratios, weighted
+from surestep.algorithms.on_policy.reuse import Reuse, centred, importance_ratios
 from surestep.algorithms.on_policy.step_rules import STEP_RULES
 from surestep.data.batch import Batch
 from surestep.maths.arrays import Array, beside, namespace, precise_beside
 from surestep.maths.fisher import LinearizedPolicy, fisher_product
 from surestep.maths.statistics import standardized
-from surestep.maths.trust_region import TrustRegion, trust_region_step
+from surestep.maths.trust_region import Step, TrustRegion, trust_region_step
 from surestep.nets.factory import NetworkFactory
 from surestep.nets.network import Inputs
 from surestep.nets.policy import Policy
+from surestep.settings.limits import limits_of
 from surestep.settings.on_policy import TRPO
 from surestep.spaces import Spaces
 from surestep.storage.archive import Archive
@@ -54,6 +57,10 @@ class TRPOLearner(BaseLearner):
         self.history = FisherHistory(size, self.policy) if size else None
         self.reuse = Reuse(settings.reuse) if settings.reuse else None
         self._bound_penalty = BoundPenalty.of(settings.bound_penalty, self.policy.actions)
+        self.costs = self._cpo = None
+        if limits_of(settings):
+            self.costs = CostCritics(self.critic, spaces, self.policy, factory)
+            self._cpo = CPO(self.costs)
         self.policy.check_derivatives(needs_second=True)
 
     def update(self, batch: Batch) -> Metrics:
@@ -83,7 +90,9 @@ class TRPOLearner(BaseLearner):
             policy,
             inputs,
             steps,
-            standardized(advantages) if ratios is None else weighted(advantages, ratios),
+            standardized(advantages)
+            if ratios is None
+            else centred(standardized(advantages), ratios),
             self._fisher_steps(inputs, len(batch)),
             self.settings.entropy_bonus_at(self.progress),
             self._bound_penalty,
@@ -93,7 +102,16 @@ class TRPOLearner(BaseLearner):
             self.history.add(batch, rng_for(self.seed, Purpose.FISHER_ROWS, self.updates, 1))
             surrogate.mix_in_fisher(policy.inputs(self.history), self.settings.fisher_history)
         weights = policy.network.get_weights()
-        step = trust_region_step(surrogate, weights, region, search=self.uses_line_search)
+        step: Step
+        if self.costs and self._cpo:  # with `limits`, this is Constrained Policy Optimization
+            of_costs = self.costs.update(batch, steps, traces, self.updates, self.progress)
+            step = self._cpo.step(
+                surrogate, [centred(x, ratios) for x in of_costs], weights, region
+            )
+            cost_metrics = {"recovery": step.is_recovery, **self.costs.episodes.report()}
+        else:
+            step = trust_region_step(surrogate, weights, region, search=self.uses_line_search)
+            cost_metrics = {}
         # This is not part of TRPO. An optional step rule sets the next KL limit or batch size by
         # how far the gradients of the batch's halves agree, which it measures at the old weights.
         rule_metrics = self.step_rule.observe(batch, surrogate.half_gradients)
@@ -109,6 +127,7 @@ class TRPOLearner(BaseLearner):
             "improvement": step.improvement,
             "entropy": surrogate.entropy(),
             **rule_metrics,
+            **cost_metrics,
             **critic.metrics(prediction.values[new], targets[new]),
         }
 
@@ -137,6 +156,8 @@ class TRPOLearner(BaseLearner):
 
     def take_in_demonstrations(self, batch: Batch) -> None:
         self.critic.take_in_demonstrations(batch)
+        if self.costs:
+            self.costs.take_in_demonstrations(batch)
 
     def values(self, observations: np.ndarray, states: np.ndarray) -> np.ndarray:
         return self.critic.unscaled_values(observations, states)
@@ -147,6 +168,8 @@ class TRPOLearner(BaseLearner):
             modules["step_rule"] = self.step_rule
         if self.history:
             modules["fisher_history"] = self.history
+        if self.costs and self._cpo:
+            modules |= self.costs.stateful_modules() | {"cpo": self._cpo}
         return modules
 
     def save_replay_to(self, archive: Archive) -> None:
@@ -202,6 +225,7 @@ class PolicySurrogate:
         self._network, self._distribution = policy.network, policy.distribution
         self._inputs, self._entropy_bonus = inputs, entropy_bonus
         self._bound_penalty, self._new = bound_penalty, new
+        self._measured: tuple[Array, Array] = None, None  # the last weights, and the ratios' change
         self._linear = sampled = self._network.linearize(inputs)
         if fisher_steps is not None:
             sampled = self._network.linearize(inputs[fisher_steps])
@@ -229,7 +253,8 @@ class PolicySurrogate:
     def measure(self, parameters: Array) -> tuple[float, float]:
         """Return L(w) - L(w_old) and the mean KL(pi_old || pi_w), at other weights w."""
         new = self._precise(self._network.forward(self._inputs, parameters))
-        improvement = ((self._ratios(new) - self.ratios) * self._advantages).mean()
+        self._measured = parameters, self._ratios(new) - self.ratios
+        improvement = (self._measured[1] * self._advantages).mean()
         if self._entropy_bonus:
             entropy = self._distribution.entropy
             improvement += self._entropy_bonus * (entropy(new).mean() - entropy(self._old).mean())
@@ -237,6 +262,16 @@ class PolicySurrogate:
             improvement -= penalty.mean(new) - penalty.mean(self._old)
         kl = self._distribution.kl(self._old[self._new], new[self._new]).mean()
         return float(improvement), float(kl)
+
+    def gradient_of(self, advantages: np.ndarray) -> Array:
+        """Return the gradient of mean(ratio(w) * A) for other advantages, such as a cost's."""
+        return self._linear.vjp(self._network.array(self._weighted_scores(advantages)))
+
+    def gain_of(self, advantages: np.ndarray, parameters: Array) -> float:
+        """Return by how much mean(ratio(w) * A) rises at other weights, for other advantages."""
+        if self._measured[0] is not parameters:
+            self.measure(parameters)
+        return float((self._measured[1] * advantages).mean())
 
     def entropy(self) -> float:
         """Return the mean entropy of pi_old."""
@@ -250,14 +285,17 @@ class PolicySurrogate:
 
     def _gradient_at_outputs(self) -> Array:
         """Return the gradient of L in the distributions' parameters, [steps, parameter_size]."""
-        weights = self.ratios * self._advantages / len(self.ratios)
-        gradient = weights[:, None] * self._distribution.score(self._old, self._actions)
+        gradient = self._weighted_scores(self._advantages)
         if self._entropy_bonus:
             entropy_gradient = self._distribution.entropy_gradient(self._old)
-            gradient += self._entropy_bonus / len(weights) * entropy_gradient
+            gradient += self._entropy_bonus / len(gradient) * entropy_gradient
         if self._bound_penalty:
-            gradient -= self._bound_penalty.gradient(self._old) / len(weights)
+            gradient -= self._bound_penalty.gradient(self._old) / len(gradient)
         return gradient
+
+    def _weighted_scores(self, advantages: Array) -> Array:
+        weights = self.ratios * advantages / len(self.ratios)
+        return weights[:, None] * self._distribution.score(self._old, self._actions)
 
     def _ratios(self, outputs: Array) -> Array:
         log_prob = self._distribution.log_prob(outputs, self._actions)

@@ -25,6 +25,7 @@ from surestep.maths.categorical_values import (
 )
 from surestep.maths.distributions import side_by_side
 from surestep.nets.network import Inputs
+from surestep.settings.limits import limits_of
 from surestep.settings.soft import SoftSettings
 from surestep.spaces import Spaces
 from surestep.util.seeds import Purpose
@@ -43,6 +44,8 @@ class SoftCritic:
         heads: The number of distributions that a network gives.
         is_squashed: Whether continuous actions pass through tanh.
         action_gain: The factor on the action's inputs.
+        cost_critics: The name of one further network for each of the `limits`.
+        shares: The weight of each network's Q in what the policy maximises.
         takes_lower: Whether targets take the lower of the two networks, or else their mean. The
             lower one offsets the policy's preference for overestimated actions (Fujimoto, van Hoof
             and Meger 2018, arXiv 1802.09477). That pays only where a mistake can end an episode.
@@ -57,7 +60,10 @@ class SoftCritic:
         action_inputs = sum(counts[1:]) + self.actions.continuous_size
         wanted = ACTION_SHARE * spaces.observations.numbers / max(action_inputs, 1)
         self.action_gain, self.takes_lower = math.sqrt(max(wanted, 1)), False
-        for name, purpose in CRITICS.items():
+        self.cost_critics = [f"cost_{cost}_critic" for cost in range(len(limits_of(settings)))]
+        self.shares = dict.fromkeys(CRITICS, 0.5)
+        of_costs = dict.fromkeys(self.cost_critics, Purpose.CRITIC_WEIGHTS)
+        for name, purpose in (CRITICS | of_costs).items():
             networks.add_critic(
                 spaces.observations,
                 np.zeros(self.heads * ATOMS),
@@ -69,11 +75,20 @@ class SoftCritic:
                 layer_norm=True,
             )
 
+    def charge_for_costs(self, multipliers: np.ndarray) -> None:
+        """Let the policy maximise (Q - sum(multiplier * the cost's Q)) / (1 + sum(multiplier))."""
+        total, pairs = (
+            1 + float(multipliers.sum()),
+            zip(self.cost_critics, multipliers, strict=True),
+        )
+        self.shares = dict.fromkeys(CRITICS, 0.5 / total)
+        self.shares |= {name: -float(each) / total for name, each in pairs if each}
+
     def frozen(self) -> "SoftCritic":
-        """Return a copy whose two networks keep their present weights."""
+        """Return a copy whose networks keep their present weights."""
         twin = copy.copy(self)
         twin.networks = copy.copy(self.networks)
-        twin.networks.update({name: self.networks[name].copy() for name in CRITICS})
+        twin.networks.update({name: self.networks[name].copy() for name in self.shares})
         return twin
 
     def inputs(self, states: Inputs, discrete: Array, continuous: Array) -> Inputs:
@@ -100,12 +115,19 @@ class SoftCritic:
         """Return a network's distributions [batch, heads, ATOMS], and their means Q."""
         return probabilities_and_means(outputs.reshape(len(outputs), self.heads, ATOMS))
 
-    def q(self, inputs: Inputs) -> Array:
-        """Return the mean of the two networks' Q, [batch, heads]."""
-        return sum(self.read(self.networks[name].forward(inputs))[1] for name in CRITICS) / 2
+    def q(self, inputs: Inputs, shares: dict[str, float] | None = None) -> Array:
+        """Return the networks' Q [batch, heads], summed by their `shares` or by others."""
+        pairs = (shares or self.shares).items()
+        return sum(x * self.read(self.networks[name].forward(inputs))[1] for name, x in pairs)
 
     def targets(
-        self, networks: Networks, inputs: Inputs, weights: Array, rewards: Array, discounts: Array
+        self,
+        networks: Networks,
+        inputs: Inputs,
+        weights: Array,
+        rewards: Array,
+        discounts: Array,
+        cost: str = "",
     ) -> Array:
         """Return the distribution of reward + discount * Z(s', a'), [batch, ATOMS].
 
@@ -115,8 +137,10 @@ class SoftCritic:
             weights: [batch, heads], the policy's probability of each head.
             rewards: [batch], scaled, with the discounted entropy bonus.
             discounts: [batch].
+            cost: The name of a cost's network, if `rewards` are that cost.
         """
-        (first, q), (second, second_q) = (self.read(networks[x].forward(inputs)) for x in CRITICS)
+        found = [self.read(networks[x].forward(inputs)) for x in ([cost] if cost else CRITICS)]
+        (first, q), (second, second_q) = found[0], found[-1]
         if self.takes_lower:
             next_values = namespace(q).where((q <= second_q)[:, :, None], first, second)
         else:

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from surestep.algorithms.costs import EpisodeCosts, Multipliers
 from surestep.algorithms.learner import Metrics, Stateful, linear_schedule
 from surestep.algorithms.off_policy.hindsight import Hindsight
 from surestep.algorithms.off_policy.learner import OffPolicyLearner
@@ -43,6 +44,7 @@ from surestep.nets.exploration import HeldNoise
 from surestep.nets.factory import NetworkFactory, Workload
 from surestep.nets.network import Inputs, StateDict
 from surestep.nets.spec import NetworkSpec
+from surestep.settings.limits import limits_of
 from surestep.settings.soft import ROUND_STEPS, SAC, SoftTRPO
 from surestep.spaces import Spaces
 from surestep.util.seeds import Purpose, rng_for
@@ -58,6 +60,7 @@ class Minibatches(NamedTuple):
     inputs: Inputs
     heads: Array
     targets: Array
+    cost_targets: dict[str, Array] = {}  # noqa: RUF012
 
 
 class SoftLearner(OffPolicyLearner):
@@ -77,7 +80,8 @@ class SoftLearner(OffPolicyLearner):
             )
         self.critic = SoftCritic(settings, spaces, networks)
         delay = settings.target_delay
-        super().__init__(settings, spaces, factory, networks, self.refer, delay, trained=CRITICS)
+        trained = [*CRITICS, *self.critic.cost_critics]
+        super().__init__(settings, spaces, factory, networks, self.refer, delay, trained)
         self.policy_update = (
             AdamUpdate(settings, networks, self.refer, self.are_finite)
             if isinstance(settings, SAC)
@@ -85,6 +89,10 @@ class SoftLearner(OffPolicyLearner):
         )
         self.temperature = Temperature(settings, self.critic)
         self.return_bound, self.search = ReturnBound(settings.gamma), Search()
+        limits = limits_of(settings)
+        self.costs = EpisodeCosts(limits) if limits else None
+        self._multipliers = Multipliers(len(limits))
+        self._cost_bounds = {name: ReturnBound(settings.gamma) for name in self.critic.cost_critics}
         self.hindsight = Hindsight(spaces.observations) if settings.hindsight else None
         # The progress when the last chunk was stored, so that it is the same whether the gradient
         # steps are taken during the next chunk or after it.
@@ -100,13 +108,13 @@ class SoftLearner(OffPolicyLearner):
         strategy, size, delay = self.strategy, self.settings.batch_size, self.settings.policy_delay
         rng = rng_for(self.seed, Purpose.MINIBATCHES, strategy.gradient_steps)
         end = strategy.gradient_steps + count
+        self.critic.charge_for_costs(self._multipliers.values)
         while (done := strategy.gradient_steps) < end:
             steps = min(ROUND_STEPS - done % ROUND_STEPS, end - done)
             rows = self._draw(rng, steps * size).reshape(steps, size)
             strategy.before_steps(rows, self.schedule.steps_to_keep)
             minibatches, estimates = self.minibatches(rows.ravel(), rng)
-            may_move = self.search.is_over and done >= (self.settings.critic_warmup or 0)
-            due = (done + steps) // delay - done // delay if may_move else 0
+            due = (done + steps) // delay - done // delay if self._may_move(done) else 0
             self._improve(minibatches, [self._draw_states(rng) for _ in range(due)])
             for step, each in zip(rows, estimates, strict=True):
                 strategy.after_step(step, each)
@@ -123,7 +131,7 @@ class SoftLearner(OffPolicyLearner):
                 self._improve_policy(critic, states)
 
         def fit_critics() -> None:
-            self.networks.map(lambda name: self._fit(name, minibatches), list(CRITICS))
+            self.networks.map(lambda name: self._fit(name, minibatches), list(self.optimizers))
 
         if policy_samples and self.networks.is_too_small_to_split(self.policy_update.batch_size):
             # The policy gets one core and the critics the other, which gives the same result.
@@ -157,29 +165,42 @@ class SoftLearner(OffPolicyLearner):
         next_states = States(following, self.policy.distribution.noise(rng, len(rows)))
         rewards /= self.return_bound.scale
 
-        def targets_of(part: slice) -> Array:
+        ahead = rows, steps, self.settings.gamma, self._has_masks
+        costs = {
+            name: replay.costs_ahead(cost, *ahead) / bound.scale
+            for cost, (name, bound) in enumerate(self._cost_bounds.items())
+        }
+
+        def targets_of(part: slice) -> list[Array]:
             objective = self._objective(next_states.part(part))
             bonus = self.temperature.surplus(objective) @ self.temperature.values
             bonus *= self.search.is_over  # until then, the temperature has no scale
-            return self.critic.targets(
+            following = (
                 self.targets or self.networks,
                 objective.critic_inputs(objective.present),
                 objective.head_weights(objective.present),
-                array(rewards[part] + discounts[part] * bonus),
-                array(discounts[part]),
             )
+            paid = {"": rewards[part] + discounts[part] * bonus} | {
+                x: costs[x][part] for x in costs
+            }
+            return [
+                self.critic.targets(*following, array(each), array(discounts[part]), name)
+                for name, each in paid.items()
+            ]
 
         parts = self.networks.map(targets_of, self.networks.parts(len(rows)))
-        targets, size = namespace(parts[0]).vstack(parts), self.settings.batch_size
+        targets = list(map(namespace(parts[0][0]).vstack, zip(*parts, strict=True)))
+        size = self.settings.batch_size
         estimates: list[Any] = [None] * (len(rows) // size)
         if self.refer:
             estimates = [self.estimates(replay.read(each)) for each in rows.reshape(-1, size)]
             counts &= np.concatenate([to_numpy(each.importance.near) for each in estimates])
         if not counts.all():
-            targets *= array(counts)[:, None]
+            targets = [each * array(counts)[:, None] for each in targets]
         states = self.networks.critic_inputs(sample.observations)
+        taken = self.critic.at_samples(states, array(sample.actions))
         return Minibatches(
-            *self.critic.at_samples(states, array(sample.actions)), targets
+            *taken, targets[0], dict(zip(costs, targets[1:], strict=True))
         ), estimates
 
     def _with_known_masks(
@@ -201,8 +222,10 @@ class SoftLearner(OffPolicyLearner):
         settings, size = self.settings, self.settings.batch_size
         rate = settings.learning_rate * self.strategy.annealing
         rate = linear_schedule(rate, settings.final_learning_rate_fraction, self._progress)
+        targets = minibatches.cost_targets.get(name, minibatches.targets)
+        columns: tuple[Any, ...] = minibatches.inputs, minibatches.heads, targets
         for first in range(0, len(minibatches.targets), size):
-            gradient = self.critic.gradient(name, *(x[first : first + size] for x in minibatches))
+            gradient = self.critic.gradient(name, *(x[first : first + size] for x in columns))
             if self.are_finite([gradient]):
                 self.optimizers[name].step(gradient, rate, settings.weight_decay)
 
@@ -238,6 +261,18 @@ class SoftLearner(OffPolicyLearner):
 
     # Storing chunks, and exploring.
 
+    def update(self, batch: Batch) -> Metrics:
+        metrics = super().update(batch)
+        if self.costs:  # and not in `store`, which also gets a teacher's episodes
+            self.costs.take_in(batch)
+            if self.schedule.is_warm and self._may_move(self.strategy.gradient_steps):
+                self._multipliers.update(self.costs)
+        return metrics
+
+    def _may_move(self, gradient_steps: int) -> bool:
+        """Return whether the policy takes steps yet."""
+        return self.search.is_over and gradient_steps >= (self.settings.critic_warmup or 0)
+
     def store(self, batch: Batch) -> None:
         replay, schedule = self.replay, self.schedule
         self._progress = self.progress
@@ -245,6 +280,8 @@ class SoftLearner(OffPolicyLearner):
         if batch.ends_return.any():
             self.critic.takes_lower = self.search.is_over = True
         self.return_bound.update(batch)
+        for cost, bound in enumerate(self._cost_bounds.values()):
+            bound.update(batch.paid_in(cost))
         if hindsight := self.hindsight:
             hindsight.examine(batch)
             self.return_bound.expect(hindsight.goal_reward, repeats=not hindsight.ends_at_goal)
@@ -275,6 +312,7 @@ class SoftLearner(OffPolicyLearner):
         own = {"entropy": self._entropy or None, "temperature": float(temperature)}
         if self.schedule.is_warm:
             self.search.tell_if_under_way(self.schedule.received)
+        own |= self.costs.report() if self.costs else {}
         return super().report() | self.policy_update.report() | own
 
     def values(self, observations: np.ndarray, states: np.ndarray) -> np.ndarray:
@@ -287,7 +325,9 @@ class SoftLearner(OffPolicyLearner):
                 np.tile(observation, (VALUE_DRAWS, 1)), unmasked, unmasked, unmasked
             )
             objective = self._objective(States(sample, noise))
-            q = self.critic.q(objective.critic_inputs(objective.present))
+            q = self.critic.q(
+                objective.critic_inputs(objective.present), dict.fromkeys(CRITICS, 0.5)
+            )
             values.append(on_host(objective.head_weights(objective.present) * q).sum(1).mean())
         return np.array(values) * self.return_bound.scale
 
@@ -299,6 +339,9 @@ class SoftLearner(OffPolicyLearner):
             "search": self.search,
             "reward_scale": self.return_bound,
         }
+        if self.costs:
+            modules |= {"episode_costs": self.costs, "multipliers": self._multipliers}
+            modules |= {f"{name}_scale": each for name, each in self._cost_bounds.items()}
         return modules | ({"hindsight": self.hindsight} if self.hindsight else {})
 
     def state_dict(self) -> StateDict:

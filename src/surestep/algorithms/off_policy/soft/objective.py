@@ -2,9 +2,10 @@
 
     J = mean over replayed states s of  E[Q(s, a)] + temperature * entropy(pi(.|s))
 
-Q is the mean of the two critics. The expectation over continuous actions is estimated by one draw,
-a = tanh(mean + std * noise). With that noise held, J is a smooth function of the policy. The
-expectation over each discrete dimension is exact, with any other dimensions held at one draw.
+Q is the mean of the two critics, less any costs' times their Lagrange multipliers. The expectation
+over continuous actions is estimated by one draw, a = tanh(mean + std * noise). With that noise
+held, J is a smooth function of the policy. The expectation over each discrete dimension is exact,
+with any other dimensions held at one draw.
 
 Discrete and continuous actions each have their own entropy and temperature, in that order.
 """
@@ -16,7 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from surestep.algorithms.off_policy.soft.critic import CRITICS, SoftCritic
+from surestep.algorithms.off_policy.soft.critic import SoftCritic
 from surestep.data.replay_buffer import ReplaySample
 from surestep.maths.arrays import Array, namespace, to_numpy
 from surestep.maths.categorical_values import means_and_slopes
@@ -89,7 +90,7 @@ class SoftObjective:
         run = outputs or (lambda name, inputs: critic.networks[name].forward(inputs))
         if self._size:
             inputs = self.critic_inputs(draw)
-            q = sum(critic.read(run(name, inputs))[1] for name in CRITICS) / 2
+            q = sum(x * critic.read(run(name, inputs))[1] for name, x in critic.shares.items())
         else:
             q = self._present_q
         return self._total(draw, q)
@@ -174,7 +175,7 @@ class SoftObjective:
         gradient = np.hstack([*columns, in_actions, in_actions * draw.deviations + temperature])
         return self._total(draw, q), gradient
 
-    def _q_and_slopes(self) -> tuple[np.ndarray, np.ndarray]:
+    def _q_and_slopes(self) -> tuple[Array, Array]:
         """Return Q [batch, heads], and the gradient of E[Q] in the continuous actions."""
         critic, inputs = self._critic, self.critic_inputs(self.present)
         weights, columns = self.head_weights(self.present), slice(-self._size, None)
@@ -182,10 +183,11 @@ class SoftObjective:
         def of_critic(name: str) -> tuple[np.ndarray, np.ndarray]:
             linear = critic.networks[name].linearize_in_inputs(inputs)
             means, in_logits = means_and_slopes(linear.outputs, weights)
-            return means, linear.input_vjp(in_logits, columns)
+            share = critic.shares[name]
+            return share * means, share * linear.input_vjp(in_logits, columns)
 
-        q, slopes = zip(*map(of_critic, CRITICS), strict=True)
-        return (q[0] + q[1]) / 2, (slopes[0] + slopes[1]) * (critic.action_gain / 2)
+        q, slopes = zip(*map(of_critic, critic.shares), strict=True)
+        return sum(q), sum(slopes) * critic.action_gain
 
 
 class AnchoredObjective(SoftObjective):
