@@ -24,7 +24,7 @@ from tests.helpers import (
     train_with_rows,
     weights,
 )
-from tests.test_serve import serve_to
+from tests.serving import serve_to
 from tests.worlds import Furnace, Menu
 
 LIMITS = {"heat": 10, "fuel": 2.5e4}

@@ -31,7 +31,10 @@ if TYPE_CHECKING:
     from surestep.resuming import resume as resume
     from surestep.serving.serve import serve as serve
     from surestep.settings.algorithms import Algorithm as Algorithm
+    from surestep.settings.evolution import CMA as CMA
+    from surestep.settings.off_policy import ACER as ACER
     from surestep.settings.off_policy import DDPG as DDPG
+    from surestep.settings.off_policy import DQN as DQN
     from surestep.settings.off_policy import NAF as NAF
     from surestep.settings.off_policy import RACER as RACER
     from surestep.settings.off_policy import VRACER as VRACER

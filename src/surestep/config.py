@@ -199,7 +199,13 @@ def _read_config(path: str | os.PathLike[str], algo: Any, env: Any) -> tuple[dic
             raise InputError(f"{path}: {error}") from None
     names = setting_names(*RUN_GROUPS, Serving, *listed_algorithms().values(), algorithm)
     known = ["algo", "preset", "out", "serve", *names]
-    tables = {"limits", *KEYWORD_TABLES, *algorithm.model_fields, *stable_baselines.NAMES}
+    tables = {
+        "limits",
+        "policy_config",
+        *KEYWORD_TABLES,
+        *algorithm.model_fields,
+        *stable_baselines.NAMES,
+    }
     spellings = [*ALIASES, *stable_baselines.NAMES, *known]
     proper_names = _SINGULARS | {normalized_name(name): name for name in spellings}
     values: dict[str, Any] = {}

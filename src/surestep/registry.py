@@ -22,6 +22,9 @@ BUILT_IN = {
     "racer": ("settings.off_policy.RACER", "algorithms.off_policy.vracer.VRACERLearner"),
     "ddpg": ("settings.off_policy.DDPG", "algorithms.off_policy.ddpg.DDPGLearner"),
     "naf": ("settings.off_policy.NAF", "algorithms.off_policy.naf.NAFLearner"),
+    "dqn": ("settings.off_policy.DQN", "algorithms.off_policy.dqn.DQNLearner"),
+    "acer": ("settings.off_policy.ACER", "algorithms.off_policy.acer.ACERLearner"),
+    "cma": ("settings.evolution.CMA", "algorithms.cma.CMALearner"),
 }
 
 

@@ -400,6 +400,7 @@ class Agent:
             "see_previous": self._previous,
             "limits": limits_of(self.algorithm),
             "reuse": getattr(self.algorithm, "reuse", 0),
+            "partly_squashed": self.algorithm.distribution == "partly_squashed",
             "a mask within the observation": self.spaces.mask_columns,
             "the linear critic": getattr(self.algorithm, "critic", None) == "linear",
             "observations that are not Boxes of numbers": (

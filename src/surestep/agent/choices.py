@@ -6,6 +6,7 @@ from typing import Any, Protocol
 from surestep.algorithms.learner import BaseLearner
 from surestep.errors import brief
 from surestep.settings.algorithms import Algorithm
+from surestep.settings.evolution import CMA
 from surestep.settings.off_policy import DDPG
 from surestep.settings.soft import SoftSettings
 from surestep.settings.unused import notify_of_unused
@@ -95,6 +96,7 @@ def _facts(agent: Built) -> dict[str, Any]:
     """Return what `notify_of_unused` asks about an agent's spaces and networks."""
     algorithm, observations = agent.algorithm, agent.spaces.observations
     facts = {
+        "is_evolution": isinstance(algorithm, CMA),
         "has_numbers": observations.continuous.any(),
         "has_integers": observations.integers.any(),
         "has_images": observations.has_images,

@@ -34,6 +34,7 @@ def task_of(spaces: Spaces, has_goal_reward: bool = False, has_own_network: bool
         has_goal_reward and goal_leaves(spaces.observations) is not None,
         spaces.observations.has_images,
         has_own_network,
+        any(box.is_bounded.any() for box in boxes),
     )
 
 

@@ -157,6 +157,12 @@ def client(flags: dict[str, Any]) -> int:
     folder = as_path(flags.get("out", "."), "--out")
     for path, is_ours in write_client(flags["language"], folder):
         print(f"Wrote {path}" if is_ours else f"Kept {path}, which differs. Remove it to get ours.")
+    if flags["language"] == "smarties":
+        print(
+            "Build your application with these in place of smarties' own, and without -lsmarties."
+        )
+        print("To train it:\n  surestep serve --launch ./app --config settings.json")
+        return 0
     build = CLIENTS[flags["language"]][1]
     change_folder = f"cd {shlex.quote(str(folder))}" if "out" in flags else ""
     launch = "./cartpole" if build else "'python3 cartpole.py'"

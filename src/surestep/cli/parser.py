@@ -42,6 +42,7 @@ _REPEATABLE = {
     "wrappers": "--wrapper",
     "log_info": "--log-info",
     "limits": "--limit",
+    "policy_config": "--policy-config",
     "baseline": "--baseline",
     "demonstrations": "--demonstrations",
     "observation_columns": "--observation-columns",
@@ -202,7 +203,7 @@ def _add_own_code(parser: _Parser, title: str) -> None:
 
 
 def _add_client(parser: _Parser) -> None:
-    parser.add_argument("language", type=str.lower, choices=["python", "c", "fortran"])
+    parser.add_argument("language", type=str.lower, choices=["python", "c", "fortran", "smarties"])
     parser.add_argument("--out", metavar="DIR", help="The folder. Default: the present one.")
 
 
@@ -295,7 +296,7 @@ def _add_resume(parser: _Parser) -> None:
     _add_settings(
         parser, "where and how it runs (default: as before, without --max-time)", Operation
     )
-    _add_settings(parser, "the simulators of a served run", Serving)
+    _add_settings(parser, "the simulators of a served run", Serving, ["policy_config"])
     moved = "env", "env_args", "wrappers", "eval_env", "eval_env_args"
     fields = EnvSettings.model_fields | Experiment.model_fields
     _add_fields(parser, "the environment, if it has moved", {name: fields[name] for name in moved})

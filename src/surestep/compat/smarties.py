@@ -12,8 +12,11 @@ from surestep.settings.algorithms import (
     built_in_algorithm,
 )
 from surestep.settings.base import normalized_name, parse_count, parse_number, parse_widths
+from surestep.settings.evolution import CMA
 from surestep.settings.off_policy import (
+    ACER,
     DDPG,
+    DQN,
     RACER,
     VRACER,
     DeterministicSettings,
@@ -56,7 +59,14 @@ _AMBIGUOUS_KEYS = "gamma", "lambda", "batchSize"  # a surestep file may have the
 _LEARNERS = {"VRACER": "vracer", "RACER": "racer", "DPG": "ddpg", "DDPG": "ddpg", "NAF": "naf"}
 # For each key that names a choice: the values that surestep implements, and its word for each.
 _CHOICES: dict[str, dict[str, Any]] = {
-    "learner": {**_LEARNERS, "PPO": "ppo", "default": "vracer"},
+    "learner": {
+        **_LEARNERS,
+        "PPO": "ppo",
+        "DQN": "dqn",
+        "ACER": "acer",
+        "CMA": "cma",
+        "default": "vracer",
+    },
     "returnsEstimator": {"default": None, "retrace": "retrace", "GAE": "gae", "none": "one_step"},
     "ERoldSeqFilter": {"oldest": None, "default": None},
     "dataSamplingAlgo": {"uniform": None},
@@ -76,6 +86,7 @@ _OFF_POLICY_NAMES = {
     "nnLambda": "weight_decay",
     "outWeightsPrefac": "output_gain",
 }
+_CMA_NAMES = {"ESpopSize": "population", "batchSize": "batch_size", "learnrate": "step_size"}
 _PPO_NAMES = {
     "lambda": "gae_lambda",
     "clipImpWeight": "clip_range",
@@ -121,20 +132,23 @@ def translated(given: dict[str, Any], algo: type[Algorithm] | None) -> dict[str,
             f"With {', '.join(given)}, it is read as a smarties file: the learner is VRACER."
         )
     algo = algo or built_in_algorithm(named)
-    if not issubclass(algo, OffPolicyAlgorithm | PPO):
+    if not issubclass(algo, OffPolicyAlgorithm | PPO | CMA):
         raise InputError(
             f"{', '.join(given)}: these are smarties' settings, and it has no {algo.name}."
         )
     for key in ("ERoldSeqFilter", "dataSamplingAlgo", "nnOutputFunc"):
         file.choice(key)
-    if file.read("ESpopSize", parse_count) != 1:
-        raise _not_implemented("ESpopSize", given["ESpopSize"], "It takes 1.")
-    steps_per_update = file.read("obsPerStep", _positive)
-    values = {"algo": algo.name, **_network_settings(file, algo)}
-    values |= file.renamed(_COMMON_NAMES, algo)
-    own_settings = _ppo_settings if issubclass(algo, PPO) else _off_policy_settings
-    values |= own_settings(file, algo, steps_per_update)
-    values["checkpoint_steps"] = math.ceil(file.read("saveFreq", _positive) * steps_per_update)
+    values = {"algo": algo.name, "skip_connections": True, **_network_settings(file, algo)}
+    if issubclass(algo, CMA):
+        values |= file.renamed(_CMA_NAMES, algo)
+    elif file.read("ESpopSize", parse_count) != 1:
+        raise _not_implemented("ESpopSize", given["ESpopSize"], "Only the learner CMA takes more.")
+    else:
+        steps_per_update = file.read("obsPerStep", _positive)
+        values |= file.renamed(_COMMON_NAMES, algo)
+        own_settings = _ppo_settings if issubclass(algo, PPO) else _off_policy_settings
+        values |= own_settings(file, algo, steps_per_update)
+        values["checkpoint_steps"] = math.ceil(file.read("saveFreq", _positive) * steps_per_update)
     if unused := [key for key in given if key not in file.used]:
         log.warning(f"{algo.name} has no use for {', '.join(unused)}, in smarties or here.")
     return values
@@ -182,7 +196,7 @@ def _network_settings(file: _SmartiesFile, algo: type[Algorithm]) -> dict[str, A
     encoder, hidden = (file.read(key, _widths) for key in ("encoderLayerSizes", "nnLayerSizes"))
     values = {"activation": file.choice("nnFunc"), "memory": file.choice("nnType")}
     if values["memory"] != "none":
-        if issubclass(algo, DeterministicSettings):
+        if issubclass(algo, DeterministicSettings | ACER | CMA):
             raise _not_implemented("nnType", file.given["nnType"], f"{algo.name} takes FFNN.")
         if not encoder + hidden:
             raise InputError("A recurrent nnType needs a layer in nnLayerSizes.")
@@ -203,8 +217,16 @@ def _off_policy_settings(file: _SmartiesFile, algo: Any, steps_per_update: float
         "statistics_rate": 10.0,
         "replay_share": 1.0,
     }
-    values |= file.renamed(_OFF_POLICY_NAMES, algo)
-    is_racer = issubclass(algo, VRACER | RACER)
+    values |= {"smarties_rules": True} if "smarties_rules" in algo.model_fields else {}
+    names = _OFF_POLICY_NAMES
+    if issubclass(algo, ACER):
+        names = names | {"clipImpWeight": "truncation", "klDivConstraint": "max_kl"}
+        if file.read("targetDelay", parse_number):
+            names["targetDelay"] = "target_delay"
+    elif issubclass(algo, DQN) and "clipImpWeight" not in file.given:
+        values["ratio_clip"] = math.sqrt(1 / 2)  # as for the others, with one action dimension
+    values |= file.renamed(names, algo)
+    is_racer = issubclass(algo, VRACER | RACER | ACER)
     values["returns"] = file.choice("returnsEstimator") or ("retrace" if is_racer else "one_step")
     if file.choice("nnType") != "none":
         values |= file.renamed({"nnBPTTseq": "unroll"}, algo)
@@ -232,7 +254,8 @@ def _ppo_settings(file: _SmartiesFile, algo: Any, steps_per_update: float) -> di
         "penalty. maxTotObsNum and clipImpWeight default to 2,048 and 0.2."
     )
     critic = {"critic_epochs": epochs, "critic_minibatch": values["minibatch"]}
-    disabled = {"final_learning_rate_fraction": 1.0, "mute_sparse": 0.0}
+    disabled = {"final_learning_rate_fraction": 1.0, "mute_sparse": 0.0, "bound_penalty": 0.0}
+    disabled |= {"critic_layer_norm": False, "seek_novelty": False}
     return {**values, **critic, **disabled, "epochs": epochs}
 
 

@@ -57,6 +57,10 @@ def export(
     agent = opened_agent(agent, EvalSettings(network=network, algo=algo))
     if mask and not agent.spaces.actions.options:
         raise InputError(f"{brief(agent.action_space)} has no discrete actions to mask.")
+    if agent.algorithm.distribution == "partly_squashed":
+        raise InputError(
+            "No format can hold a partly_squashed policy. serve --policy acts with it."
+        )
     for caveat in caveats_of(agent):
         log.warning(caveat)
     if chosen != "onnx":

@@ -74,6 +74,9 @@ static int policy_read(const double *observation, float *inputs) {
 int SURESTEP_POLICY(const double *observation, const unsigned char *mask, double *action) {
     float values[2][POLICY_WIDEST] = {{0}};
     const float *weight = policy_weights, *outputs = values[POLICY_LAYERS % 2];
+#ifdef POLICY_SKIPS
+    const float *skip = policy_skips;
+#endif
     int layer, i, j, option = 0;
     if (policy_read(observation, values[0])) return 1;
     for (layer = 0; layer < POLICY_LAYERS; layer++) {
@@ -88,6 +91,10 @@ int SURESTEP_POLICY(const double *observation, const unsigned char *mask, double
         policy_normalize(sums, policy_widths[layer + 1]);
 #endif
         for (i = 0; i < policy_widths[layer + 1]; i++) sums[i] = policy_activate(sums[i]);
+#ifdef POLICY_SKIPS
+        for (i = 0; layer && i < policy_widths[layer] && i < policy_widths[layer + 1]; i++)
+            sums[i] += *skip++ * values[layer % 2][i];
+#endif
     }
     for (i = 0; i < POLICY_DISCRETE_SIZE; i++) {
         int best = -1;

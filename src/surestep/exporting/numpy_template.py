@@ -36,6 +36,7 @@ class _Policy:
         self.numbers = numbers
         self.statistics = list(map(_unpacked, numbers["statistics"]))
         self.layers = [tuple(map(_unpacked, layer)) for layer in numbers["layers"]]
+        self.skips = [np.zeros(0), *map(_unpacked, numbers["skips"])] if numbers["skips"] else []
         self.continuous = np.array(numbers["continuous"])
 
     def inputs(self, observation: Any) -> np.ndarray:
@@ -60,11 +61,14 @@ class _Policy:
     def outputs(self, values: np.ndarray) -> np.ndarray:
         """Return the network's outputs: the logits, and then the continuous values."""
         activation: Any = _ACTIVATIONS[self.numbers["activation"]]
-        for weight, bias in self.layers[:-1]:
+        for layer, (weight, bias) in enumerate(self.layers[:-1]):
             sums = weight @ values + bias
             if epsilon := self.numbers["layer_norm_epsilon"]:
                 sums = (sums - sums.mean()) / np.sqrt(sums.var() + epsilon)
-            values = activation(sums)
+            before, values = values, activation(sums)
+            if self.skips:
+                shared = len(self.skips[layer])
+                values[:shared] += self.skips[layer] * before[:shared]
         return self.layers[-1][0] @ values + self.layers[-1][1]
 
     def action(self, outputs: np.ndarray, mask: Any) -> Any:

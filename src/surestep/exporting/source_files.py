@@ -79,6 +79,7 @@ class MLPPolicy:
     layers: list[tuple[np.ndarray, np.ndarray]]  # the weight and the bias of each layer
     activation: str
     layer_norm: bool
+    skips: list[np.ndarray]  # for each hidden layer after the first, if it has them
     head: ActionHead
     header: list[str]  # the file's first lines
 
@@ -108,9 +109,9 @@ class MLPPolicy:
         )
         leaves, statistics = policy.view.codec.leaves, policy.normalizer.read.constants
         layers = [*hidden, (weight, bias)]
-        return cls(
-            leaves, statistics, layers, shape.activation, shape.layer_norm, head, header_of(agent)
-        )
+        skips = [state[f"skips.{index}"] for index in range(len(shape.skip_widths))]
+        options = shape.activation, shape.layer_norm, skips
+        return cls(leaves, statistics, layers, *options, head, header_of(agent))
 
 
 def header_of(agent: Agent) -> list[str]:
@@ -160,6 +161,7 @@ def numpy_source(policy: MLPPolicy) -> str:
         "statistics": list(map(_as_base64, policy.statistics)),
         "layers": [(_as_base64(weight), _as_base64(bias)) for weight, bias in policy.layers],
         "activation": policy.activation,
+        "skips": list(map(_as_base64, policy.skips)),
         "layer_norm_epsilon": LAYER_NORM_EPSILON if policy.layer_norm else None,
         "discrete": [pair for leaf in discrete for pair in _option_ranges(leaf.space)],
         "squashes": policy.head.squashes,
@@ -224,6 +226,9 @@ def c_source(policy: MLPPolicy) -> str:
         _c_array("double", "continuous", [np.stack(policy.head.continuous_constants(), 1)]),
         _c_array("int", "places", [places]),
     ]
+    if policy.skips:
+        sizes["POLICY_SKIPS"] = 1
+        arrays.append(_c_array("float", "skips", policy.skips))
     layout = _layout_comment("observation", observation_spaces)
     layout += _layout_comment("action", action_spaces)
     return "\n".join(

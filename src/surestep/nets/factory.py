@@ -9,6 +9,7 @@ from surestep.nets.network import Network
 from surestep.nets.numpy.compiled import CompiledMLP
 from surestep.nets.numpy.layer_norm import LayerNormMLP
 from surestep.nets.numpy.mlp import NumpyMLP
+from surestep.nets.numpy.skips import SkipMLP
 from surestep.nets.spec import NetworkSpec
 from surestep.settings.algorithms import Algorithm
 from surestep.spaces.actions import ActionCodec
@@ -100,6 +101,7 @@ class NetworkFactory:
         shape, rng = spec.shape(), rng_for(self.seed, spec.purpose)
         compiled = LayerNormMLP if shape.layer_norm else CompiledMLP
         network = compiled(shape) if self.backend.mlp == "numba" else NumpyMLP(shape)
+        network = SkipMLP(shape) if shape.skip_widths else network
         network.load_state_dict(shape.initial_state(rng, spec.last_gain, spec.initial_outputs))
         return network
 

@@ -42,6 +42,7 @@ class NetworkSpec:
         shown_layer: The outputs start with this hidden layer's activations, counted from 1.
         keeps_hidden: Whether the hidden layers stay after a user's torso, which else replaces them.
         layer_norm: Whether each hidden layer is normalised before its activation. See `MLPShape`.
+        skips: Whether hidden layers have skip connections, which is also described there.
     """
 
     observations: ObservationCodec
@@ -59,6 +60,7 @@ class NetworkSpec:
     shown_layer: int = 0
     keeps_hidden: bool = False
     layer_norm: bool = False
+    skips: bool = False
 
     @classmethod
     def of_policy(
@@ -80,6 +82,7 @@ class NetworkSpec:
             memory_size=0 if settings.memory == "none" else settings.memory_size,
             cnn=settings.cnn,
             activation=settings.activation,
+            skips=bool(settings.skip_connections),
         )
 
     def with_heads(self, heads: np.ndarray, gain: float) -> "NetworkSpec":
@@ -107,7 +110,9 @@ class NetworkSpec:
         hidden = () if user_features and not self.keeps_hidden else self.hidden
         widths = (features + self.extra_inputs, *hidden, len(self.initial_outputs) - self.free)
         options = self.free_is_fixed, self.memory_size, self.activation, self.shown_layer
-        return MLPShape(widths, self.free, *options, self.layer_norm)
+        return MLPShape(
+            widths, self.free, *options, self.layer_norm, self.skips and not self.layer_norm
+        )
 
 
 @dataclass(frozen=True)
@@ -120,6 +125,9 @@ class MLPShape:
     With `layer_norm`, a hidden layer's sums are brought to mean 0 and variance 1 in each sample,
     with no learned gain or offset. The length of its weights then only sets how fast Adam turns
     them, so Adam brings each unit's incoming weights back to length 1 after each step.
+
+    With `skips`, each hidden layer after the first gives f(z) + s * its input, with a learned s for
+    each unit that both have.
     """
 
     widths: tuple[int, ...]
@@ -129,10 +137,15 @@ class MLPShape:
     activation: str = "tanh"
     shown_layer: int = 0
     layer_norm: bool = False
+    skips: bool = False
 
     @property
     def shown_width(self) -> int:
         return self.widths[self.shown_layer] if self.shown_layer else 0
+
+    @property
+    def skip_widths(self) -> list[int]:
+        return list(map(min, itertools.pairwise(self.widths[1:-1]))) if self.skips else []
 
     def parameter_shapes(self) -> dict[str, tuple[int, ...]]:
         """Return the weights' names and shapes in torch's order, which both back ends keep."""
@@ -141,7 +154,7 @@ class MLPShape:
             is_head = layer == len(self.widths) - 2
             shapes[f"layers.{layer}.weight"] = (outputs, inputs + (self.memory if is_head else 0))
             shapes[f"layers.{layer}.bias"] = (outputs,)
-        return shapes
+        return shapes | {f"skips.{index}": (x,) for index, x in enumerate(self.skip_widths)}
 
     @property
     def size(self) -> int:
@@ -164,6 +177,8 @@ class MLPShape:
                 weight /= np.linalg.norm(weight, axis=1, keepdims=True)
             # Without a bias, the normalisation would hide the input's length.
             state["layers.0.bias"][:] = rng.standard_normal(self.widths[1])
+        for index in range(len(self.skip_widths)):
+            state[f"skips.{index}"][:] = 1
         last_bias = state[f"layers.{len(weights) - 1}.bias"]
         last_bias[:], state["free"][:] = np.split(outputs, [len(last_bias)])
         return state

@@ -33,7 +33,10 @@ POINTS = 150  # the most that a drawn curve has
 FOLDER_DEPTH = 3  # the levels of folders in which runs are looked for
 FINISHED = "finished"
 # Runs that differ only in these settings belong to one group.
-_UNCOMPARED = {*INCIDENTAL, *RECORD_TABLES, "out", "baseline", *Serving.model_fields} - {"launch"}
+_UNCOMPARED = {*INCIDENTAL, *RECORD_TABLES, "out", "baseline", *Serving.model_fields} - {
+    "launch",
+    "policy_config",
+}
 _MOST_IN_A_NAME = 3  # the most settings that a group's name lists
 
 

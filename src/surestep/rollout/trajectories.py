@@ -73,10 +73,6 @@ class TrajectoryBuilder:
         self._segments: list[_Segment] = []
         self._finished: list[_Episode] = []
 
-    @property
-    def episodes_under_way(self) -> int:
-        return len(self._episodes)
-
     def record(
         self,
         key: Hashable,

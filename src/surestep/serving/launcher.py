@@ -166,6 +166,7 @@ class Launcher:
             TOKEN_VARIABLE: self._listener.token or "",
             "SURESTEP_COPY": str(simulator.number),
             "SURESTEP_SEED": str(self._seed_of(simulator.number, simulator.starts)),
+            "SURESTEP_TRAINING": str(int(self._needs == "steps")),
             "PWD": str(simulator.folder),
         }
         words = [_VARIABLE.sub(lambda name: variables[name[1]], word) for word in self._command]

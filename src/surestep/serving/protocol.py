@@ -8,7 +8,7 @@ import math
 import struct
 from collections.abc import Iterator
 from enum import IntEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -40,6 +40,11 @@ _SPACE_KEYS = {
     "multi_binary": (),
     "dict": (),
     "tuple": (),
+}
+# What may stand beside a whole space, with its default.
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "observation": {"stack": 1, "memory": False},
+    "action": {"bounded": True, "learn": True, "shared_noise": False},
 }
 
 
@@ -91,6 +96,20 @@ class FrameReader:
             del buffer[:end]
             yield kind, body
 
+    def like_steps(self, body: bytearray, step_frame: np.dtype) -> np.ndarray:
+        """Return the whole frames that follow a step, while they have its size and declaration.
+
+        They stay in the buffer until `drop` is called.
+        """
+        count = len(self.buffer) // step_frame.itemsize
+        frames = np.frombuffer(self.buffer[: count * step_frame.itemsize], step_frame)
+        is_like = (frames["size"] == len(body)) & (frames["kind"] == Kind.STEP)
+        is_like &= frames["declaration"] == AGENT.unpack_from(body)[0]
+        return frames if is_like.all() else frames[: is_like.argmin()]
+
+    def drop(self, frames: np.ndarray) -> None:
+        del self.buffer[: frames.nbytes]
+
 
 def unpack_body(layout: struct.Struct, body: bytearray, what: str) -> tuple[Any, ...]:
     """Return the fixed fields at the start of a frame's body. `what` names the frame in errors."""
@@ -123,27 +142,58 @@ class SpaceCodec:
     """Converts between the doubles on the wire and the observations and actions of one client.
 
     It is built from the JSON descriptions of the two spaces in a declaration. `sizes` has the
-    lengths of an observation, an action and an action mask on the wire.
+    lengths of an observation, an action and an action mask on the wire. `spaces` are those of the
+    policy, which the declaration's options may make differ from the client's.
     """
 
     def __init__(self, observation: Any, action: Any) -> None:
-        self._observation = _DeclaredSpace(observation, "observation")
+        observation, seen = _split_options(observation, "observation")
+        action, done = _split_options(action, "action")
+        self.stack, self.needs_memory = seen["stack"], seen["memory"]
+        self.is_learned_from, self.shares_noise = done["learn"], done["shared_noise"]
+        self.is_stateless = observation in ({"box": 0}, {"box": [0]})
+        self._observation = _DeclaredSpace(
+            {"box": 1} if self.is_stateless else observation, "observation"
+        )
         self._action = _DeclaredSpace(action, "action")
+        self._scales = _Scales.of(self._action.space, done["bounded"])
+        action_space = self._scales.space if self._scales else self._action.space
         try:
-            self.spaces = Spaces.of(self._observation.space, self._action.space)
+            self.spaces = Spaces.of(_stacked(self._observation.space, self.stack), action_space)
+            self._single = Spaces.of(self._observation.space, action_space).observations
         except InputError as error:
             raise Refused(f"declared spaces that cannot be used: {str(error)[:-1]}") from None
-        self.sizes = self._observation.size, self._action.size, self.spaces.actions.options
+        sent = 0 if self.is_stateless else self._observation.size
+        self.sizes = sent, self._action.size, self.spaces.actions.options
         space = self._observation.space
         self._is_vector = isinstance(space, gym.spaces.Box) and len(space.shape) == 1
+        step = [("kind", "u1"), ("declaration", "<u4"), ("agent", "<u4"), ("flags", "u1")]
+        # A whole step frame without a mask, by which many are read at once.
+        self.step_frame = np.dtype(
+            [("size", "<u4"), *step, ("reward", DOUBLE), ("observation", DOUBLE, (sent,))]
+        )
 
     def observation_of(self, body: bytearray, offset: int) -> np.ndarray:
         """Return the encoded observation that starts at `offset` in a body, or raise BadValue."""
+        if self.is_stateless:
+            return np.zeros(1, np.float32)
         numbers = np.frombuffer(body, DOUBLE, self._observation.size, offset)
         if self._is_vector and np.vdot(numbers, numbers) < 1e76:  # so each fits a float32
             return numbers.astype(np.float32)
         with np.errstate(all="ignore"):
-            return self.spaces.observations.encode(self._observation.value_of(numbers))
+            return self._single.encode(self._observation.value_of(numbers))
+
+    def observations_of(self, frames: np.ndarray) -> np.ndarray | None:
+        """Return the observations of many `step_frame`s, or None if each needs a closer look."""
+        numbers = np.zeros((len(frames), 1)) if self.is_stateless else frames["observation"]
+        is_plain = self._is_vector and (abs(numbers) < 1e38).all()
+        return numbers.astype(np.float32) if is_plain else None
+
+    def stacked(self, newest: np.ndarray, before: np.ndarray | None) -> np.ndarray:
+        """Return the last `stack` observations, newest first. An episode's first is repeated."""
+        return (
+            np.tile(newest, self.stack) if before is None else np.r_[newest, before[: -len(newest)]]
+        )
 
     def invalid_actions(self, mask: bytearray) -> np.ndarray:
         """Return which discrete actions a client's action mask forbids, or raise BadValue."""
@@ -154,12 +204,79 @@ class SpaceCodec:
                 parts[path], rest = np.split(rest, [codec.discrete_leaves[path].options])
         return invalid_actions(codec, assemble(self._action.space, parts))
 
-    def bytes_of(self, action: Any) -> bytes:
-        """Return an action as doubles, with its parts in the order that the client declared."""
-        return b"".join(
-            np.asarray(part_of(action, path, "an action"), DOUBLE).tobytes()
-            for path in self._action.leaves
+    def frames_of(self, actions: Any, rows: list[int]) -> list[bytes]:
+        """Return an OK frame for each of those rows of actions, as the client declared them."""
+        if isinstance(actions, np.ndarray):
+            numbers = actions[rows].reshape(len(rows), -1)
+        else:
+            parts = (
+                [part_of(actions[row], x, "an action") for x in self._action.leaves] for row in rows
+            )
+            numbers = np.array([np.concatenate(each, axis=None) for each in parts])
+        numbers = (self._scales.apply(numbers) if self._scales else numbers).astype(DOUBLE)
+        content, size = numbers.tobytes(), DOUBLE.itemsize * numbers.shape[1]
+        header = HEADER.pack(size, Kind.OK)
+        return [header + content[first : first + size] for first in range(0, len(content), size)]
+
+
+class _Scales(NamedTuple):
+    """For a Box of actions whose low and high are, in some dimensions, only a scale.
+
+    The policy then acts in `space`, which has no bounds, and where -1 and 1 stand for low and high.
+    """
+
+    space: gym.Space
+    centre: np.ndarray
+    half_range: np.ndarray
+    is_bounded: np.ndarray
+
+    @classmethod
+    def of(cls, space: gym.Space, bounded: Any) -> "_Scales | None":
+        flags = bounded if isinstance(bounded, list) else [bounded]
+        if not flags or not all(type(flag) is bool for flag in flags):
+            raise Refused(f"declared an action space whose bounded is {brief(bounded)}")
+        if all(flags):
+            return None
+        is_box = (
+            isinstance(space, gym.spaces.Box) and space.dtype.kind == "f" and space.is_bounded()
         )
+        if not (is_box and len(flags) in (1, math.prod(space.shape or ()))):
+            raise Refused(
+                "declared an action space with bounded, which needs a box of real numbers with a "
+                "low and a high, and one flag or one for each number"
+            )
+        low, high = (getattr(space, side).ravel().astype(float) for side in ("low", "high"))
+        free = gym.spaces.Box(-np.inf, np.inf, space.shape or ())
+        return cls(free, (low + high) / 2, (high - low) / 2, np.array(flags))
+
+    def apply(self, actions: np.ndarray) -> np.ndarray:
+        return self.centre + self.half_range * np.where(self.is_bounded, np.tanh(actions), actions)
+
+
+def _split_options(given: Any, role: str) -> tuple[Any, dict[str, Any]]:
+    """Return a space's description without the options beside it, and every option's value."""
+    options = dict(_OPTIONS[role])
+    if not isinstance(given, dict):
+        return given, options
+    for name in options.keys() & given.keys():
+        if name != "bounded" and type(given[name]) is not type(options[name]):
+            raise Refused(f"declared an {role} space whose {name} is {brief(given[name])}")
+        options[name] = given[name]
+    return {key: value for key, value in given.items() if key not in options}, options
+
+
+def _stacked(space: gym.Space, count: int) -> gym.Space:
+    """Return the space of that many observations, joined along their first axis."""
+    if count == 1:
+        return space
+    if not (isinstance(space, gym.spaces.Box) and space.shape and space.dtype != np.uint8):
+        raise Refused("declared a stack, which needs a box whose dtype is not uint8")
+    if not 0 < count <= MAX_FLAT_SIZE // space.low.size:
+        raise Refused(
+            f"declared a stack of {count:,}, which must hold 1 to {MAX_FLAT_SIZE:,} numbers"
+        )
+    low, high = (np.concatenate([side] * count) for side in (space.low, space.high))
+    return gym.spaces.Box(low, high, dtype=space.dtype.type)
 
 
 class _DeclaredSpace:

@@ -20,13 +20,14 @@ from surestep.evaluation import Evaluation
 from surestep.evaluation.policies import opened_agent, opened_agents
 from surestep.rollout.evaluation import EPISODE_CAP, Episode
 from surestep.serving.batcher import EpisodeSlot, InferenceBatcher
+from surestep.serving.policy_config import with_policy_settings
+from surestep.serving.protocol import SpaceCodec
 from surestep.serving.service import Service
 from surestep.serving.training import ServedTrainer
 from surestep.settings.algorithms import Algorithm
 from surestep.settings.limits import limits_of
 from surestep.settings.run import EvalSettings, Operation
 from surestep.settings.serving import SERVED_DEFAULTS, Acting, Serving
-from surestep.spaces import Spaces
 from surestep.storage.run_folder import SHARED_POLICY, RunFolder
 from surestep.training.train import MakeTrainer, print_settings, start_run
 from surestep.training.trainer import Callback, RunOptions
@@ -91,7 +92,7 @@ def for_learning(given: dict[str, Any]) -> tuple[MakeTrainer, dict[str, Any]]:
     """Return a served run's trainer and settings. Refuses those that need a saved policy."""
     if name := min(given.keys() & {"episodes", "stochastic", "json"}, default=None):
         raise InputError(f"{name} needs a saved policy: serve --policy RUN.")
-    values = {**given, "serve": True}
+    values = {**with_policy_settings(given), "serve": True}
     return partial(ServedTrainer, token=values.pop("token", None)), values
 
 
@@ -169,7 +170,7 @@ def act_for_clients(given: dict[str, Any], quiet: bool) -> ServedEvaluation | No
     requested.
     """
     known = *setting_names(Serving, Acting), *_AGENT_SETTINGS, *_SIMULATOR_SETTINGS, "out", "token"
-    if unknown := given.keys() - known:
+    if unknown := given.keys() - known or given.keys() & {"policy_config"}:
         name = min(unknown)
         raise InputError(f"serve does not learn when it is given a policy, so it takes no {name}.")
     acting, serving = pick(Acting, given), pick(Serving, given)
@@ -179,7 +180,7 @@ def act_for_clients(given: dict[str, Any], quiet: bool) -> ServedEvaluation | No
     rng = rng_for(options.seed, Purpose.EVALUATION) if acting.stochastic else None
     max_steps = acting.max_episode_steps or EPISODE_CAP
 
-    def new_batcher(policy: str, _: Spaces) -> EvaluationBatcher:
+    def new_batcher(policy: str, _: SpaceCodec) -> EvaluationBatcher:
         agent = agents.get(policy, agents.get(None))
         if agent is None:
             held = ", ".join(name or "the shared one" for name in agents)

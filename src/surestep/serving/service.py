@@ -10,11 +10,10 @@ from typing import Generic, Self, TypeVar
 from surestep.errors import InputError
 from surestep.serving.batcher import InferenceBatcher
 from surestep.serving.launcher import Launcher, check_launch
-from surestep.serving.protocol import Kind
+from surestep.serving.protocol import Kind, SpaceCodec
 from surestep.serving.server import WAIT_SECONDS, Listener, Server
 from surestep.settings.run import Operation
 from surestep.settings.serving import Serving
-from surestep.spaces import Spaces
 from surestep.util.seeds import Purpose, draw_reset_seed, rng_for
 
 AnyBatcher = TypeVar("AnyBatcher", bound=InferenceBatcher)
@@ -34,7 +33,7 @@ class Service(Generic[AnyBatcher]):
         settings: Serving,
         operation: Operation,
         token: str | None,
-        new_batcher: Callable[[str, Spaces], AnyBatcher],
+        new_batcher: Callable[[str, SpaceCodec], AnyBatcher],
     ) -> None:
         check_launch(settings)
         self._settings, self._operation, self._new_batcher = settings, operation, new_batcher
@@ -100,7 +99,7 @@ class Service(Generic[AnyBatcher]):
             if self.launcher:
                 self.launcher.close()
 
-    def _batcher_for(self, name: str, spaces: Spaces) -> InferenceBatcher:
+    def _batcher_for(self, name: str, codec: SpaceCodec) -> InferenceBatcher:
         """Return a policy's batcher, and create it if no client has declared the policy before."""
         if name not in self.batchers:
             if len(self.batchers) == MAX_POLICIES:
@@ -108,5 +107,5 @@ class Service(Generic[AnyBatcher]):
             for other in self.batchers:
                 if other.lower() == name.lower():  # on some systems they would share a file
                     raise InputError(f"Its name differs from {other} only in case.")
-            self.batchers[name] = self._new_batcher(name, spaces)
+            self.batchers[name] = self._new_batcher(name, codec)
         return self.batchers[name]

@@ -12,13 +12,13 @@ from surestep.serving import protocol
 from surestep.serving.batcher import EpisodeSlot, InferenceBatcher
 from surestep.serving.protocol import DOUBLE, Kind, Refused, SpaceCodec, frame, unpack_body
 from surestep.settings.run import MAX_ENVS
-from surestep.spaces import Spaces
 from surestep.spaces.tree import BadValue
 from surestep.storage.run_folder import POLICY_NAME, SHARED_POLICY
 
 MAX_DECLARATIONS, MAX_AGENTS, MAX_NAME_BYTES = 64, 4096, 64
+LEAST_AT_ONCE = 16  # steps, from which reading them together pays
 # Returns the batcher for a policy's name and a client's spaces. It may raise SurestepError.
-BatcherFor = Callable[[str, Spaces], InferenceBatcher]
+BatcherFor = Callable[[str, SpaceCodec], InferenceBatcher]
 _OK = frame(Kind.OK)
 
 
@@ -55,6 +55,8 @@ class ClientSession:
                 self.replies.append(self._on_hello(kind, body))
             elif kind in self._handlers:
                 self.replies.append(self._handlers[kind](body))
+                if kind == Kind.STEP and len(self.reader.buffer) > LEAST_AT_ONCE * len(body):
+                    self._on_further_steps(body)
             else:
                 raise Refused(f"sent a message of kind {kind}, where 2 to 5 may follow the hello")
 
@@ -94,7 +96,7 @@ class ClientSession:
         codec = SpaceCodec(given.get("observation"), given.get("action"))
         policy = f"the policy {name}" if name else "the shared policy"
         try:
-            batcher = self._batcher_for(name, codec.spaces)
+            batcher = self._batcher_for(name, codec)
         except SurestepError as error:
             raise Refused(f"cannot have {policy}: {str(error).rstrip('.')}") from None
         if mismatch := batcher.agent.spaces.mismatch(codec.spaces):
@@ -112,7 +114,7 @@ class ClientSession:
         it.
         """
         number, agent, flags, reward = unpack_body(protocol.STEP, body, "step")
-        (batcher, codec), slot = self._declaration(number), self._slots.get((number, agent))
+        codec, slot = self._declaration(number)[1], self._slots.get((number, agent))
         observation_size, _, mask_size = codec.sizes
         end = protocol.STEP.size + DOUBLE.itemsize * observation_size
         if len(body) not in (end, end + mask_size):
@@ -130,21 +132,46 @@ class ClientSession:
         except BadValue as error:
             when = f"for agent {agent} after {self.counts['steps']:,} steps"
             raise Refused(f"sent {error}, {when}") from None
+        return self._advance(number, agent, flags, reward, observation, invalid)
+
+    def _on_further_steps(self, body: bytearray) -> None:
+        """Read at once the steps like this one that follow it, unless any needs a closer look."""
+        number = protocol.AGENT.unpack_from(body)[0]
+        codec = self._declarations[number][1]
+        frames = self.reader.like_steps(body, codec.step_frame)
+        observations = codec.observations_of(frames)
+        is_plain = (frames["flags"] <= 3) & (abs(frames["reward"]) < LARGEST_REWARD)
+        is_unmasked = protocol.HEADER.size + len(body) == frames.itemsize
+        if observations is None or not (is_unmasked and is_plain.all()):
+            return
+        self.reader.drop(frames)
+        columns = (frames[name].tolist() for name in ("agent", "flags", "reward"))
+        for agent, flags, reward, observation in zip(*columns, observations, strict=True):
+            self.replies.append(self._advance(number, agent, flags, reward, observation, None))
+
+    def _advance(
+        self, number: int, agent: int, flags: int, reward: float, observation: Any, invalid: Any
+    ) -> bytes | bytearray:
+        """Take in a step that has been checked, and return its reply."""
+        (batcher, codec), slot = self._declarations[number], self._slots.get((number, agent))
+        if codec.stack > 1:
+            observation = codec.stacked(observation, slot.observation if slot else None)
         if slot:
             if slot.reply is not None:
                 raise Refused(f"sent a step for agent {agent} before it had read the last action")
-            ends = bool(flags & protocol.TERMINATED), bool(flags & protocol.TRUNCATED)
-            batcher.record(slot, reward, observation, *ends)
+            if codec.is_learned_from:
+                ends = bool(flags & protocol.TERMINATED), bool(flags & protocol.TRUNCATED)
+                batcher.record(slot, reward, observation, *ends)
             self.counts["steps"] += 1
-            self.counts["episodes"] += bool(flags)
         if flags:
-            self._slots.pop((number, agent), None)
+            self.counts["episodes"] += self._slots.pop((number, agent), None) is not None
             return _OK
         if slot is None:
             if len(self._slots) == MAX_AGENTS:
                 raise Refused(f"has more than {MAX_AGENTS:,} episodes under way")
-            slot = self._slots[number, agent] = EpisodeSlot(codec, observation)
-            batcher.begin(slot)
+            slot = self._slots[number, agent] = EpisodeSlot(codec, observation, agent=agent)
+            if codec.is_learned_from:
+                batcher.begin(slot)
         slot.observation, slot.invalid, slot.reply = observation, invalid, bytearray()
         batcher.waiting.append(slot)
         return slot.reply

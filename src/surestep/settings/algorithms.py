@@ -27,13 +27,14 @@ from surestep.settings.task_defaults import Task
 from surestep.util.user_code import load_callable
 
 Activation = Annotated[Literal["tanh", "softsign", "relu"], AnyCase]
-Distribution = Annotated[Literal["gaussian", "squashed", "beta"], AnyCase]
+Distribution = Annotated[Literal["gaussian", "squashed", "partly_squashed", "beta"], AnyCase]
 Std = Annotated[Literal["learned", "state_dependent", "fixed"], AnyCase]
 InitialStd = Annotated[Number, within(1e-6, 100)]
 # The meaning of saved weights depends on these settings.
 NETWORK_SETTINGS = (
     "hidden",
     "activation",
+    "skip_connections",
     "cnn",
     "memory",
     "memory_size",
@@ -82,6 +83,11 @@ class Algorithm(Settings):
     activation: Activation = setting(
         "tanh", "Activation function of the hidden layers.", "tanh|softsign|relu"
     )
+    skip_connections: bool | None = setting(
+        None,
+        "Add its input to each hidden layer after the first, times learned weights that start at "
+        "1. Layers with LayerNorm get none. Default: off, but on with a settings file of smarties.",
+    )
     cnn: Annotated[Literal["auto", "small", "large"], AnyCase] = setting(
         "auto",
         "Convolutional network for image observations: small is the TRPO paper's, large is DQN's, "
@@ -102,8 +108,8 @@ class Algorithm(Settings):
     distribution: Distribution = setting(
         "gaussian",
         "Distribution of continuous actions: a Gaussian whose samples are clipped, a Gaussian "
-        "squashed by tanh, or a Beta.",
-        "gaussian|squashed|beta",
+        "squashed by tanh, one that is squashed only where it has bounds, or a Beta.",
+        "gaussian|squashed|partly-squashed|beta",
     )
     std: Std = setting(
         "learned",

@@ -13,6 +13,7 @@ from surestep.settings.base import (
     Number,
     PositiveCount,
     PositiveFraction,
+    PositiveNumber,
     Settings,
     Widths,
     auto,
@@ -23,6 +24,7 @@ from surestep.settings.base import (
 from surestep.settings.task_defaults import LEAST_REPLAY_SIZE, Task
 
 NonNegative = Annotated[Number, within(0)]
+UpdatesPerStep = Annotated[Number, within(0, 1000, exclusive="low")]
 Returns = Annotated[Literal["retrace", "gae", "one_step"], AnyCase]
 DEFAULT_REPLAY_STEPS, DEFAULT_WARMUP = 2**17, 2000
 
@@ -61,7 +63,7 @@ class OffPolicyAlgorithm(Algorithm):
         f"Environment steps collected before learning starts. Default: {DEFAULT_WARMUP:,}.",
         "N",
     )
-    updates_per_step: Annotated[Number, within(0, 1000, exclusive="low")] = setting(
+    updates_per_step: UpdatesPerStep = setting(
         1.0, "Gradient steps per environment step, after the warm-up."
     )
     chunk_steps: PositiveCount = auto(
@@ -101,11 +103,14 @@ class OffPolicyAlgorithm(Algorithm):
         return self.replace(chunk_steps=max(int(self.chunk_steps), task_defaults.chunk_steps(envs)))
 
     def resolved(self, task: Task) -> Self:
-        squashes = task.has_bounds and self.network_output == "features"
+        style = "squashed" if task.has_bounds else "gaussian"
+        if task.has_some_bounds and not task.has_bounds and getattr(self, "smarties_rules", None):
+            style = "partly_squashed"
         return self.replace(
             replay_size=self.replay_size or task_defaults.replay_size(DEFAULT_REPLAY_STEPS, task),
             warmup_steps=self.warmup_steps or DEFAULT_WARMUP,
-            distribution=self.distribution or ("squashed" if squashes else "gaussian"),
+            distribution=self.distribution
+            or (style if self.network_output == "features" else "gaussian"),
             initial_std=self.initial_std or type(self).model_fields["initial_std"].default,
             mute_sparse=self.mute_sparse or 0.0,
         )
@@ -147,6 +152,13 @@ class ReFERSettings(Settings):
         "Source of the defaults of replay_size, warmup_steps and ratio_clip. smarties derives "
         "them from the sizes of the observation and the action.",
         "surestep|smarties",
+    )
+    smarties_rules: bool | None = setting(
+        None,
+        "Follow smarties where it differs from the papers. With ReF-ER off, V-RACER and RACER cap "
+        "importance ratios at 1, and DDPG does not anneal. Each bounded dimension of an action is "
+        "squashed, even beside unbounded ones. Default: off, but on with a settings file of "
+        "smarties.",
     )
 
     def refer_defaults(self, task: Task, algorithm: OffPolicyAlgorithm) -> dict[str, Any]:
@@ -258,4 +270,52 @@ class NAF(DeterministicSettings, OffPolicyAlgorithm):
     learning_rate: Fraction = redefault(OffPolicyAlgorithm, "learning_rate", 1e-3)
 
     def resolved(self, task: Task) -> Self:
+        return super().resolved(task).replace(**self.refer_defaults(task, self))
+
+
+class DQN(ReFERSettings, OffPolicyAlgorithm):
+    """Deep Q-learning (Mnih et al. 2015) as smarties has it: the policy is the softmax of Q."""
+
+    name: ClassVar[str] = "dqn"
+
+    gamma: Fraction = redefault(Algorithm, "gamma", 0.99)
+    activation: Activation = redefault(Algorithm, "activation", "relu")
+    batch_size: PositiveCount = redefault(OffPolicyAlgorithm, "batch_size", 128)
+    updates_per_step: UpdatesPerStep = redefault(OffPolicyAlgorithm, "updates_per_step", 0.25)
+    anneal_rate: Fraction = redefault(ReFERSettings, "anneal_rate", 1e-4)
+    ratio_clip: NonNegative | None = redefault(ReFERSettings, "ratio_clip", 0.0)
+    target_delay: NonNegative = redefault(DeterministicSettings, "target_delay", 0.005)
+    unroll: Annotated[Count, within(1, 10_000)] = redefault(VRACER, "unroll", 16)
+
+    def resolved(self, task: Task) -> Self:
+        return super().resolved(task).replace(**self.refer_defaults(task, self))
+
+
+class ACER(ReFERSettings, OffPolicyAlgorithm):
+    """Actor-Critic with Experience Replay (Wang et al. 2017)."""
+
+    name: ClassVar[str] = "acer"
+
+    gamma: Fraction = redefault(Algorithm, "gamma", 0.99)
+    hidden: Widths = redefault(Algorithm, "hidden", (64, 64))
+    learning_rate: Fraction = redefault(OffPolicyAlgorithm, "learning_rate", 1e-3)
+    batch_size: PositiveCount = redefault(OffPolicyAlgorithm, "batch_size", 64)
+    updates_per_step: UpdatesPerStep = redefault(OffPolicyAlgorithm, "updates_per_step", 0.5)
+    anneal_rate: Fraction = redefault(ReFERSettings, "anneal_rate", 1e-4)
+    ratio_clip: NonNegative | None = redefault(ReFERSettings, "ratio_clip", 0.0)
+    truncation: PositiveNumber = setting(
+        5.0, "ACER's c: a larger importance ratio counts as this, and a correction makes up for it."
+    )
+    max_kl: PositiveNumber = setting(
+        1.0,
+        "ACER's delta: the limit on how fast a step may raise the KL from the averaged policy, to "
+        "first order.",
+    )
+    target_delay: PositiveFraction = setting(
+        0.01, "The rate at which the averaged policy follows the policy."
+    )
+
+    def resolved(self, task: Task) -> Self:
+        if self.memory != "none":
+            raise InputError(f"acer does not take memory = {self.memory!r}. vracer and racer do.")
         return super().resolved(task).replace(**self.refer_defaults(task, self))

@@ -88,6 +88,12 @@ class Serving(Settings):
     copies: ParallelCount | None = setting(
         None, "Number of simulators that --launch starts. Default: 1.", "N"
     )
+    policy_config: Any = setting(
+        {},
+        "Settings of the algorithm for one named policy. A file that names an algo, as one of "
+        "smarties does, takes the place of the run's. Any other adds to them. Repeatable.",
+        "NAME=FILE",
+    )
     token_file: Annotated[Text, AfterValidator(_absolute_if_path)] | None = setting(
         None,
         "File with the token that clients must present. Default: the environment variable "

@@ -27,6 +27,7 @@ class Task(NamedTuple):
     has_goals: bool = False  # whether there are goals, and a function that gives their rewards
     has_images: bool = False
     has_own_network: bool = False
+    has_some_bounds: bool = False  # whether any continuous action dimension has two
 
 
 def initial_std(task: Task) -> float:

@@ -87,6 +87,11 @@ _RULES: list[tuple[str, Callable[[Any], Any], str]] = [
     ),
     ("entropy_share", lambda x: not x.has_discrete_actions, "since there are no discrete actions"),
     ("std", lambda x: x.distribution == "beta", "since a Beta has no std of its own"),
+    (
+        "gamma learning_rate duration_key std initial_std",
+        lambda x: x.is_evolution,
+        "in cma, which ranks policies without noise by their returns",
+    ),
     # The networks.
     ("memory_size unroll", lambda x: x.memory == "none", "unless memory is gru or lstm"),
     ("cnn", lambda x: x.has_torso, "since your network reads the images"),

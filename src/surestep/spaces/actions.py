@@ -186,6 +186,7 @@ class ContinuousActions:
 
     - "gaussian": -1 and 1.
     - "squashed": -1 and 1, after tanh has been applied to the sample.
+    - "partly_squashed": as "squashed" in each dimension with two bounds, and else as "gaussian".
     - "beta": 0 and 1.
     - "raw": the bounds themselves, so a sample is already in the space's units.
 
@@ -198,7 +199,8 @@ class ContinuousActions:
         low, high = (bound.astype(np.float64).ravel() for bound in (space.low, space.high))
         has_low, has_high = low > -NO_BOUND, high < NO_BOUND
         self._low, self._high = low.clip(-1e300), high.clip(max=1e300)
-        self.has_bounds = bool((has_low & has_high).all())
+        self.is_bounded = has_low & has_high
+        self.has_bounds = bool(self.is_bounded.all())
         if style in ("squashed", "beta") and not self.has_bounds:
             raise InputError(
                 f"A {style} policy needs finite bounds, and the action space is {brief(space)}. "
@@ -225,6 +227,8 @@ class ContinuousActions:
         centre, scale, low, high = self._tiles[len(samples)]
         if self.style == "squashed":
             samples = np.tanh(samples.copy())
+        elif self.style == "partly_squashed":
+            samples = np.where(self.is_bounded, np.tanh(samples.copy()), samples)
         actions = samples if self._is_unit else samples * scale + centre
         actions = np.minimum(np.maximum(actions, low), high)
         if self._is_flat:
@@ -242,8 +246,9 @@ class ContinuousActions:
     def encode(self, values: np.ndarray) -> np.ndarray:
         """Return the samples of actions [batch, size]. A bound that none reaches is approached."""
         samples = (values.clip(self._low, self._high) - self.centre) / self.scale
-        if self.style == "squashed":
-            return np.arctanh(samples.clip(NEAR_BOUND - 1, 1 - NEAR_BOUND))
+        if self.style.endswith("squashed"):
+            unsquashed = np.arctanh(samples.clip(NEAR_BOUND - 1, 1 - NEAR_BOUND))
+            return np.where(self.is_bounded, unsquashed, samples)
         return samples.clip(NEAR_BOUND / 2, 1 - NEAR_BOUND / 2) if self.style == "beta" else samples
 
 

@@ -150,9 +150,13 @@ def _read_checkpoint(folder: RunFolder, config: RunConfig) -> tuple[Agents, RunS
         return None  # it was killed as it began
     refuse_if_lost("network", network := config.experiment.network)
     device = present_device(config.operation.device)
-    agents, state = read_checkpoint(folder.checkpoint, network, config.algorithm, device)
+    own = config.serving.policy_config if config.serving else {}
+    algorithm = None if own and is_built_in(type(config.algorithm)) else config.algorithm
+    agents, state = read_checkpoint(folder.checkpoint, network, algorithm, device)
     agent = next(iter(agents.values()))
-    saved = {**shared_settings(agents), "seed": agent.seed, "fast": agent.fast}
+    saved = {**({} if own else shared_settings(agents)), "seed": agent.seed, "fast": agent.fast}
+    if config.serving and config.algorithm.memory == "none":  # a client may have asked for it
+        saved.pop("memory", None)
     saved["envs"] = len(state.env_checkpoints)
     for name, value in config.values().items():
         if name in saved and value not in (None, saved[name]) and not isinstance(value, Auto):

@@ -400,4 +400,6 @@ def one_or_all(agents: Agents) -> Any:
 def shared_settings(agents: Agents) -> dict[str, Any]:
     """Return the algorithm's settings, apart from defaults that the policies resolved unalike."""
     first, *others = (dict(agent.algorithm) for agent in agents.values())
-    return {name: value for name, value in first.items() if all(x[name] == value for x in others)}
+    return {
+        name: value for name, value in first.items() if all(x.get(name) == value for x in others)
+    }

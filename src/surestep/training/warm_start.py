@@ -33,6 +33,7 @@ _KEPT_MODULES = (
     "normalizer",
     "critic",
     "second_critic",
+    "advantage",
     "temperature",
     "linear_critic",
     "critic_normalizer",

@@ -55,6 +55,8 @@ class DDPGLearner(OffPolicyLearner):
         if settings.encoder:
             sees = ObservationCodec(gym.spaces.Box(-np.inf, np.inf, settings.encoder[-1:]))
         networks.add_critic(sees, np.zeros(1), extra_inputs=self._size, keeps_hidden=True)
+        if settings.smarties_rules and not settings.ratio_clip:
+            settings = settings.replace(anneal_rate=0.0)
         self.refer = ReFERReplay(self, settings, stores_targets=settings.returns != "one_step")
         super().__init__(settings, spaces, factory, networks, self.refer, settings.target_delay)
 

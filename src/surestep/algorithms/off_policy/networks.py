@@ -70,6 +70,7 @@ class LearnerNetworks(Networks):
         settings = self._settings
         shape = sees, settings.hidden, outputs, Purpose.CRITIC_WEIGHTS, settings.output_gain
         spec = NetworkSpec(*shape, cnn=settings.cnn, activation=settings.activation)
+        spec = replace(spec, skips=bool(settings.skip_connections))
         self[name] = cast(OffPolicyNetwork, self._factory.build(replace(spec, **options)))
 
     def map(self, job: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:

@@ -46,8 +46,14 @@ class VRACERLearner(OffPolicyLearner):
             spaces.actions.continuous_size
         )
         self.refer = ReFERReplay(self, settings)
+        self._caps_at_one = settings.smarties_rules and not settings.ratio_clip
         networks = ValueHeads(settings, spaces, factory, self._initial_heads)
         super().__init__(settings, spaces, factory, networks, self.refer)
+
+    @property
+    def _largest_weight(self) -> float:
+        """The cap on rho in the loss. With ReF-ER off, the paper has none, and smarties has 1."""
+        return 1.0 if self._caps_at_one else self.refer.rules.c_max
 
     def loss(self, sample: ReplaySample, targets: Array) -> Array:
         """Return the loss of a minibatch whose Retrace targets are `targets`, [batch]."""
@@ -57,7 +63,7 @@ class VRACERLearner(OffPolicyLearner):
         score = self.policy.distribution.score(parameters.detach(), self.array(sample.actions))
         advantages, _ = self._advantages(heads[:, 1:], parameters.detach(), score, sample)
 
-        weights = ratios.clip(0, self.refer.rules.c_max)
+        weights = ratios.clip(0, self._largest_weight)
         sampled_advantages = (targets - values).detach()
         value_targets = (values + ratios.clip(0, 1) * (sampled_advantages - advantages)).detach()
 
@@ -77,7 +83,7 @@ class VRACERLearner(OffPolicyLearner):
         values, advantages, (ratios, near, _, score, kl_gradient) = estimates
         rules = self.refer.rules
 
-        weights, sampled_advantages = ratios.clip(0, rules.c_max), targets - values
+        weights, sampled_advantages = ratios.clip(0, self._largest_weight), targets - values
         # The errors are beta * near * (V + A - Q_ret) / batch.
         errors = rules.beta * rules.drop_far(advantages - sampled_advantages, near)
         value_gradient = (ratios.clip(0, 1) * errors * dv_dhead)[:, None]

@@ -57,7 +57,7 @@ class CPO:
         # The integral takes the excess unbent, so that its noise averages out.
         unbent = excess / np.maximum(abs(episodes.limits), np.where(size, size, 1) / 4)
         rate = MARGIN_RATE / episodes.span**0.5  # an estimate that lags would make it swing
-        rates = rate * np.where(self._has_kept, 1, 0.25) * (episodes.limits != 0)
+        rates = rate * np.where(self._has_kept, 1, 0.1) * (episodes.limits != 0)
         self._margins = (self._margins + rates * unbent).clip(0, 1)
         effort = EFFORT + (1 - EFFORT) * self._margins
         margins = (self._margins + MARGIN_GAIN * relative).clip(min=0)

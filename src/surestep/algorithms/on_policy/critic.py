@@ -362,4 +362,5 @@ def critic_spec(settings: OnPolicyAlgorithm, spaces: Spaces, memory_size: int = 
         cnn=settings.cnn,
         activation=settings.critic_activation or ("relu" if is_normalized else settings.activation),
         layer_norm=is_normalized,
+        skips=bool(settings.skip_connections),
     )

@@ -51,14 +51,20 @@ class NumpyMLP:
             self._layout.append((slice(start, start + math.prod(dimensions)), dimensions))
             start += math.prod(dimensions)
         self.free, self.layers = self.split(self.flat)
+        self.skips = self.skips_in(self.flat)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return NumpyMLP, (self.shape, self.flat)  # pickled views would no longer be views
 
     def split(self, flat: np.ndarray) -> tuple[np.ndarray, Layers]:
         """Return views of a flat vector [weights]: the free outputs, and each layer's (W, b)."""
-        free, *rest = [flat[span].reshape(dimensions) for span, dimensions in self._layout]
+        layout = self._layout[: 2 * len(self.shape.widths) - 1]
+        free, *rest = [flat[span].reshape(dimensions) for span, dimensions in layout]
         return free, list(zip(rest[::2], rest[1::2], strict=True))
+
+    def skips_in(self, flat: np.ndarray) -> list[np.ndarray]:
+        """Return views of a flat vector's skip connections, from the second hidden layer on."""
+        return [flat[span] for span, _ in self._layout[2 * len(self.shape.widths) - 1 :]]
 
     def array(self, values: np.ndarray) -> np.ndarray:
         return in_float32(values)
@@ -109,14 +115,14 @@ class NumpyLinearization:
                 hidden = hidden.copy()
             self._layer_inputs.append(_activate(network.shape.activation, hidden))
         weight, bias = network.layers[-1]
-        outputs = _append_free(np.dot(self._layer_inputs[-1], weight.T) + bias, network.free)
+        outputs = append_free(np.dot(self._layer_inputs[-1], weight.T) + bias, network.free)
         self.outputs = inputs.masked(outputs)
 
     @cached_property
     def _slopes(self) -> list[np.ndarray]:
         """Return f'(z_l) for each hidden layer, [batch, width_l]."""
         activation = self._network.shape.activation
-        return [_activation_slopes(activation, hidden) for hidden in self._layer_inputs[1:]]
+        return [activation_slopes(activation, hidden) for hidden in self._layer_inputs[1:]]
 
     def jvp(self, vector: np.ndarray) -> np.ndarray:
         """Return J v [batch, output_size] for a direction v [weights], by forward mode.
@@ -137,7 +143,7 @@ class NumpyLinearization:
                 tangent *= self._slopes[layer - 1]
                 dz += np.dot(tangent, self._network.layers[layer][0].T)
             tangent = dz
-        return _append_free(dz, d_free * (not self._network.shape.free_is_fixed))
+        return append_free(dz, d_free * (not self._network.shape.free_is_fixed))
 
     def vjp(self, cotangent: np.ndarray) -> np.ndarray:
         """Return J' u [weights] for a gradient u [batch, output_size], by backpropagation.
@@ -200,6 +206,7 @@ class NumpyInference:
     def __init__(self, network: NumpyMLP, read: Read) -> None:
         self._read, self._activation = read, network.shape.activation
         self._has_layer_norm = network.shape.layer_norm
+        self._skips = [None, *(x.copy() for x in network.skips)] if network.skips else None
         *hidden, (weight, bias) = network.layers
         # A free output is a bias with no weights, which saves a call on every step.
         weight = np.vstack([weight, np.zeros((len(network.free), weight.shape[1]), np.float32)])
@@ -220,13 +227,15 @@ class NumpyInference:
         ), states
 
     def _outputs(self, hidden: np.ndarray, biases: list[np.ndarray]) -> np.ndarray:
-        for weight, bias in zip(self._hidden_weights, biases):  # noqa: B905
-            hidden = hidden @ weight
+        for layer, (weight, bias) in enumerate(zip(self._hidden_weights, biases)):  # noqa: B905
+            before, hidden = hidden, hidden @ weight
             hidden += bias
             if self._has_layer_norm:
                 hidden -= hidden.mean(-1, keepdims=True)
                 hidden /= np.sqrt((hidden * hidden).mean(-1, keepdims=True) + LAYER_NORM_EPSILON)
             hidden = _activate(self._activation, hidden)
+            if self._skips and (skip := self._skips[layer]) is not None:
+                hidden[..., : len(skip)] += skip * before[..., : len(skip)]
         return hidden @ self._last_weight + biases[-1]
 
 
@@ -269,7 +278,7 @@ class NumpyAdam:
         self._mean[:], self._square[:] = state["mean"], state["square"]
 
 
-def _append_free(outputs: np.ndarray, free: np.ndarray) -> np.ndarray:
+def append_free(outputs: np.ndarray, free: np.ndarray) -> np.ndarray:
     """Return `outputs` [batch, n] with the free outputs appended to every sample."""
     if not len(free):
         return outputs
@@ -285,7 +294,7 @@ def _activate(name: str, values: np.ndarray) -> np.ndarray:
     return np.maximum(values, 0, out=values) if name == "relu" else values / (1 + abs(values))
 
 
-def _activation_slopes(name: str, outputs: np.ndarray) -> np.ndarray:
+def activation_slopes(name: str, outputs: np.ndarray) -> np.ndarray:
     """Return the activation's derivative f'(z), given its outputs h = f(z).
 
     The derivative is 1 - h^2 for tanh, [h > 0] for relu, and (1 - |h|)^2 for softsign.

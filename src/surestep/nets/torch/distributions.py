@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, distributions
 from torch.distributions import Distribution, Independent, kl_divergence, register_kl
 
+from surestep.errors import InputError
 from surestep.maths.arrays import Array, to_numpy
 from surestep.maths.distributions import MASKED, Beta
 from surestep.maths.torch_policy import hessian_product
@@ -189,6 +190,8 @@ def _continuous_part(leaf: ContinuousActions, first: Tensor, second: Tensor) -> 
     if leaf.style == "beta":
         kind = distributions.Beta
         first, second = Beta(leaf.size).shapes(torch.hstack([first, second]))
+    elif leaf.style == "partly_squashed":
+        raise InputError("torch has no distribution that is squashed in only some dimensions.")
     elif leaf.style == "squashed":
         second = second.exp()
     else:

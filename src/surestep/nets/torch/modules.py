@@ -57,6 +57,7 @@ class Net(FreeOutputs):
         super().__init__(np.zeros(shape.free), shape.free_is_fixed)
         weights = [each for each in shape.parameter_shapes().values() if len(each) == 2]
         self.layers = nn.ModuleList(nn.Linear(inputs, outputs) for outputs, inputs in weights)
+        self.skips = nn.ParameterList(torch.ones(width) for width in shape.skip_widths)
         self.torso, self.memory = torso, memory
         self.extra_inputs, self.shape = extra_inputs, shape
 
@@ -70,10 +71,14 @@ class Net(FreeOutputs):
         *hidden, head = self.layers
         shown = None
         for number, layer in enumerate(hidden, 1):
-            features = layer(features)
+            before, features = features, layer(features)
             if self.shape.layer_norm:
                 features = layer_norm(features, features.shape[1:], eps=LAYER_NORM_EPSILON)
             features = _ACTIVATIONS[self.shape.activation](features)
+            if number > 1 and self.shape.skips:
+                skip = self.skips[number - 2]
+                padding = 0, features.shape[1] - len(skip)
+                features = features + nn.functional.pad(skip * before[:, : len(skip)], padding)
             shown = features if number == self.shape.shown_layer else shown
         if self.memory is not None:
             states = self.memory(features, inputs.states, inputs.follows)
