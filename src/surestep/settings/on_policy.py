@@ -68,10 +68,10 @@ class OnPolicyAlgorithm(Algorithm):
         None, "Fraction of the run after which the entropy bonus ends. Default: it never ends."
     )
     bound_penalty: Annotated[Number, within(0)] = auto(
-        0.05,
+        task_defaults.BOUND_PENALTY,
         "Coefficient of the squared distance by which a clipped Gaussian's mean lies beyond the "
         "actions' bounds, where the policy would get no gradient to come back by.",
-        "0 with demonstrations",
+        "less above eight action dimensions, and 0 with demonstrations",
     )
     seek_novelty: bool | None = setting(
         None,
@@ -170,7 +170,14 @@ class OnPolicyAlgorithm(Algorithm):
             has_layer_norm = self.critic == "adam" and task_defaults.critic_layer_norm(task)
         seeks = task_defaults.seek_novelty(task) if self.seek_novelty is None else self.seek_novelty
         changes = {"fit_horizon": fits, "critic_layer_norm": has_layer_norm, "seek_novelty": seeks}
-        return super().resolved(task).replace(**changes, mute_sparse=mute_sparse)
+        penalty = self.bound_penalty
+        if "bound_penalty" not in self.model_fields_set:
+            penalty = task_defaults.bound_penalty(task)
+        return (
+            super()
+            .resolved(task)
+            .replace(**changes, bound_penalty=penalty, mute_sparse=mute_sparse)
+        )
 
 
 class TrustRegionSettings(Settings):

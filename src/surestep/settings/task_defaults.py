@@ -12,6 +12,7 @@ USUAL_BATCH = 2048
 LARGE_BATCH, LEAST_STEPS_PER_ENV = 2**17, 8
 # Eight batches of the usual 128 steps of each environment span an episode of 1,000 steps.
 REUSE = 8
+BOUND_PENALTY = 0.05
 SOFT_KL_PER_DIMENSION = 0.1 / 6
 WARMUP_PER_DIMENSION, LEAST_WARMUP, MOST_WARMUP = 500, 1000, 5000
 REPLAY_BYTES, LEAST_REPLAY_SIZE = 2**31, 16
@@ -61,6 +62,11 @@ def reuse(task: Task, max_kl: float) -> int:
 def critic_layer_norm(task: Task) -> bool:
     """It lets a small MLP learn at a higher rate, which a CNN or a user's torso may not bear."""
     return not (task.has_images or task.has_own_network)
+
+
+def bound_penalty(task: Task) -> float:
+    """It is a sum over dimensions, and would outweigh each one's small share of the reward."""
+    return round(BOUND_PENALTY * min(8 / max(task.action_dimensions, 1), 1) ** 3, 4)
 
 
 def seek_novelty(task: Task) -> bool:
