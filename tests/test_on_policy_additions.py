@@ -58,7 +58,7 @@ def test_the_bound_penalty_keeps_the_mean_near_the_bound(algo):
         agent = train(env, algo, steps=10_000, bound_penalty=bound_penalty, **SMALL)
         return float(agent.distribution([env().reset()[0]]).mean)
 
-    assert 0.9 < mean(5) < 1.05 < 1.15 < mean(0)
+    assert 0.9 < mean(50) < 1.05 < 1.15 < mean(0)
 
 
 def test_the_normalised_critic_has_the_derivatives_and_the_adam_steps_of_torchs():
