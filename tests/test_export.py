@@ -159,6 +159,15 @@ def test_every_algorithm_on_1000_real_observations(algo, name):
     assert_matches(agent, name, *played(agent, gym.make("Hopper-v5"), 1000))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("algo", ["vracer", "acer"])
+def test_skip_connections(algo, name):
+    settings = TINY | {"hidden": (8, 8), "skip_connections": True}
+    agent = train("Pendulum-v1", algo, steps=512, **settings)
+    assert_matches(agent, name, *played(agent, gym.make("Pendulum-v1"), 100))
+
+
 @pytest.mark.parametrize("name", ALL)
 @pytest.mark.parametrize(
     "settings",

@@ -98,7 +98,7 @@ def test_its_settings_are_flags_and_keys_and_are_recorded(cli):
     assert "Did you mean --entropy-weight" in cli(*command, "--entropy-wait", 1)[2]
     assert "entropy_weight must be a valid number" in cli(*command, "--entropy-weight", "x")[2]
     assert (
-        "max_kl is a setting of trpo, npg and soft-trpo, and not of reinforce"
+        "max_kl is a setting of trpo, npg, soft-trpo and acer, and not of reinforce"
         in cli(*command, "--max-kl", 1)[2]
     )
     for _ in range(2):

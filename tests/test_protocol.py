@@ -42,7 +42,8 @@ READY = hello(), declare()
 ACTIONS = [(OK, struct.pack("<d", each)) for each in (0, 1)]
 
 
-def new_batcher(_, spaces, **settings):
+def new_batcher(_, codec, **settings):
+    spaces = codec.spaces
     agent = ss.Agent(ss.TRPO(hidden=(4,), **settings), *(x.space for x in vars(spaces).values()))
     return LearningBatcher(agent, np.random.default_rng(0), Budget(10**9))
 

@@ -80,7 +80,7 @@ def test_ppo_runs_with_the_kl_target(read):
         *(
             ({key: value}, f"does not implement {key} = {value!r}")
             for key, value in [
-                ("learner", "ACER"),
+                ("learner", "MixedPG"),
                 ("ERoldSeqFilter", "maxkldiv"),
                 ("dataSamplingAlgo", "PERrank"),
                 ("returnsEstimator", "retraceExplore"),

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 
@@ -104,9 +105,12 @@ while True:
     small = {"nnLayerSizes": [8], "minTotObsNum": 50, "maxTotObsNum": 500, "batchSize": 8}
     Path("settings.json").write_text(json.dumps(small | {"learner": "VRACER"}))
     Path("settings_01.json").write_text(json.dumps(small | {"learner": "DQN", "gamma": 0.5}))
-    ss.serve(launch=launch, config="settings.json", steps=600, quiet=True, out="run")
+    ss.serve(
+        launch=launch, config="settings.json", steps=600, chunk_steps=20, quiet=True, out="run"
+    )
     Path("settings_01.json").unlink()
     agents = ss.resume("run", steps=900, quiet=True)
+    assert agents["01"].algorithm.chunk_steps == 20
     assert {
         x: (y.algorithm.name, y.algorithm.gamma, y.algorithm.memory) for x, y in agents.items()
     } == {
@@ -125,6 +129,63 @@ def test_a_policys_own_settings_add_to_the_runs(caplog):
     assert "No client named the policy absent" in caplog.text
     with pytest.raises(ss.InputError, match="no setting 'max_lk'"):
         ss.serve(policy_config={"a": {"max_lk": 1}}, listen=private_address())
+
+
+def test_a_policy_with_another_algorithm_takes_the_runs_flags_and_limits():
+    own = {"b": {"algo": "ppo", "gamma": 0.5}}
+    run = {"steps": 200, "batch_size": 50, "gamma": 0.9, "policy_config": own}
+    used = serve_to(steady(name="a"), steady(name="b"), **run)[0]["b"].algorithm
+    assert (used.name, used.gamma, used.batch_size) == ("ppo", 0.5, 50)
+    with pytest.raises(ss.InputError, match="limits"):
+        ss.serve(limits={"c": 1}, policy_config={"b": {"algo": "dqn"}}, listen=private_address())
+
+
+@pytest.mark.slow
+def test_an_application_that_exits_after_each_episode_loses_no_step_and_repeats_no_draw():
+    launch = python_application("""
+comm.setNumAgents(2)
+comm.setStateActionDims(1, 1)
+comm.agentsDefineDifferentMDP()
+comm.disableDataTrackingForAgents(1, 2)
+for agent in (0, 1):
+    comm.sendInitState([0], agent)
+    comm.recvAction(agent)
+for agent in (0, 1):
+    comm.sendTermState([0], comm.getUniformRandom(), agent)
+sys.exit()
+""")
+    spaces = gym.spaces.Box(-np.inf, np.inf, (1,)), gym.spaces.Box(-np.inf, np.inf, (1,))
+    run = {"policy": ss.Agent(ss.TRPO(), *spaces), "episodes": 3, "max_time": 30, "quiet": True}
+    result = ss.serve(launch=[*launch, "--randSeed", 3], **run)
+    assert list(result.policies) == ["00"]
+    assert len(set(result.returns)) == 3
+
+
+@pytest.mark.slow
+def test_an_application_sees_the_runs_end_after_a_send():
+    launch = python_application(f"""
+comm.setStateActionDims(1, 1)
+comm.sendInitState([0])
+while not comm.terminateTraining():
+    comm.recvAction()
+    comm.sendState([0], 1)
+open({str(Path("ended").resolve())!r}, "w")
+""")
+    ss.serve(launch=launch, steps=100, **QUICK)
+    assert Path("ended").exists()
+
+
+def test_shared_noise_is_renewed_with_each_episode():
+    actions = []
+
+    def behave(server):
+        policy = server.declare({"box": 1}, {"box": 1, "shared_noise": True})
+        while True:
+            actions.append(policy.act([0])[0])
+            policy.end([0], 0)
+
+    serve_to(behave, steps=20)
+    assert len(set(actions[:20])) == 20
 
 
 def test_a_stack_has_the_last_observations_and_untracked_agents_teach_nothing(monkeypatch):

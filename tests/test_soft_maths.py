@@ -106,7 +106,9 @@ def test_the_fast_path_equals_autograd(actions, activation, takes_lower):
     )
     assert_close(ours.targets, theirs.targets)
     for name in CRITICS:
-        assert_close(fast.critic.gradient(name, *ours), plain.critic.gradient(name, *theirs))
+        assert_close(
+            fast.critic.gradient(name, *ours[:3]), plain.critic.gradient(name, *theirs[:3])
+        )
 
     ours, theirs = (soft_trpo.SoftSurrogate(x.networks, parts_of(x), 9.0) for x in (fast, plain))
     assert_close(gradient := ours.gradient(), theirs.gradient())

@@ -5,6 +5,8 @@
 #ifdef WITH_MPI
 void play(smarties::Communicator *const comm, MPI_Comm ranks, int, char **words) {
     comm->envHasDistributedAgents();
+    int rank;
+    MPI_Comm_rank(ranks, &rank);
 #else
 void play(smarties::Communicator *const comm, int, char **words) {
 #endif
@@ -22,10 +24,13 @@ void play(smarties::Communicator *const comm, int, char **words) {
             else comm->sendState(state, rewards[agent], agent);
         }
         for (int agent = 0; agent < agents; agent++) {
-            double action = comm->recvAction(agent)[0];
 #ifdef WITH_MPI
-            // Only if every rank has got the action is its least value the action itself.
+            // In odd steps the first rank alone asks.
+            double action = step % 2 && rank ? INFINITY : comm->recvAction(agent)[0];
+            // The least value is the action only if every rank that asked has got it.
             MPI_Allreduce(MPI_IN_PLACE, &action, 1, MPI_DOUBLE, MPI_MIN, ranks);
+#else
+            const double action = comm->recvAction(agent)[0];
 #endif
             rewards[agent] = -std::fabs(action - 3 * states[agent]);
         }

@@ -22,7 +22,7 @@ def checked() -> Iterator[None]:
     try:
         yield
     except BadValue as error:
-        raise InputError(f"The agent got {error}.") from None
+        raise InputError(f"The agent got {error}".rstrip(",") + ".") from None
 
 
 def network_maker(network: Any) -> Callable[[Any], Any] | None:

@@ -140,6 +140,8 @@ def translated(given: dict[str, Any], algo: type[Algorithm] | None) -> dict[str,
         file.choice(key)
     values = {"algo": algo.name, "skip_connections": True, **_network_settings(file, algo)}
     if issubclass(algo, CMA):
+        if "ESpopSize" not in given:
+            raise InputError("The learner CMA needs an ESpopSize, which is its population.")
         values |= file.renamed(_CMA_NAMES, algo)
     elif file.read("ESpopSize", parse_count) != 1:
         raise _not_implemented("ESpopSize", given["ESpopSize"], "Only the learner CMA takes more.")
@@ -220,6 +222,7 @@ def _off_policy_settings(file: _SmartiesFile, algo: Any, steps_per_update: float
     values |= {"smarties_rules": True} if "smarties_rules" in algo.model_fields else {}
     names = _OFF_POLICY_NAMES
     if issubclass(algo, ACER):
+        del values["kl_direction"]  # it is ReF-ER's
         names = names | {"clipImpWeight": "truncation", "klDivConstraint": "max_kl"}
         if file.read("targetDelay", parse_number):
             names["targetDelay"] = "target_delay"

@@ -7,7 +7,7 @@ from typing import Any
 
 from surestep.config import gather
 from surestep.errors import InputError, brief, log
-from surestep.settings.algorithms import Algorithm
+from surestep.settings.algorithms import Algorithm, algorithm_class
 from surestep.settings.files import written_settings
 
 # smarties' files give this to the whole run. Any other setting of a run is refused later.
@@ -17,7 +17,8 @@ _OF_THE_RUN = "checkpoint_steps"
 def with_policy_settings(given: dict[str, Any]) -> dict[str, Any]:
     """Return serve's settings, with each policy's own as a table in place of its file.
 
-    As in smarties, a settings_00.json beside a settings.json is for the policy named 00.
+    As in smarties, a settings_00.json beside a settings.json is for the policy named 00. The flags
+    win over such a file, as they do over settings.json. They only add to a file that was named.
     """
     sources = given.get("policy_config") or {}
     if not isinstance(sources, Mapping):
@@ -25,6 +26,7 @@ def with_policy_settings(given: dict[str, Any]) -> dict[str, Any]:
         sources = dict(str(text).partition("=")[::2] for text in texts)
         if len(sources) < len(texts) or not all(map(all, sources.items())):
             raise InputError(f"policy_config takes NAME=FILE, once a name; got {brief(texts)}.")
+    named = set(map(str, sources))
     if (
         isinstance(config := given.get("config"), str | os.PathLike)
         and Path(config).name == "settings.json"
@@ -36,6 +38,11 @@ def with_policy_settings(given: dict[str, Any]) -> dict[str, Any]:
             log.warning(f"The policy {name} takes its settings from {beside[name]}.")
         sources = beside | dict(sources)
     tables = {str(name): _table_of(source) for name, source in sources.items()}
+    for name, table in tables.items():
+        if table.get("algo"):
+            own = algorithm_class(table["algo"]).model_fields
+            flags = written_settings({x: y for x, y in given.items() if x in own})
+            tables[name] = flags | table if name in named else table | flags
     return given | {"policy_config": tables} if tables else given
 
 

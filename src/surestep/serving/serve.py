@@ -133,8 +133,14 @@ class EvaluationBatcher(InferenceBatcher):
         super().__init__(agent, rng)
         self._episodes, self._max_steps, self.finished = episodes, max_steps, 0
         self.counted: dict[EpisodeSlot, _EpisodeStatistics] = {}
+        self.has_acted = self.has_begun = False
+
+    def answer(self) -> None:
+        self.has_acted |= bool(self.waiting)
+        super().answer()
 
     def begin(self, slot: EpisodeSlot) -> None:
+        self.has_begun = True
         if len(self.counted) < self._episodes:
             self.counted[slot] = _EpisodeStatistics()
 
@@ -202,7 +208,7 @@ def act_for_clients(given: dict[str, Any], quiet: bool) -> ServedEvaluation | No
                 log.warning(
                     f"No client asked for {unused or 'the shared policy'}, so it is left out."
                 )
-            return _evaluation_of(service.batchers, max_steps)
+            return _evaluation_of(_evaluated(service), max_steps)
         while not (stopper.reason or (service.launcher and service.launcher.is_finished)):
             service.poll()
     if stopper.reason and stopper.reason in SIGNALS:
@@ -232,14 +238,19 @@ def _await_episodes(
         service.poll()
 
 
+def _evaluated(service: Service[EvaluationBatcher]) -> dict[str, EvaluationBatcher]:
+    """Return the batchers, without those that only answer agents that are not learned from."""
+    return {name: x for name, x in service.batchers.items() if x.has_begun or not x.has_acted}
+
+
 def _still_awaited(service: Service[EvaluationBatcher], episodes: int) -> str:
     """Describe what the evaluation still waits for, or return "" if it is complete."""
-    for name, batcher in service.batchers.items():
+    for name, batcher in _evaluated(service).items():
         if batcher.finished < episodes:
             return f"{episodes - batcher.finished:,} more episodes of {name or 'the shared policy'}"
     if late := service.launcher and service.launcher.yet_to_step():  # it may declare a new policy
         return f"the first step of simulator {late[0]}"
-    return "" if service.batchers else "a client"
+    return "" if _evaluated(service) else "a client"
 
 
 def _evaluation_of(batchers: dict[str, EvaluationBatcher], max_steps: int) -> ServedEvaluation:
@@ -268,6 +279,7 @@ def _pool(
             episodes.append(Episode(len(episodes), *outcome, None))
             for name, value in episode.reports.items():
                 reports.setdefault(name, []).append(value)
-    limits = limits_of(batchers[0].agent.algorithm)
+    first, *others = (limits_of(batcher.agent.algorithm) for batcher in batchers)
+    limits = {x: y for x, y in first.items() if all(each.get(x) == y for each in others)}
     result = replace(Evaluation.of(episodes), limits={x: limits[x] for x in limits if x in reports})
     return ServedEvaluation(**vars(result), reports=reports, policies=policies)

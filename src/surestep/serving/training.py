@@ -20,6 +20,7 @@ from surestep.serving.batcher import EpisodeSlot, InferenceBatcher
 from surestep.serving.protocol import Refused, SpaceCodec
 from surestep.serving.service import Service
 from surestep.settings.algorithms import Algorithm, algorithm_class
+from surestep.settings.limits import limits_of
 from surestep.settings.off_policy import OffPolicyAlgorithm
 from surestep.settings.on_policy import OnPolicyAlgorithm
 from surestep.spaces.tree import BadValue
@@ -219,9 +220,11 @@ class ServedTrainer(Trainer):
     def _algorithm_of(self, policy: str) -> Algorithm:
         """Return the run's algorithm, or what `policy_config` makes of it for this policy."""
         own, algorithm = dict(self._serving.policy_config.get(policy, {})), self.config.algorithm
-        return (
-            algorithm_class(own.pop("algo"))(**own) if "algo" in own else algorithm.replace(**own)
-        )
+        if "algo" not in own:
+            return algorithm.replace(**own)
+        if limits := limits_of(algorithm):  # an algorithm that cannot keep them refuses them
+            own.setdefault("limits", limits)
+        return algorithm_class(own.pop("algo"))(**own)
 
     def _new_batcher(self, policy: str, codec: SpaceCodec) -> LearningBatcher:
         """Make the agent of a policy that a client names for the first time."""

@@ -91,7 +91,8 @@ class Serving(Settings):
     policy_config: Any = setting(
         {},
         "Settings of the algorithm for one named policy. A file that names an algo, as one of "
-        "smarties does, takes the place of the run's. Any other adds to them. Repeatable.",
+        "smarties does, takes the place of the run's file, but not of its flags or limits. Any "
+        "other adds to the run's settings. Repeatable.",
         "NAME=FILE",
     )
     token_file: Annotated[Text, AfterValidator(_absolute_if_path)] | None = setting(

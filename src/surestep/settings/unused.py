@@ -56,7 +56,11 @@ _RULES: list[tuple[str, Callable[[Any], Any], str]] = [
         "unless step_rule is none or noise",
     ),
     # Replay.
-    ("target_delay", lambda x: x.returns != "one_step", "unless returns is one_step"),
+    (
+        "target_delay",
+        lambda x: x.returns != "one_step" and x.name != "acer",
+        "unless returns is one_step",
+    ),
     ("trace_lambda", lambda x: x.returns == "one_step", "unless returns is retrace or gae"),
     ("far_tolerance kl_direction", lambda x: x.ratio_clip == 0, "while ratio_clip is 0"),
     ("hold_noise", lambda x: x.ratio_clip, "unless ratio_clip is 0"),

@@ -313,6 +313,7 @@ class Trainer(ABC):
     ) -> Agent:
         """Make an agent for these spaces, with the weights of `init` if that is given."""
         experiment, algorithm = self.config.experiment, algorithm or self.config.algorithm
+        given = algorithm
         warm_start = None if experiment.init is None else WarmStart.of(experiment.init, policy)
         if warm_start:
             warm_start.check_spaces(spaces, self.label)
@@ -330,9 +331,7 @@ class Trainer(ABC):
             compute_reward=compute_reward,
             chosen=self.options.chosen,
         )
-        self.say(
-            describe(agent, self.config.algorithm, policy, experiment.demonstrations is not None)
-        )
+        self.say(describe(agent, given, policy, experiment.demonstrations is not None))
         if warm_start:
             warm_start.copy_weights_to(agent)
         return agent

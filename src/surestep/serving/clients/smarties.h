@@ -27,6 +27,7 @@
 #include <cmath>
 #include <fstream>
 #include <functional>
+#include <iomanip>
 #include <iostream>
 #include <map>
 #include <memory>
@@ -94,7 +95,7 @@ struct Problem {
 };
 
 struct Agent {
-    int policy = 0;
+    int policy = 0, late_states = 0; /* that were sent since the run was over */
     bool is_playing = false, is_waiting = false;
     std::vector<double> action;
 };
@@ -196,7 +197,7 @@ class Communicator {
         detail::Agent &own = ready(agent);
         if (own.is_playing) { /* its last episode had no end */
             flush();
-            if (server) surestep_leave(server, own.policy, agent);
+            if (surestep_running(server)) surestep_leave(server, own.policy, agent);
         }
         own.is_playing = true;
         send(agent, 0, state, 0);
@@ -294,15 +295,15 @@ class Communicator {
             detail::refuse("There is no agent " + std::to_string(agent) + ", since setNumAgents has " +
                            std::to_string(agent_count) + ".");
         if (agents[size_t(agent)].is_waiting) flush();
-        if (is_over) { /* the application has not asked terminateTraining */
-            finish();
-            std::exit(0);
-        }
         return agents[size_t(agent)];
     }
 
     void send(int agent, int flags, const std::vector<double> &state, double reward) {
         detail::Agent &own = ready(agent);
+        if (is_over && ++own.late_states > 2) { /* it has had time to ask terminateTraining */
+            finish();
+            std::exit(0);
+        }
         const detail::Problem &given = problem_of(agent);
         if (!own.is_playing)
             detail::refuse("Agent " + std::to_string(agent) +
@@ -315,6 +316,9 @@ class Communicator {
             surestep__put_step(server, own.policy, agent, flags, reward, seen.data(), nullptr);
         own.is_playing = own.is_waiting = !flags;
         sent.push_back(flags ? -1 : agent);
+        /* Every rank sends, but not every rank need ask. And after the last episode it may exit. */
+        const auto plays = [](const detail::Agent &each) { return each.is_playing; };
+        if (is_distributed || (flags && std::none_of(agents.begin(), agents.end(), plays))) flush();
     }
 
     /* When the run is over, each agent keeps its last action, and terminateTraining says so. */
@@ -399,20 +403,21 @@ class Engine {
     }
 #ifdef MPI_VERSION
     void run(const std::function<void(Communicator *, MPI_Comm, int, char **)> &application) {
-        int was_started = 0, rank = 0, size = 1;
+        int was_started = 0, rank = 0, size = 1, threading = 0;
         MPI_Initialized(&was_started);
-        if (!was_started) MPI_Init(nullptr, nullptr);
-        MPI_Comm all = world ? *std::static_pointer_cast<MPI_Comm>(world) : MPI_COMM_WORLD, own;
+        if (!was_started) MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &threading);
+        MPI_Comm all = world ? *std::static_pointer_cast<MPI_Comm>(world) : MPI_COMM_WORLD, own, ours;
         MPI_Comm_rank(all, &rank);
         MPI_Comm_size(all, &size);
         if (ranks > 0 && size % ranks)
             detail::refuse("A simulation has " + std::to_string(ranks) + " ranks, and there are " +
                            std::to_string(size) + ". Launch it by mpirun -n " + std::to_string(ranks) + ".");
         MPI_Comm_split(all, ranks > 0 ? rank / ranks : 0, rank, &own);
+        MPI_Comm_dup(own, &ours); /* so that our messages cannot meet the application's */
         Communicator communicator(seed_of(rank));
         MPI_Comm_rank(own, &communicator.rank);
-        communicator.broadcast = [own](std::vector<double> &values) {
-            MPI_Bcast(values.data(), int(values.size()), MPI_DOUBLE, 0, own);
+        communicator.broadcast = [ours](std::vector<double> &values) {
+            MPI_Bcast(values.data(), int(values.size()), MPI_DOUBLE, 0, ours);
         };
         communicator.finish = [was_started] { was_started || MPI_Finalize(); };
         call(communicator, [&](Communicator *each, int count, char **words) {
@@ -426,11 +431,11 @@ class Engine {
 #endif
 
     void setNworkersPerEnvironment(Uint count) { ranks = int(count); }
-    void setRandSeed(Uint given) { seed = long(given) + detail::variable("SURESTEP_COPY", 0); }
+    void setRandSeed(Uint given) { seed = long(given) ^ detail::variable("SURESTEP_SEED", 0); }
     void setSimulationArgumentsFilePath(const std::string &path) {
         std::ifstream file(path);
         if (!file) detail::refuse("The application's arguments cannot be read from " + path + ".");
-        for (std::string word; file >> word;) arguments.push_back(word);
+        for (std::string word; file >> std::quoted(word, '\'');) arguments.push_back(word);
     }
     void setNthreads(Uint) { leave_to_server("setNthreads"); }
     void setNmasters(Uint) { leave_to_server("setNmasters"); }

@@ -19,6 +19,7 @@ _SERVERS_FLAGS = {
     "--setupFolder": "absolute paths within --launch",
     "--nStepPappSett": "a run for each file, with --init",
 }
+_LATE_STATES = 2  # of an agent, after which an application has had time to ask terminateTraining
 
 
 def _refuse(text: str) -> None:
@@ -58,6 +59,7 @@ class Communicator:
         self._frames: list = []
         self._asking: dict = {}  # for each agent that waits, the index of its frame
         self._actions: dict = {}
+        self._late: list = []  # the agent of each state since the run was over
         self._is_over = self._has_own_policies = False
 
     def setNumAgents(self, nAgents: int) -> None:
@@ -134,7 +136,8 @@ class Communicator:
         policy = self._ready(agentID)
         if agentID in policy._agents:  # its last episode had no end
             self._flush()
-            policy.leave(agentID)
+            if not self._is_over:
+                policy.leave(agentID)
         self._send(policy, agentID, 0, state, 0)
 
     def sendState(self, state: Any, reward: float, agentID: int = 0) -> None:
@@ -201,8 +204,6 @@ class Communicator:
             _refuse(f"There is no agent {agent}, since setNumAgents has {self._agents}.")
         if agent in self._asking:
             self._flush()
-        if self._is_over:
-            raise Done
         return self._policies[agent]
 
     def _playing(self, agent: int) -> Policy:
@@ -212,6 +213,10 @@ class Communicator:
         return policy
 
     def _send(self, policy: Policy, agent: int, flags: int, state: Any, reward: float) -> None:
+        if self._is_over:
+            self._late.append(agent)
+            if self._late.count(agent) > _LATE_STATES:
+                raise Done
         problem, numbers = self._problems[agent * self._has_own_policies], list(state)
         if len(numbers) != problem.state_size:
             _refuse(
@@ -223,13 +228,15 @@ class Communicator:
         if flags:
             del policy._agents[agent]
             self._actions.pop(agent, None)
+            if not (self._actions or self._asking):  # no episode goes on, so the program may exit
+                self._flush()
         else:
             self._asking[agent] = len(self._frames) - 1
 
     def _flush(self) -> None:
         (frames, self._frames), (asking, self._asking) = (self._frames, []), (self._asking, {})
         try:
-            replies = self._server.ask(frames)
+            replies = [] if self._is_over else self._server.ask(frames)
         except Done:  # the application gets one more action, and may then ask terminateTraining
             self._is_over, replies = True, []
         for agent, index in asking.items():
@@ -257,7 +264,7 @@ class Engine:
         return 0
 
     def setRandSeed(self, randSeed: int) -> None:
-        self._seed = randSeed + int(os.environ.get("SURESTEP_COPY") or 0)
+        self._seed = randSeed ^ int(os.environ.get("SURESTEP_SEED") or 0)  # anew at each start
 
     def run(self, callback: Any) -> None:
         with connect() as server:

@@ -129,6 +129,7 @@ class Policy:
         self._action = struct.Struct(f"<{action_size}d")
         self._agents: dict[Hashable, int] = {}
         self._unused_numbers = itertools.count()
+        self._lasting_numbers: dict = {}
 
     def act(
         self,
@@ -208,7 +209,10 @@ class Policy:
         numbers = _counted(self._spaces["observation"], observation, self._observation_size)
         allowed = [] if mask is None else _counted({}, mask, self._mask_size, "mask")
         if agent not in self._agents:
-            self._agents[agent] = next(self._unused_numbers) % 2**32
+            number = next(self._unused_numbers) % 2**32
+            if self._spaces["action"].get("shared_noise"):  # it is renewed when a number returns
+                number = self._lasting_numbers.setdefault(agent, number)
+            self._agents[agent] = number
         step = self._step.pack(self._number, self._agents[agent], flags, reward, *numbers)
         return _STEP, step + bytes(map(bool, allowed))
 
