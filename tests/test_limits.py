@@ -177,7 +177,8 @@ def test_from_its_pid_the_reactor_gains_and_keeps_a_limit_that_it_would_break():
     def trained(**settings):
         run = {"demonstrations": pid, "steps": 120_000, "log_info": "too_hot:sum", **settings}
         agent, rows = train_with_rows(Reactor, **run)
-        return agent, np.mean([row["info/too_hot:sum"] for row in rows[-25:]])
+        sums = [row["info/too_hot:sum"] for row in rows]  # None where no episode ended
+        return agent, np.mean([each for each in sums if each is not None][-25:])
 
     (_, free), (agent, limited) = trained(), trained(limits={"too_hot": 5})
     assert limited < 6 < 9 < free  # these 500 episodes give each mean to about 0.5

@@ -209,8 +209,8 @@ class TrustRegionSettings(Settings):
         None,
         "Learn from each step a second time, in one of this many later updates. 0 uses each step "
         f"once, as the TRPO paper does. Default: auto, which is {REUSE}, and falls to 0 as "
-        "max_kl goes from 0.05 to 0.08; 0 with images, memory, a step_rule, "
-        "fisher_history, demonstrations, or a batched simulator beside a GPU.",
+        "max_kl goes from 0.05 to 0.08; 0 without continuous actions, or with images, memory, "
+        "a step_rule, fisher_history, demonstrations, or a batched simulator beside a GPU.",
         "N",
     )
     cg_iterations: Annotated[Count, within(1, 1000)] = setting(

@@ -55,8 +55,11 @@ def reuse(task: Task, max_kl: float) -> int:
     """A second look at each step costs little, unless it is a pass through convolutions.
 
     It fades out as steps get longer, since the older steps' importance ratios then say little.
+    With discrete actions alone it slowed early learning.
     """
-    return 0 if task.has_images else round(REUSE * min(max((0.08 - max_kl) / 0.03, 0), 1))
+    if task.has_images or not task.action_dimensions:
+        return 0
+    return round(REUSE * min(max((0.08 - max_kl) / 0.03, 0), 1))
 
 
 def critic_layer_norm(task: Task) -> bool:
