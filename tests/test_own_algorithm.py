@@ -104,7 +104,7 @@ def test_its_settings_are_flags_and_keys_and_are_recorded(cli):
     for _ in range(2):
         assert cli(*command, "--entropy_weight", 0.5, "--out", "run", "--resume")[0] == 0
     assert "entropy_weight = 0.5" in cli("train", "--config", "run/settings.toml", "--dry-run")[1]
-    assert ss.Agent.load("run", algo="mine.py:Reinforce").algorithm.learning_rate == 0.005
+    assert ss.Agent.load("run", algo="mine.py:Reinforce").algorithm.learning_rate == 0.002
 
     status, _, error = cli("eval", "run/agent.zip")
     assert (status, "an algorithm of its own, 'Reinforce'" in error) == (2, True)
