@@ -44,8 +44,9 @@ def aim(best=(4, 7), space=BOX):
 @pytest.mark.parametrize("memory", ["none", "gru"])
 def test_dropout_and_batch_norm_leave_the_ratio_at_one(network, memory, monkeypatch):
     ratios, gradient = [], PolicySurrogate.gradient
+    new = slice(SMALL["batch_size"])  # reused steps follow, which an earlier policy chose
     monkeypatch.setattr(
-        PolicySurrogate, "gradient", lambda s: ratios.append(s.ratios) or gradient(s)
+        PolicySurrogate, "gradient", lambda s: ratios.append(s.ratios[new]) or gradient(s)
     )
     accepted = []
     train(
