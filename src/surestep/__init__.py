@@ -1,4 +1,14 @@
-"""Trust-region reinforcement learning."""
+"""Trust-region reinforcement learning for your own simulator.
+
+    import surestep as ss
+
+    agent = ss.train("CartPole-v1", steps=50_000)
+    print(ss.evaluate(agent).mean)
+    action = agent.predict([0.0, 0.1, 0.0, -0.1])
+
+`help(ss.train)` describes a run, `help(ss.Agent)` what it returns, and `help(ss.TRPO)` the
+hyperparameters of the default algorithm. For a slow simulator, see `help(ss.SoftTRPO)`.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -6,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from surestep import registry
 from surestep.util.task_ids import register_with_gymnasium
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 register_with_gymnasium()
 
 if TYPE_CHECKING:

@@ -24,7 +24,12 @@ USER_ERRORS = (Exception, SystemExit)
 
 
 class SurestepError(Exception):
-    """The base of every error that surestep raises on purpose."""
+    """The base of every error that surestep raises on purpose.
+
+    Attributes:
+        user_traceback: The traceback of your own code as text, if that code raised the cause. It is
+            there for an error in a worker process too.
+    """
 
     exit_status = 1
     # Text, because a traceback object cannot leave a worker process.
@@ -47,9 +52,12 @@ class InputError(SurestepError, ValueError):
 
 
 class EnvError(SurestepError):
-    """An environment raised, hung, died, or returned something unusable."""
+    """An environment raised, hung, died, or returned something unusable.
 
-    # The agent after its last update, if the error ended a training run.
+    Attributes:
+        agent: The agent after its last update, if the error ended a training run.
+    """
+
     agent: Any = None
 
 
@@ -75,7 +83,14 @@ class StorageError(SurestepError):
 
 
 class Interrupted(KeyboardInterrupt):
-    """Ctrl-C or another signal ended training. `agent` is the agent after its last update."""
+    """Ctrl-C or another signal ended training, after the run was saved.
+
+    It is a `KeyboardInterrupt`, so a loop over several runs stops too.
+
+    Args:
+        message: What stopped the run.
+        agent: The agent after its last update, or None if there was none yet. It is an attribute.
+    """
 
     def __init__(self, message: str, agent: Any = None) -> None:
         super().__init__(message)

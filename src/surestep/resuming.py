@@ -34,8 +34,9 @@ def resume(
             optimisers and replay buffer, from fresh episodes.
         env: The environment, if it was a Python object or has moved.
         steps: A new total. The default is the run's own. An agent in memory needs one.
-        network: Your own network, if it was a Python object or has moved. Likewise `algo`.
-        callback: As for `train`.
+        network: Your own network, if it was a Python object or has moved. An algorithm of your
+            own is likewise passed as `algo`.
+        callback: Is called as `callback(row, agent)` with each metrics row, as in `train`.
         quiet: Whether to hide the progress.
         **settings: Any other flag of `surestep resume`, as a keyword. An agent in memory takes
             those of `train` that are not the algorithm's, such as `out` and `envs`.

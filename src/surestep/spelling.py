@@ -17,12 +17,12 @@ FLAGS = SWITCHES | set(
     entropy-bonus entropy-share env env-arg envs eval-every fisher-fraction format frame-skip gamma
     hidden initial-std launch learning-rate listen max-backtracks max-env-restarts max-episode-steps
     max-kl memory minibatch mlflow network on-env-error out policy-batch-size policy-learning-rate
-    ratio-clip ray seed seeds steps steps-per-env target-entropy token-file tune updates-per-step
-    vary video wandb workers wrapper
+    preset ratio-clip ray seed seeds steps steps-per-env target-entropy token-file tune
+    updates-per-step vary video wandb workers wrapper
     """.split()  # noqa: SIM905
 )
 _PLURALS = {"env_arg": "env_args", "wrapper": "wrappers"}
-_WORDS = r"adam|beta|cpu|gru|local|off|onnx|ppo|restart|sac|soft-trpo|trpo|vracer|[\w.]+:\w+"
+_WORDS = r"adam|beta|cpu|gru|large|local|off|onnx|ppo|restart|sac|soft-trpo|trpo|vracer|[\w.]+:\w+"
 _FLAG_OR_QUOTATION = re.compile(
     r"""`[^`\n]*`|(?<!\w)'[^'\n]*'|"[^"\n]*"|\b(?:serve|eval|resume) (?:RUN )?--.*"""
     r"|\braised [\w.]+: .*|(?<![\w/=-])--(?P<no>no-)?(?P<flag>[a-z]+(?:-[a-z]+)*)(?![\w/=-])"

@@ -55,14 +55,15 @@ RECENT_EPISODES = 20
 
 
 class Agent:
-    """A policy and the learner that trains it. Its methods take raw observations.
+    """A policy and the learner that trains it. `train` returns one, and `load` reads one.
 
-    A `stream` is any hashable name for one environment's episodes. A `mask` is an action mask.
+    The methods take observations as the environment gives them, because the normaliser is part of
+    the agent. Make an agent yourself to learn in a loop of your own, by `act` and `observe`.
 
     Args:
-        algorithm: Settings such as `TRPO()`.
-        observation_space: The environment's Gymnasium space.
-        action_space: Likewise.
+        algorithm: The algorithm's settings, such as `TRPO()`.
+        observation_space: The Gymnasium space of the observations.
+        action_space: The Gymnasium space of the actions.
         seed: The source of all randomness.
         network: A function from the observation space to your own torch module, or its name.
         fast: Whether to use the fast path where it applies. Without it, plain PyTorch runs.
@@ -74,6 +75,10 @@ class Agent:
             those that were passed to `algorithm`.
 
     Attributes:
+        observation_space: The space that the agent was made for.
+        action_space: The space that its actions lie in.
+        seed: The seed that the agent was made with.
+        device: The device that the learner runs on.
         steps: The steps that the agent has learned from.
         episodes: The episodes that ended in those steps.
         recent_returns: The returns of the last 20 of those episodes.
@@ -154,7 +159,16 @@ class Agent:
         return self._user_modules[0] if self._user_modules else None
 
     def act(self, observation: Any, mask: Any = None, stream: Hashable = 0) -> Any:
-        """Sample an action to learn from. `observe` must follow, with the same stream."""
+        """Sample an action to learn from. `observe` must follow, with the same stream.
+
+        Args:
+            observation: What the environment shows now.
+            mask: An action mask, which says which discrete options are allowed.
+            stream: Any hashable name for one environment's episodes, if there are several.
+
+        Returns:
+            An action within the action space.
+        """
         if self._exploration_rng is None:
             self._exploration_rng = rng_for(self.seed, Purpose.OWN_LOOP, self.steps)
             self._started = time.monotonic()
@@ -180,7 +194,7 @@ class Agent:
             next_observation: At an episode's end, its last observation, from before the reset.
             terminated: Whether the episode ended, so that nothing follows.
             truncated: Whether the episode was cut short, for example by a time limit.
-            stream: The one that `act` was given.
+            stream: The name that `act` was given.
             life_lost: Whether the return ends here, although the episode goes on.
             info: The step's `info`, which must hold any `duration_key`, and each key of `limits`.
 
@@ -215,12 +229,20 @@ class Agent:
         stochastic: bool = False,
         **others: Any,
     ) -> Any:
-        """Return the most likely action, or if `stochastic` a sampled one.
+        """Return the policy's action for an observation. This has no effect on learning.
 
-        This has no effect on learning. For a recurrent policy, it advances the stream's state.
+        A recurrent policy's state advances with each call, so call `reset` before each episode.
 
-        A batch of observations gives a batch of actions, as a vector environment takes them. `mask`
-        then has one mask for each observation, and the stream has one state for each.
+        Args:
+            observation: One observation, or a batch of them as a vector environment gives it.
+            mask: An action mask, or one for each observation of a batch.
+            stream: Any hashable name for one environment's episodes, if there are several.
+                With a batch, the stream has a recurrent state for each row.
+            stochastic: Whether to sample the action. Without it, the most likely one is taken.
+            **others: Refused with a hint, for those who know Stable-Baselines3's arguments.
+
+        Returns:
+            The action, or a batch of actions.
         """
         if others:
             raise InputError(
@@ -243,9 +265,11 @@ class Agent:
         return self._streams.predict(stream, actor, rows, mask, rng)
 
     def set_env_attr(self, name: str, value: Any) -> None:
-        """From a callback of `train`: set an attribute of every environment before the next batch.
+        """Set an attribute of every environment before the next batch, from a callback of `train`.
 
-        The environments must have the attribute already. Checkpoints keep the value.
+        Args:
+            name: An attribute that the environment or one of its wrappers has already.
+            value: Its new value, which must be picklable. Checkpoints keep the value.
         """
         if not self.is_training:
             raise InputError(
@@ -254,21 +278,40 @@ class Agent:
         attributes.record(self.env_attributes, name, value)
 
     def reset(self, stream: Hashable | None = None) -> None:
-        """Clear the recurrent state of one stream, or of all: what comes next is a new episode."""
+        """Start a new episode, by clearing the policy's recurrent state.
+
+        An action that still waits for `observe` is dropped at the next `act`, and the steps so far
+        then count as a truncated episode.
+
+        Args:
+            stream: The stream to reset. The default is all of them.
+        """
         arguments.check_stream(stream)
         self._streams.reset(stream)
 
     def value(self, observation: Any, stream: Hashable = 0) -> float:
-        """Return the expected discounted return, in the environment's own reward units."""
+        """Return the critic's estimate of the discounted return, in the environment's own units.
+
+        Args:
+            observation: The observation to start from.
+            stream: The stream whose recurrent state, as `predict` left it, is read and not changed.
+        """
         row, _ = self._encode(observation, None, stream, self.spaces.observations.encode)
         states = self._streams.prediction_states(stream, 1, self._state_size)
         return float(self.learner.values(*self._widened(row[None], states))[0])
 
     def distribution(self, observations: Any, masks: Any = None) -> "Distribution":
-        """Return the policy at a batch of observations. An event is an action before squashing.
+        """Return the policy at a batch of observations, as a torch distribution.
 
-        For a recurrent policy, the observations are the steps of one episode, from its start. With
-        `see_previous`, that is an episode in which the most likely actions were taken.
+        One event is one whole action. A Box's is in the space's units before clipping, or before
+        the tanh if it is squashed, or from 0 to 1 for a Beta. Discrete actions count from 0. A
+        Dict's or Tuple's parts are joined in one vector, and `.parts` has their own distributions.
+
+        Args:
+            observations: A sequence of observations, or a dict of batches. For a recurrent policy,
+                they are the steps of one episode, from its start. With `see_previous`, that is an
+                episode in which the most likely actions were taken.
+            masks: An action mask for each observation.
         """
         import torch
 
@@ -295,7 +338,9 @@ class Agent:
     def save(self, path: str | os.PathLike[str], *, replay: bool = False) -> None:
         """Write an agent file, replacing any file at that path in one step.
 
-        With `replay`, the file holds any replay buffer too, so learning goes on with no warm-up.
+        Args:
+            path: The file, such as "agent.zip".
+            replay: Whether to keep any replay buffer too, so that learning goes on with no warm-up.
         """
         self.to_archive(replay).write(as_path(path, "An agent's place"))
 
@@ -311,9 +356,16 @@ class Agent:
     ) -> "Agent":
         """Read an agent file, or a run folder's latest agent.
 
-        No code that the file names is run. So pass again any `network` or `algo` of your own, and
-        `compute_reward` if the agent is to go on learning with hindsight. Settings that were passed
-        to `algo`, as in `TRPO(max_kl=0.001)`, are assigned to the agent's `algorithm`.
+        No code that the file names is run, so any code of your own must be passed again.
+
+        Args:
+            path: The agent file or the run folder.
+            network: The function that builds your own network, if the agent has one.
+            algo: The class of your own algorithm, if the agent has one. An object such as
+                `TRPO(max_kl=0.001)` also assigns its settings to the agent's `algorithm`.
+            device: Where the learner runs: "cpu", "cuda", "cuda:N", "mps" or "auto".
+            compute_reward: A goal environment's function, if the agent is to go on learning with
+                hindsight.
         """
         path = saving.agent_file(path)
         archive = Archive.read(path)

@@ -66,6 +66,9 @@ class Learner(BaseLearner):
             batch: The steps that estimate the objective and the KL.
             advantages: An array or a tensor, [steps].
             region: The KL limit and the settings of the step. The default is `TrustRegion()`.
+
+        Returns:
+            The step's measured KL and improvement, or the reason why it was rejected.
         """
         advantages = on_host(torch.as_tensor(advantages))
         if advantages.shape != (len(batch),):
@@ -182,6 +185,9 @@ class TargetNetwork:
         """Set weights = (1 - tau) weights + tau source's weights. With 1, that is a whole copy.
 
         Buffers, such as batch norm's statistics, are always copied whole.
+
+        Args:
+            tau: The Polyak averaging rate, from 0 to 1.
         """
         if not (isinstance(tau, int | float | np.number) and 0 <= tau <= 1):
             raise InputError(f"tau must be a number from 0 to 1; got {brief(tau)}.")

@@ -80,7 +80,14 @@ class BaseLearner(ABC):
 
     @abstractmethod
     def update(self, batch: Batch) -> Metrics:
-        """Learn from one batch, and return metrics to log."""
+        """Learn from one batch.
+
+        Args:
+            batch: The steps that the policy has collected since the last update.
+
+        Returns:
+            The metrics to log, by name.
+        """
 
     def learn(self, batch: Batch) -> Metrics | None:
         """Run `update`, and return its metrics. An off-policy learner may return None."""
@@ -114,11 +121,16 @@ class BaseLearner(ABC):
         """Use whole episodes of a teacher that the policy has just been fitted to."""
 
     def steps_wanted(self) -> int:
-        """Return the size of the next batch."""
+        """Return the number of steps in the next batch. The default is `batch_size`."""
         return self.settings.batch_size
 
     def values(self, observations: np.ndarray, states: np.ndarray) -> np.ndarray:
-        """Return V(s) [steps] in the environment's units, for flat observations and states."""
+        """Return V(s) [steps] in the environment's units. `agent.value` needs this method.
+
+        Args:
+            observations: Flat observations, [steps, observation_size].
+            states: The policy's recurrent states, [steps, state_size].
+        """
         raise InputError(f"{type(self).__name__} has no critic: it does not define `values`.")
 
     def stateful_modules(self) -> dict[str, Stateful]:

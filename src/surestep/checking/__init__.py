@@ -45,15 +45,27 @@ MOST_WAITING_WORKERS = 64
 _UNREPEATABLE = {"ignored seed", "shared state"}
 
 
-def check(env: Any = None, **settings: Any) -> Checkup:
-    """Try an environment with random actions, and return what was found.
+def check(
+    env: Any = None,
+    *,
+    env_args: dict[str, Any] | None = None,
+    max_episode_steps: int | None = None,
+    **settings: Any,
+) -> Checkup:
+    """Try an environment with random actions, and find what would break or slow training.
 
     Args:
         env: Anything that `train` takes. Of a list, the first function is played, and the
             others must have its spaces.
+        env_args: Keyword arguments for making the environment.
+        max_episode_steps: A time limit, after which an episode is truncated.
         **settings: Any other flag of `surestep check`, as a keyword.
+
+    Returns:
+        The findings, the time of a step, and the algorithm and the workers that suit that time.
     """
-    given, known = merge({"env": env}, settings), setting_names(EnvSettings, CheckSettings)
+    named = {"env": env, "env_args": env_args, "max_episode_steps": max_episode_steps}
+    given, known = merge(named, settings), setting_names(EnvSettings, CheckSettings)
     if "config" in given:
         trained = gather({"env": env, "config": given.pop("config")})
         shared = "envs", "workers", *EnvSettings.model_fields

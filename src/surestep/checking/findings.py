@@ -11,25 +11,31 @@ WIDE_BOUNDS = 1e4
 
 @dataclass(frozen=True)
 class Finding:
-    """One thing that is wrong with an environment."""
+    """One thing that is wrong with an environment.
+
+    Attributes:
+        name: The kind of finding, such as "ignored seed".
+        is_fault: Whether training would break. Otherwise training works, but may suffer.
+        text: What was seen, and what to do.
+    """
 
     name: str
-    is_fault: bool  # or else a warning: training works, but may suffer
+    is_fault: bool
     text: str
 
 
 @dataclass
 class Checkup:
-    """The result of `check`.
+    """The result of `check`. Printing it shows what `surestep check` prints.
 
     Attributes:
         findings: The faults and warnings.
         steps: The random steps that were taken.
         episodes: The episodes that ended in them.
         step_seconds: The mean time of a step, resets included.
-        envs: The recommended setting for TRPO on this machine.
-        workers: Likewise.
-        user_traceback: That of an exception in the environment's code.
+        envs: The recommended number of environments for TRPO on this machine.
+        workers: The recommended number of worker processes.
+        user_traceback: The traceback of an exception in the environment's code.
         algo: The recommended algorithm, for steps that take this long and for any goals.
         preset: The recommended preset for its size, or None for its defaults.
     """
@@ -46,7 +52,23 @@ class Checkup:
 
     @property
     def passed(self) -> bool:
+        """Whether no finding is a fault."""
         return not any(finding.is_fault for finding in self.findings)
+
+    def __str__(self) -> str:
+        lines = [
+            f"{'Fault' if finding.is_fault else 'Warning'}, {finding.name}: {finding.text}"
+            for finding in self.findings
+        ]
+        if self.step_seconds is not None:
+            lines.append(
+                f"Random steps: {self.steps:,}. Episodes ended: {self.episodes:,}. "
+                f"{self.step_seconds * 1e3:.3g} ms a step. For TRPO on this machine: "
+                + spelled(f"--envs {self.envs} --workers {self.workers}")
+            )
+            preset = f" --preset {self.preset}" if self.preset else ""
+            lines.append(spelled(f"Recommended: --algo {self.algo}{preset}"))
+        return "\n".join([*lines, "Passed." if self.passed else "Failed."])
 
     def note(self, name: str, text: str, *, is_fault: bool = False) -> None:
         """Add a finding, unless there is one of that name already."""

@@ -104,21 +104,8 @@ def check(flags: dict[str, Any]) -> int:
         checkup = checks.check(flags.pop("env", None), **flags)
     if checkup.user_traceback:
         print(checkup.user_traceback, file=sys.stderr)
-    lines = [
-        f"{'Fault' if finding.is_fault else 'Warning'}, {finding.name}: {finding.text}"
-        for finding in checkup.findings
-    ]
-    if checkup.step_seconds is not None:
-        lines.append(
-            f"Random steps: {checkup.steps:,}. Episodes ended: {checkup.episodes:,}. "
-            f"{checkup.step_seconds * 1e3:.3g} ms a step. For TRPO on this machine: "
-            f"--envs {checkup.envs} --workers {checkup.workers}"
-        )
-        preset = f" --preset {checkup.preset}" if checkup.preset else ""
-        lines.append(f"Recommended: --algo {checkup.algo}{preset}")
-    lines.append("Passed." if checkup.passed else "Failed.")
     table = {"passed": checkup.passed, **asdict(checkup)}
-    print(json.dumps(table) if as_json else "\n".join(lines))
+    print(json.dumps(table) if as_json else checkup)
     return 0 if checkup.passed else 1
 
 

@@ -21,8 +21,9 @@ from surestep.errors import InputError, log, nearest
 from surestep.registry import BUILT_IN
 from surestep.settings import stable_baselines
 from surestep.settings.algorithms import Algorithm, algorithm_class, listed_algorithms
-from surestep.settings.base import Auto, Settings
+from surestep.settings.base import Settings
 from surestep.settings.files import KEYWORD_TABLES, typed_argument
+from surestep.settings.help import described
 from surestep.settings.presets import PRESETS
 from surestep.settings.run import (
     CheckSettings,
@@ -349,18 +350,6 @@ def is_switch(field: FieldInfo) -> bool:
 def flag_for(name: str) -> str:
     """Return the flag for a setting's name, such as --max-kl for max_kl."""
     return _REPEATABLE.get(name, f"--{name.replace('_', '-')}")
-
-
-def described(field: FieldInfo) -> str:
-    """Return a setting's help text, followed by its default if it has one."""
-    default = field.default
-    if field.is_required() or default is None or default in ((), {}) or isinstance(default, Auto):
-        return field.description or ""
-    if isinstance(default, bool):
-        default = "on" if default else "off"
-    elif isinstance(default, tuple):
-        default = ",".join(map(str, default))
-    return f"{field.description or ''} Default: {default}.".strip()
 
 
 def _key_and_value(text: str) -> tuple[str, Any]:

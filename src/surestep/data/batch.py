@@ -85,10 +85,15 @@ class PerStep(NamedTuple):
 class Batch:
     """Steps as flat arrays, in segments. A segment is consecutive steps of one episode.
 
+    `batch[steps]` is a minibatch, by a slice, indices or a mask. Where a rollout stays on a device,
+    the arrays with a width are tensors there.
+
     Attributes:
-        observations: [steps, observation_size], flattened and not standardised.
+        observations: [steps, observation_size], flattened and not standardised. Any uint8 images
+            are packed into the last columns.
         states: [steps, state_size], the policy's recurrent state before the step.
-        actions: [steps, action_size], as sampled, before scaling and clipping.
+        actions: [steps, action_size], as sampled, before scaling and clipping. Discrete actions
+            come first, and count from 0.
         behaviour: [steps, parameter_size], the parameters of the distribution that each action
             was sampled from, after any action mask.
         rewards: [steps], as the environment gave them.
@@ -103,8 +108,6 @@ class Batch:
         episode_returns: The undiscounted returns of the whole episodes that ended in this batch.
         duration: [steps], how long each step lasted. A step is discounted by gamma to that power.
         costs: [steps, limits], what `info` held under each key of `limits`, in the keys' order.
-
-    Where a rollout stays on a device, the arrays with a width are tensors there.
     """
 
     observations: Annotated[np.ndarray, PerStep("float32", "observation")]
@@ -217,7 +220,11 @@ class Batch:
         return replace(self, rewards=self.costs[:, cost].astype(np.float64))
 
     def returns(self, gamma: float) -> np.ndarray:
-        """Return each step's discounted rewards to the end of its segment, [steps]."""
+        """Return each step's discounted rewards to the end of its segment, [steps].
+
+        Args:
+            gamma: The discount factor.
+        """
         return self.advantages(np.zeros(len(self)), np.zeros(len(self.lengths)), gamma, 1)
 
     def advantages(
@@ -230,9 +237,13 @@ class Batch:
     ) -> Array:
         """Return the generalised advantage estimates, [steps], by `maths.gae`.
 
-        `values` are those of `observations`, and `last_values` those of `last_observations`.
-        For steps of an earlier policy, `traces` [steps] are min(1, importance ratio). Each then
-        multiplies the lambda that leads to its step, as in V-trace (arXiv 1802.01561).
+        Args:
+            values: Your critic's values of `observations`, [steps].
+            last_values: Its values of `last_observations`, [segments].
+            gamma: The discount factor.
+            gae_lambda: 0 gives the one-step TD error, and 1 the Monte Carlo advantage.
+            traces: For steps of an earlier policy, min(1, importance ratio), [steps]. Each then
+                multiplies the lambda that leads to its step, as in V-trace (arXiv 1802.01561).
         """
         values = beside(self.observations, as_array(values)).ravel()
         next_values = precise_beside(values, namespace(values).roll(values, -1))

@@ -192,11 +192,13 @@ class LookAhead(NamedTuple):
 class ReplayBuffer:
     """Stores the steps of batches, and draws them uniformly. The oldest whole episodes leave first.
 
-    An episode can be drawn from once it has ended, or has gone on for 1,000 steps.
+    An episode can be drawn from once it has ended, or has gone on for 1,000 steps or a quarter of
+    `size`. `len(buffer)` is the number of steps that can be drawn.
 
     Args:
         policy: The learner's `self.policy`, which gives the sizes of the arrays.
-        size: The number of steps that the buffer holds.
+        size: The number of steps that the buffer holds, at least 16. A truncated episode's last
+            observation takes the room of a step.
         estimates: Further columns of `numbers`, where a learner keeps estimates for each row.
         on_evict: Is told the rows that are about to be overwritten.
     """
@@ -231,7 +233,9 @@ class ReplayBuffer:
     def add(self, batch: Batch, *, longest: int = LONGEST_EPISODE) -> int:
         """Take in a batch, and return the number of rows that its finished episodes have filled.
 
-        An episode that goes on is stored in parts of `longest` steps.
+        Args:
+            batch: The steps that `update` was given.
+            longest: An episode that goes on is stored in parts of this many steps.
         """
         if not isinstance(batch, Batch):
             raise InputError(f"add takes the Batch that `update` gets; got {brief(batch)}.")
@@ -242,6 +246,10 @@ class ReplayBuffer:
 
         So `last_observations` are the next observations. `terminated` is also True at a lost life.
         Where it is True, `last_observations` repeats the step's own observation. `times` is 0.
+
+        Args:
+            batch_size: The number of steps to draw.
+            rng: The NumPy generator that draws them.
         """
         if not isinstance(rng, np.random.Generator):
             raise InputError(f"rng must be a numpy.random.Generator; got {brief(rng)}.")

@@ -54,7 +54,7 @@ def make_env(env: Any, *, render_mode: str | None = None, **settings: Any) -> An
         env: A Gymnasium id, "module:Id-v0", "package.module:callable" or "file.py:callable". It may
             also be a callable that returns an environment, or an environment.
         render_mode: The render mode to make the environment with, such as "rgb_array".
-        settings: The keywords of `train` that concern the environment: `env_args`, `wrappers`,
+        **settings: The keywords of `train` that concern the environment: `env_args`, `wrappers`,
             `max_episode_steps`, and those for Atari, such as `frame_size`.
 
     Returns:

@@ -3,7 +3,7 @@
 import math
 import os
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -51,6 +51,11 @@ def evaluate(
     episodes: int | None = None,
     seed: int | None = None,
     *,
+    baseline: Any = None,
+    log_info: str | Sequence[str] | None = None,
+    stochastic: bool | None = None,
+    render: bool | None = None,
+    workers: int | None = None,
     video: AnyPath | None = None,
     plot: AnyPath | None = None,
     record: AnyPath | bool = False,
@@ -65,14 +70,25 @@ def evaluate(
         env: Anything that `train` takes. The default is the environment that it was trained on.
         episodes: How many to play. The default is 10.
         seed: Decides where the episodes start. The default is 0.
+        baseline: Another policy, or a list of them, that plays the same episodes for comparison.
+        log_info: Keys of a step's `info` to report for each episode, such as "overshoot:max".
+        stochastic: Whether to sample the agent's actions, as in training.
+        render: Whether to show the episodes, in a window or as text.
+        workers: The number of processes that play the episodes. The default is 1.
         video: A file to film the episodes in, such as "walk.mp4".
         plot: A file to draw the episodes in, such as "episodes.png".
         record: True keeps the episodes in the result's `trajectories`. A name such as
             "episodes.npz" also writes them there.
-        **settings: Any other flag of `surestep eval`, as a keyword, such as `baseline` for further
-            policies that play the same episodes, and `log_info`.
+        **settings: Any other flag of `surestep eval`, as a keyword, such as `env_args`.
+
+    Returns:
+        The episodes' returns and lengths, and what else was asked for.
     """
-    given = merge({"env": env, "episodes": episodes, "seed": seed, **settings})
+    given = merge(
+        {"env": env, "episodes": episodes, "seed": seed, "baseline": baseline},
+        {"log_info": log_info, "stochastic": stochastic, "render": render, "workers": workers},
+        settings,
+    )
     known = setting_names(EnvSettings, EvalSettings)
     if name := min(given.keys() - known, default=None):
         raise unknown_setting(name, known)

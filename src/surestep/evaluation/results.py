@@ -16,7 +16,13 @@ CONFIDENCE = 0.95
 
 
 class Difference(NamedTuple):
-    """The mean of some paired differences, and Student's 95% interval, or NaN for one pair."""
+    """The mean of some paired differences, and Student's 95% interval.
+
+    Attributes:
+        mean: The mean difference.
+        low: The interval's lower end, or NaN for a single pair.
+        high: The interval's upper end, or NaN for a single pair.
+    """
 
     mean: float
     low: float

@@ -38,12 +38,20 @@ class ConstrainedSurrogate(Surrogate, Protocol):
         """Return the gradient b_i of each cost's surrogate, [weights]."""
 
     def measure_costs(self, parameters: Tensor) -> Sequence[float]:
-        """Return by how much each cost's surrogate rises at other parameters."""
+        """Return by how much each cost's surrogate rises at other parameters.
+
+        Args:
+            parameters: The candidate, [weights].
+        """
 
 
 @dataclass(frozen=True)
 class ConstrainedStep(Step):
-    """A `Step`. `is_recovery` says that no point of the trust region kept all the limits."""
+    """The result of a step under limits on costs, which has all that a `Step` has.
+
+    Attributes:
+        is_recovery: Whether no point of the trust region kept all the limits.
+    """
 
     is_recovery: bool = False
 

@@ -69,13 +69,22 @@ class ReFER:
 
     @staticmethod
     def ratios(log_prob: Array, behaviour_log_prob: Array) -> Array:
-        """Return rho [steps], from log-densities of [steps], or of [steps, dimensions] to sum."""
+        """Return the importance ratios rho = pi(a|s) / mu(a|s), [steps].
+
+        Args:
+            log_prob: log pi(a|s), [steps], or [steps, dimensions] to be summed.
+            behaviour_log_prob: log mu(a|s) of the policy that chose each action, in that shape.
+        """
         log_prob, behaviour_log_prob = as_array(log_prob), as_array(behaviour_log_prob)
         _check_alike(log_prob=log_prob, behaviour_log_prob=behaviour_log_prob)
         return _clipped_exp(_per_step(log_prob - behaviour_log_prob))
 
     def near(self, ratios: Array) -> Array:
-        """Return whether each step is near, [steps]."""
+        """Return whether each step is near, [steps].
+
+        Args:
+            ratios: rho, [steps].
+        """
         c_max, ratios = self.c_max, as_array(ratios)
         if not self.ratio_clip:
             return namespace(ratios).ones_like(ratios, dtype=bool)
@@ -112,6 +121,9 @@ class ReFER:
         """Count a gradient step, and move beta by the far share of the whole replay buffer.
 
         beta' = (1 - rate) beta + rate if that share is at most D, and (1 - rate) beta otherwise.
+
+        Args:
+            far_fraction: The share of the whole replay buffer that is far.
         """
         self.steps += 1
         if self.ratio_clip:
@@ -120,14 +132,23 @@ class ReFER:
 
 
 class FarCount:
-    """Keeps which rows of a replay buffer are far, and their `count`, without scanning them."""
+    """Keeps which rows of a replay buffer are far, and their `count`, without scanning them.
+
+    Args:
+        rows: The number of steps that the replay buffer can hold.
+    """
 
     def __init__(self, rows: int) -> None:
         self.is_far: np.ndarray = np.zeros(rows, bool)
         self.count = 0
 
     def record(self, rows: Any, is_far: Any) -> None:
-        """Set the flags of sampled rows, or with False of evicted ones. A row may come twice."""
+        """Set the flags of sampled rows, or of evicted ones.
+
+        Args:
+            rows: Indices into the replay buffer. One may come twice.
+            is_far: A flag for each of those rows, or False for rows that are evicted.
+        """
         rows, is_far, flags = to_numpy(as_array(rows)), to_numpy(as_array(is_far)), self.is_far
         changed = list(set(rows[flags[rows] != is_far].tolist()))
         if changed:
@@ -136,7 +157,11 @@ class FarCount:
             self.count += int(np.count_nonzero(flags[changed]) - before)
 
     def recount(self, is_far: Any) -> None:
-        """Set every row's flag. Do it now and then, since c_max shrinks."""
+        """Set every row's flag. Do it now and then, since c_max shrinks.
+
+        Args:
+            is_far: A flag for each row of the replay buffer.
+        """
         self.is_far[:] = to_numpy(as_array(is_far))
         self.count = int(np.count_nonzero(self.is_far))
 

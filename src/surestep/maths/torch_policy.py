@@ -25,6 +25,8 @@ def trpo_update(
 ) -> Step:
     """Move a policy's weights in place by one TRPO step, or leave every bit of them as it was.
 
+    Keep dropout and batch norm in `eval()` mode. The KL is summed over every axis but the first.
+
     Args:
         policy: A function that returns the action distributions of your batch's states.
         parameters: The tensors that hold the policy's weights.

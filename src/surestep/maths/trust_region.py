@@ -30,10 +30,17 @@ class Surrogate(Protocol):
         """Return F v without damping, [weights].
 
         The Fisher matrix F is the Hessian of mean KL(old || new), at new = old.
+
+        Args:
+            vector: v, [weights].
         """
 
     def measure(self, parameters: Tensor) -> tuple[float, float]:
-        """Return the surrogate's improvement, and mean KL(old || new), at other parameters."""
+        """Return the surrogate's improvement, and mean KL(old || new), at other parameters.
+
+        Args:
+            parameters: The candidate, [weights].
+        """
 
 
 @dataclass(frozen=True)
@@ -99,6 +106,7 @@ class Step:
 
     @property
     def accepted(self) -> bool:
+        """Whether the step was taken."""
         return self.rejection is None
 
 

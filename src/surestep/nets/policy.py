@@ -156,27 +156,51 @@ class Policy:
         return list(self._torch_network.tensors)
 
     def log_prob(self, batch: Batch) -> "Tensor":
-        """Return log pi(a|s) of each action under the policy as it is now, [steps]."""
+        """Return log pi(a|s) of each action under the policy as it is now, [steps].
+
+        Args:
+            batch: A batch or a minibatch, whose masks and recurrent states are applied.
+        """
         return self.distribution.log_prob(self._outputs(batch), self.tensor(batch.actions))
 
     def behaviour_log_prob(self, batch: Batch) -> "Tensor":
-        """Return log mu(a|s) of each action under the policy that chose it, [steps]."""
+        """Return log mu(a|s) of each action under the policy that chose it, [steps].
+
+        Args:
+            batch: A batch or a minibatch.
+        """
         return self.distribution.log_prob(self.tensor(batch.behaviour), self.tensor(batch.actions))
 
     def entropy(self, batch: Batch) -> "Tensor":
-        """Return the entropy of the policy as it is now, [steps]."""
+        """Return the entropy of the policy as it is now, [steps].
+
+        Args:
+            batch: A batch or a minibatch, whose masks and recurrent states are applied.
+        """
         return self.distribution.entropy(self._outputs(batch))
 
     def kl(self, batch: Batch) -> "Tensor":
-        """Return KL(behaviour || policy), [steps]."""
+        """Return KL(behaviour || policy), [steps].
+
+        Args:
+            batch: A batch or a minibatch, whose masks and recurrent states are applied.
+        """
         return self.distribution.kl(self.tensor(batch.behaviour), self._outputs(batch))
 
     def standardized(self, observations: np.ndarray) -> "Tensor":
-        """Return the numbers that the policy sees in flat observations, [steps, input_size]."""
+        """Return the numbers that the policy sees in flat observations, [steps, input_size].
+
+        Args:
+            observations: A batch's `observations` or `last_observations`. Images are left out.
+        """
         return self.tensor(self.normalizer.read(observations)[0])
 
     def shaped(self, observations: np.ndarray) -> Any:
-        """Return flat observations as a user's network gets them, images included."""
+        """Return flat observations as a user's network gets them, images included.
+
+        Args:
+            observations: A batch's `observations` or `last_observations`.
+        """
         from surestep.nets.torch.modules import shaped_like_the_space
 
         inputs = Inputs(*self.normalizer.read(observations)).converted(self.network.array)
@@ -188,7 +212,11 @@ class Policy:
         return self.view.codec.numbers
 
     def tensor(self, values: Any) -> Array:
-        """Return the values on the learner's device, with floats as float32."""
+        """Return the values on the learner's device, with floats as float32.
+
+        Args:
+            values: An array, or anything that NumPy can turn into one.
+        """
         return self.network.array(np.asarray(values))
 
     @property

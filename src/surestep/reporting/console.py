@@ -13,6 +13,7 @@ from surestep.diagnostics.metrics import METRICS
 from surestep.diagnostics.rules import Diagnosis, diagnose
 from surestep.errors import log
 from surestep.reporting import Observer
+from surestep.reporting.notebook import NotebookBar, is_in_notebook
 from surestep.settings.limits import COST, LIMIT
 from surestep.storage.run_folder import MetricsRow
 from surestep.util.formatting import as_text, clock, figure
@@ -26,7 +27,7 @@ GROWTH_BETWEEN_CHECKS = 1.1
 
 
 class Progress:
-    """The progress display: a bar in a terminal, and plain lines anywhere else.
+    """The progress display: a bar in a terminal or a notebook, and plain lines anywhere else.
 
     A background thread polls `steps()` and does not wait for rows of metrics, so a run with a slow
     simulator does not look dead.
@@ -48,8 +49,14 @@ class Progress:
     @contextmanager
     def shown(self) -> Iterator[None]:
         """Show the progress for as long as the context lasts."""
-        is_terminal = sys.stderr is not None and sys.stderr.isatty()
-        with self._bar() if is_terminal else self._ticking(self._print_line, self._line_interval):
+        if is_in_notebook():
+            bar = NotebookBar(self._label, self._total)
+            display = self._ticking(lambda: bar.draw(*self._status()), lambda: BAR_SECONDS)
+        elif sys.stderr is not None and sys.stderr.isatty():
+            display = self._bar()
+        else:
+            display = self._ticking(self._print_line, self._line_interval)
+        with display:
             yield
 
     def _status(self) -> tuple[int, str]:

@@ -17,6 +17,7 @@ from surestep.diagnostics.history import Histories
 from surestep.errors import InputError, as_path
 from surestep.reporting.charts import COLOURS, MEASURES, Chart, charts_of, drawn_groups, own_style
 from surestep.reporting.comparison import Comparison, PolicyRun, compare, run_folders
+from surestep.reporting.notebook import ReportPath
 from surestep.reporting.trackers import TensorBoardWriter, require_tracker
 from surestep.storage.atomic import write_atomically
 from surestep.storage.sweep_state import sweeps_of
@@ -41,7 +42,7 @@ def report(
         tensorboard: Whether to also write each run's metrics to its tensorboard/ folder.
 
     Returns:
-        The path of the report.
+        The path of the report. In a notebook, it shows the report below the cell.
     """
     is_many = isinstance(runs, Iterable) and not isinstance(runs, str)
     paths = [as_path(run, "A run") for run in (runs if is_many else [runs])]  # type: ignore[union-attr]
@@ -62,7 +63,7 @@ def report(
         # A run that was started with tensorboard writes its own events.
         if tensorboard and not Histories.settings_of(folder).get("tensorboard"):
             TensorBoardWriter(folder).close()
-    return path
+    return ReportPath(path)
 
 
 def diagnose(run: AnyPath) -> list[rules.Diagnosis]:

@@ -43,6 +43,10 @@ _SIMULATOR_SETTINGS = ("max_time", "step_timeout", "on_env_error", "max_env_rest
 def serve(
     algo: Algorithm | type[Algorithm] | str | None = None,
     *,
+    steps: int | float | str | None = None,
+    seed: int | None = None,
+    out: str | os.PathLike[str] | None = None,
+    episodes: int | None = None,
     launch: str | list[Any] | None = None,
     copies: int | None = None,
     listen: str | int | None = None,
@@ -58,6 +62,10 @@ def serve(
 
     Args:
         algo: The algorithm, as for `train`. The default is TRPO.
+        steps: The run's total of steps, of all agents together. The default is "1M".
+        seed: The source of the learner's randomness, and of each launched simulator's seed.
+        out: The run folder. Without it, nothing is written.
+        episodes: With `policy`, the number of episodes to evaluate.
         launch: A command that starts one simulator, as text or as a list of words. Without it,
             the server waits for simulators that are started elsewhere.
         copies: The number of simulators to launch. The default is 1.
@@ -78,7 +86,7 @@ def serve(
         `policy` it returns None, or an evaluation if `episodes` is given too.
     """
     named = {"launch": launch, "copies": copies, "listen": listen, "token": token, "algo": algo}
-    given = merge(named, settings)
+    given = merge(named, {"steps": steps, "seed": seed, "out": out, "episodes": episodes}, settings)
     if policy is None:
         if dry_run:
             return print_settings(*for_learning(given))
@@ -175,9 +183,14 @@ def act_for_clients(given: dict[str, Any], quiet: bool) -> ServedEvaluation | No
     It serves until those episodes are played, the launched simulators have all ended, or a stop is
     requested.
     """
-    known = *setting_names(Serving, Acting), *_AGENT_SETTINGS, *_SIMULATOR_SETTINGS, "out", "token"
-    if unknown := given.keys() - known or given.keys() & {"policy_config"}:
-        name = min(unknown)
+    known = {
+        *setting_names(Serving, Acting),
+        *_AGENT_SETTINGS,
+        *_SIMULATOR_SETTINGS,
+        "out",
+        "token",
+    }
+    if name := min(given.keys() - (known - {"policy_config"}), default=None):
         raise InputError(f"serve does not learn when it is given a policy, so it takes no {name}.")
     acting, serving = pick(Acting, given), pick(Serving, given)
     operation = pick(Operation, SERVED_DEFAULTS | given)

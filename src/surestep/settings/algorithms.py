@@ -9,7 +9,6 @@ from surestep.settings import task_defaults
 from surestep.settings.base import (
     MAX_LAYER_WIDTH,
     AnyCase,
-    Auto,
     Count,
     Fraction,
     Number,
@@ -23,6 +22,7 @@ from surestep.settings.base import (
     within,
 )
 from surestep.settings.files import refuse_if_lost
+from surestep.settings.help import Auto, documented
 from surestep.settings.task_defaults import Task
 from surestep.util.user_code import load_callable
 
@@ -51,6 +51,7 @@ NETWORK_SETTINGS = (
 )
 
 
+@documented
 class Algorithm(Settings):
     """The settings that every algorithm has.
 
@@ -120,8 +121,8 @@ class Algorithm(Settings):
     initial_std: InitialStd | None = setting(
         None,
         "Initial standard deviation of continuous actions, as a fraction of half their range. "
-        "Default: auto, which for gaussian is 1 up to three action dimensions and falls to 0.3 at "
-        "eight; otherwise 0.5.",
+        "Default: auto, which is 1 up to three action dimensions and falls to 0.3 at eight; 0.5 "
+        "for a distribution other than gaussian.",
     )
     network_output: Annotated[Literal["features", "actions"], AnyCase] = setting(
         "features",

@@ -15,10 +15,11 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from surestep.errors import InputError, brief, nearest
 from surestep.settings import stable_baselines
+from surestep.settings.help import Auto, SettingsType
 from surestep.util.notices import notify
 
 
-class Settings(BaseModel):
+class Settings(BaseModel, metaclass=SettingsType):
     """A frozen group of settings. A bad name or value raises a one-sentence `InputError`."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
@@ -44,7 +45,12 @@ class Settings(BaseModel):
             raise InputError(f"{name} must be {wanted}; got {brief(values[name])}.") from None
 
     def replace(self, **changes: Any) -> Self:
-        """Return a validated copy with these changes. Fields that were never set stay unset."""
+        """Return a validated copy with some settings changed.
+
+        Args:
+            **changes: The new values, by their settings' names. Settings that were never given stay
+                at their defaults.
+        """
         given = {name: getattr(self, name) for name in self.model_fields_set}
         return type(self)(**{**given, **changes})
 
@@ -57,10 +63,6 @@ def setting(default: Any, description: str, placeholder: str = "X") -> Any:
     ..." and say what None resolves to.
     """
     return Field(default, description=description, title=placeholder)
-
-
-class Auto:
-    """Marks a default that the task may replace. Passing it on is the same as passing nothing."""
 
 
 class AutoFloat(Auto, float):

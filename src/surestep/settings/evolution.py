@@ -5,11 +5,16 @@ from typing import Annotated, ClassVar, Self
 from surestep.errors import InputError
 from surestep.settings.algorithms import Algorithm
 from surestep.settings.base import Count, PositiveCount, PositiveNumber, Widths, setting, within
+from surestep.settings.help import documented
 from surestep.settings.task_defaults import Task
 
 
+@documented
 class CMA(Algorithm):
-    """An evolution strategy on the policy's weights: CMA-ES with a diagonal covariance."""
+    """An evolution strategy on the policy's weights: CMA-ES with a diagonal covariance.
+
+    This object holds only the hyperparameters. Train with `ss.train(env, ss.CMA(), steps=...)`.
+    """
 
     name: ClassVar[str] = "cma"
     default_envs: ClassVar[int] = 1

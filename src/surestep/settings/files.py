@@ -21,7 +21,8 @@ import tomli_w
 
 from surestep import __version__
 from surestep.errors import InputError, as_path, brief
-from surestep.settings.base import AMBIGUOUS_THOUSANDS, Auto
+from surestep.settings.base import AMBIGUOUS_THOUSANDS
+from surestep.settings.help import Auto
 from surestep.settings.stable_baselines import names_a_section
 
 MAX_FILE_BYTES = 256 * 1024

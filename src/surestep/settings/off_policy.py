@@ -1,4 +1,4 @@
-"""The settings of the off-policy algorithms: V-RACER, RACER, DDPG and NAF, all under ReF-ER."""
+"""The settings of the off-policy algorithms: V-RACER, RACER, DDPG, NAF, DQN and ACER."""
 
 import math
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -21,6 +21,7 @@ from surestep.settings.base import (
     setting,
     within,
 )
+from surestep.settings.help import documented
 from surestep.settings.task_defaults import LEAST_REPLAY_SIZE, Task
 
 NonNegative = Annotated[Number, within(0)]
@@ -176,8 +177,12 @@ class ReFERSettings(Settings):
         }
 
 
+@documented
 class VRACER(ReFERSettings, OffPolicyAlgorithm):
-    """V-RACER (Novati and Koumoutsakos 2019): an off-policy actor-critic with one network."""
+    """V-RACER (Novati and Koumoutsakos 2019): an off-policy actor-critic with one network.
+
+    This object holds only the hyperparameters. Train with `ss.train(env, ss.VRACER(), steps=...)`.
+    """
 
     name: ClassVar[str] = "vracer"
 
@@ -189,8 +194,12 @@ class VRACER(ReFERSettings, OffPolicyAlgorithm):
         return super().resolved(task).replace(**self.refer_defaults(task, self))
 
 
+@documented
 class RACER(ReFERSettings, OffPolicyAlgorithm):
-    """RACER: V-RACER with a learned advantage function that has a closed form."""
+    """RACER: V-RACER with a learned advantage function that has a closed form.
+
+    This object holds only the hyperparameters. Train with `ss.train(env, ss.RACER(), steps=...)`.
+    """
 
     name: ClassVar[str] = "racer"
 
@@ -234,8 +243,12 @@ class DeterministicSettings(ReFERSettings):
         return super().refer_defaults(task, algorithm)
 
 
+@documented
 class DDPG(DeterministicSettings, OffPolicyAlgorithm):
-    """Deep Deterministic Policy Gradient (Lillicrap et al. 2016) under ReF-ER."""
+    """Deep Deterministic Policy Gradient (Lillicrap et al. 2016) under ReF-ER.
+
+    This object holds only the hyperparameters. Train with `ss.train(env, ss.DDPG(), steps=...)`.
+    """
 
     name: ClassVar[str] = "ddpg"
 
@@ -262,8 +275,12 @@ class DDPG(DeterministicSettings, OffPolicyAlgorithm):
         return super().resolved(task).replace(**self.refer_defaults(task, self))
 
 
+@documented
 class NAF(DeterministicSettings, OffPolicyAlgorithm):
-    """Normalised Advantage Functions (Gu et al. 2016) under ReF-ER."""
+    """Normalised Advantage Functions (Gu et al. 2016) under ReF-ER.
+
+    This object holds only the hyperparameters. Train with `ss.train(env, ss.NAF(), steps=...)`.
+    """
 
     name: ClassVar[str] = "naf"
 
@@ -273,8 +290,12 @@ class NAF(DeterministicSettings, OffPolicyAlgorithm):
         return super().resolved(task).replace(**self.refer_defaults(task, self))
 
 
+@documented
 class DQN(ReFERSettings, OffPolicyAlgorithm):
-    """Deep Q-learning (Mnih et al. 2015) as smarties has it: the policy is the softmax of Q."""
+    """Deep Q-learning (Mnih et al. 2015) as smarties has it: the policy is the softmax of Q.
+
+    This object holds only the hyperparameters. Train with `ss.train(env, ss.DQN(), steps=...)`.
+    """
 
     name: ClassVar[str] = "dqn"
 
@@ -291,8 +312,12 @@ class DQN(ReFERSettings, OffPolicyAlgorithm):
         return super().resolved(task).replace(**self.refer_defaults(task, self))
 
 
+@documented
 class ACER(ReFERSettings, OffPolicyAlgorithm):
-    """Actor-Critic with Experience Replay (Wang et al. 2017)."""
+    """Actor-Critic with Experience Replay (Wang et al. 2017).
+
+    This object holds only the hyperparameters. Train with `ss.train(env, ss.ACER(), steps=...)`.
+    """
 
     name: ClassVar[str] = "acer"
 

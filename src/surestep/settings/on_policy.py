@@ -19,6 +19,7 @@ from surestep.settings.base import (
     setting,
     within,
 )
+from surestep.settings.help import documented
 from surestep.settings.limits import LimitSettings
 from surestep.settings.task_defaults import REUSE, USUAL_BATCH, Task
 
@@ -284,8 +285,14 @@ class TrustRegionSettings(Settings):
         )
 
 
+@documented
 class TRPO(LimitSettings, TrustRegionSettings, OnPolicyAlgorithm):
-    """Trust Region Policy Optimization (Schulman et al. 2015)."""
+    """Trust Region Policy Optimization (Schulman et al. 2015), the default algorithm.
+
+    It is on-policy: it collects a batch of steps, and then moves the policy as far as a limit on
+    the KL divergence allows. Choose it when environment steps are cheap. This object holds only
+    the hyperparameters. Train with `ss.train(env, ss.TRPO(max_kl=0.02), steps=...)`.
+    """
 
     name: ClassVar[str] = "trpo"
 
@@ -305,8 +312,13 @@ class TRPO(LimitSettings, TrustRegionSettings, OnPolicyAlgorithm):
         return self.trust_region_defaults(task, super().resolved(task))
 
 
+@documented
 class NPG(TrustRegionSettings, OnPolicyAlgorithm):
-    """The natural policy gradient (Kakade 2001): TRPO's full step, with no line search."""
+    """The natural policy gradient (Kakade 2001): TRPO's full step, with no line search.
+
+    The KL divergence of an update is aimed at `max_kl`, and may pass it. This object holds only the
+    hyperparameters. Train with `ss.train(env, ss.NPG(), steps=...)`.
+    """
 
     name: ClassVar[str] = "npg"
 
@@ -314,8 +326,13 @@ class NPG(TrustRegionSettings, OnPolicyAlgorithm):
         return self.trust_region_defaults(task, super().resolved(task))
 
 
+@documented
 class PPO(LimitSettings, OnPolicyAlgorithm):
-    """Proximal Policy Optimization (Schulman et al. 2017)."""
+    """Proximal Policy Optimization (Schulman et al. 2017).
+
+    It is on-policy, and takes Adam steps on a clipped objective in place of TRPO's step. This
+    object holds only the hyperparameters. Train with `ss.train(env, ss.PPO(), steps=...)`.
+    """
 
     name: ClassVar[str] = "ppo"
 

@@ -18,6 +18,7 @@ from surestep.settings.base import (
     setting,
     within,
 )
+from surestep.settings.help import documented
 from surestep.settings.limits import LimitSettings
 from surestep.settings.off_policy import (
     NonNegative,
@@ -169,8 +170,14 @@ class SoftSettings(Settings):
         }
 
 
+@documented
 class SoftTRPO(LimitSettings, SoftSettings, OffPolicyAlgorithm):  # type: ignore[misc]
-    """Soft TRPO: a soft actor-critic whose every policy step stays inside a KL limit."""
+    """Soft TRPO: a soft actor-critic whose every policy step stays inside a KL limit.
+
+    It is off-policy, and needs the fewest environment steps of surestep's algorithms. Choose it for
+    a slow simulator. This object holds only the hyperparameters. Train with
+    `ss.train(env, ss.SoftTRPO(), steps=...)`.
+    """
 
     name: ClassVar[str] = "soft-trpo"
 
@@ -191,8 +198,12 @@ class SoftTRPO(LimitSettings, SoftSettings, OffPolicyAlgorithm):  # type: ignore
         return super().resolved(task).replace(**self.soft_defaults(task, self), max_kl=max_kl)
 
 
+@documented
 class SAC(SoftSettings, ReFERSettings, OffPolicyAlgorithm):  # type: ignore[misc]
-    """Soft Actor-Critic (Haarnoja et al. 2018), with Soft TRPO's critic."""
+    """Soft Actor-Critic (Haarnoja et al. 2018), with Soft TRPO's critic.
+
+    This object holds only the hyperparameters. Train with `ss.train(env, ss.SAC(), steps=...)`.
+    """
 
     name: ClassVar[str] = "sac"
     # Only ReF-ER's two rules apply. The critic has its own targets.

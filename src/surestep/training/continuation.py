@@ -14,8 +14,8 @@ from surestep.nets.factory import present_device
 from surestep.registry import BUILT_IN
 from surestep.reporting.curve import Curve
 from surestep.settings.algorithms import algorithm_class, is_built_in
-from surestep.settings.base import Auto
 from surestep.settings.files import lost_object, refuse_if_lost, written_settings
+from surestep.settings.help import Auto
 from surestep.settings.run import Operation
 from surestep.settings.serving import Serving, drop_unused_by_serve
 from surestep.storage.run_folder import RunFolder

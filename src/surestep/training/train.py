@@ -1,7 +1,7 @@
 """The public function `train`: from keywords or flags to a run."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -28,6 +28,23 @@ def train(
     seed: int | None = None,
     envs: int | None = None,
     workers: int | None = None,
+    env_args: Mapping[str, Any] | None = None,
+    wrappers: Sequence[Any] | None = None,
+    max_episode_steps: int | None = None,
+    gamma: float | None = None,
+    max_kl: float | None = None,
+    learning_rate: float | None = None,
+    batch_size: int | None = None,
+    hidden: Sequence[int] | None = None,
+    limits: Mapping[str, float] | None = None,
+    demonstrations: Any = None,
+    init: Any = None,
+    baseline: Any = None,
+    eval_every: int | str | None = None,
+    log_info: str | Sequence[str] | None = None,
+    config: str | os.PathLike[str] | None = None,
+    preset: str | None = None,
+    max_time: float | str | None = None,
     out: str | os.PathLike[str] | None = None,
     network: Any = None,
     callback: Callback | None = None,
@@ -37,17 +54,42 @@ def train(
     quiet: bool = False,
     **settings: Any,
 ) -> Agent:
-    """Train an agent, and return it. Agents with different spaces give a dict of agents by name.
+    """Train an agent on an environment, and return the agent.
+
+    A keyword that is None is not given, so a settings file, a preset or the default decides.
 
     Args:
-        env: A Gymnasium id, "file.py:callable", a function that makes an environment, a list of
-            such functions, one environment, a VectorEnv, or a batched simulator.
-        algo: Settings such as `TRPO(max_kl=0.02)`, or a name such as "ppo". The default is TRPO.
-        steps: The run's total of environment steps, such as 500_000 or "1M".
-        seed: The source of all randomness.
-        envs: The number of environments that are stepped together.
-        workers: The number of processes that step them. 1 is the calling process.
-        out: The run folder. Without it, nothing is written.
+        env: A Gymnasium id, "file.py:callable", a class or function that makes an environment, a
+            list of such functions, one environment, a VectorEnv, or a batched simulator.
+        algo: The algorithm: settings such as `TRPO(max_kl=0.02)`, or a name such as "soft-trpo".
+            The default is TRPO. `help(ss.TRPO)` explains each of its hyperparameters.
+        steps: The run's total of environment steps, such as 500_000. The default is "1M".
+        seed: The source of all randomness. The default is 0.
+        envs: The number of environments that are stepped together. The default is 16, or 1 for an
+            off-policy algorithm and for CMA.
+        workers: The number of processes that step the environments. 1 is the calling process. The
+            default fits the cores, and the number never changes the result.
+        env_args: Keyword arguments for making the environment.
+        wrappers: Callables that each take the environment and return a wrapped one, in order.
+        max_episode_steps: A time limit, after which an episode is truncated.
+        gamma: The discount factor for each environment step.
+        max_kl: The limit on the mean KL divergence of one policy update.
+        learning_rate: Adam's learning rate. TRPO uses it only for the critic.
+        batch_size: The environment steps for each update. For an off-policy algorithm, it is the
+            size of a minibatch from the replay buffer.
+        hidden: The widths of the networks' hidden layers, such as (64, 64).
+        limits: For each key of a step's `info`, the most that its sum over an episode may be, in
+            the mean over episodes.
+        demonstrations: What to imitate before learning: a controller, a recording, a CSV log or a
+            Minari data set.
+        init: An agent, an agent file or a run folder whose weights the run starts from.
+        baseline: A controller, or a list of them, whose return is drawn in the learning curve.
+        eval_every: The steps between evaluations. The best agent is kept as best.zip in `out`.
+        log_info: Keys of a step's `info` to log, such as "overshoot:max".
+        config: A settings file in TOML, YAML or JSON. Keywords win over the file.
+        preset: The name of a bundle of settings, such as "atari". The file wins over the preset.
+        max_time: The wall time, such as "23h", within which the run is saved and stops.
+        out: The run folder, for metrics, checkpoints and the agent. Without it, nothing is written.
         network: A function from the observation space to your own torch module.
         callback: Is called as `callback(row, agent)` with each metrics row. It may add keys to the
             row, and may return False to stop the run.
@@ -55,13 +97,25 @@ def train(
         resume: Whether to continue the run if `out` already holds it.
         dry_run: Whether to print the resolved settings, and return the untrained agent.
         quiet: Whether to hide the progress.
-        **settings: Any other flag of `surestep train`, as a keyword.
+        **settings: Any other setting of the algorithm, or flag of `surestep train`, as a keyword.
+
+    Returns:
+        The trained agent. PettingZoo agents whose spaces differ give a dict of agents by name.
 
     Raises:
-        Interrupted: After Ctrl-C or another signal, once the run is saved. It holds the agent.
+        InputError: A setting, a name or a file cannot be used.
+        EnvError: The environment failed. The error holds the last good agent.
+        Interrupted: Ctrl-C or another signal stopped the run, which is saved. It holds the agent.
     """
-    named = {"env": env, "algo": algo, "steps": steps, "seed": seed, "envs": envs}
-    given = {**named, "workers": workers, "out": out, "network": network, "device": device}
+    given = merge(
+        {"env": env, "env_args": env_args, "wrappers": wrappers, "envs": envs},
+        {"max_episode_steps": max_episode_steps, "steps": steps, "seed": seed, "algo": algo},
+        {"gamma": gamma, "max_kl": max_kl, "learning_rate": learning_rate, "limits": limits},
+        {"batch_size": batch_size, "hidden": hidden, "network": network, "init": init},
+        {"demonstrations": demonstrations, "baseline": baseline, "eval_every": eval_every},
+        {"log_info": log_info, "config": config, "preset": preset, "max_time": max_time},
+        {"workers": workers, "device": device, "out": out},
+    )
     if dry_run:
         return print_settings(EnvTrainer, given | settings)
     options = RunOptions(callback=callback, quiet=quiet)

@@ -26,8 +26,8 @@ from surestep.reporting.trackers import TRACKERS, require_tracker
 from surestep.rollout.sampler import Rollout
 from surestep.rollout.statistics import EpisodeStatistics
 from surestep.settings.algorithms import Algorithm
-from surestep.settings.base import Auto
 from surestep.settings.files import lost_object, recorded, to_toml, written
+from surestep.settings.help import Auto
 from surestep.settings.run import INCIDENTAL
 from surestep.settings.unused import notify_of_unused
 from surestep.spaces import Spaces
