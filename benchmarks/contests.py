@@ -54,15 +54,19 @@ def run_script(command: list[object], steps: int, seed: int) -> Result:
     return measured, json.loads(measured.lines[-1])["mean"]
 
 
-def peer(peers: Path, name: str, task: str, *search_flags: str) -> Contender:
-    """With its fastest layout, which is searched for once per machine."""
+def peer_command(peers: Path, name: str, task: str, *search_flags: str) -> list[object]:
+    """Return the command that runs a peer at its fastest layout, which is searched for once."""
     command = [peers.absolute() / "bin/python", "-m", SCRIPTS[name], task]
     found = peers / f"layout-{name}-{task.replace('/', '-')}{''.join(search_flags)}.json"
     if not found.exists():
         print(f"Searching for {name}'s fastest layout on {task}", file=sys.stderr)
         found.write_text(measure(*command, *search_flags).lines[-1])
     print(f"{name} on {task}: {found.read_text()}", file=sys.stderr)
-    return Contender(name, partial(run_script, [*command, "--layout", found.read_text()]))
+    return [*command, "--layout", found.read_text()]
+
+
+def peer(peers: Path, name: str, task: str, *search_flags: str) -> Contender:
+    return Contender(name, partial(run_script, peer_command(peers, name, task, *search_flags)))
 
 
 def at_settings_of(name: str, task: str) -> Contender:

@@ -36,8 +36,6 @@ RESULTS = Path(__file__).with_name("scoreboard.jsonl")
 STEPS, EPISODES, SEEDS, PEER_SEEDS = 1_000_000, 20, 5, 2
 PEER, ZOO_LAYOUT = "sb3-contrib", {"threads": 1, "envs": 2, "subprocesses": False}
 SIDE_BY_SIDE = "HalfCheetah-v5", "Hopper-v5", "Walker2d-v5"
-# Where the defaults end under the peer, they race with runs of this many times the steps.
-LONGER, LONGER_BY = "longer", 3
 # The best published TRPO figure at 1M steps, on the v3 task, and its source.
 PUBLISHED = {
     "HalfCheetah-v5": "4,471 (Tianshou)",
@@ -53,7 +51,7 @@ Result = dict[str, Any]
 
 class Entry(NamedTuple):
     task: str
-    program: str  # "defaults", "preset", LONGER or PEER
+    program: str  # "defaults", "preset" or PEER
     seed: int
 
     @property
@@ -62,7 +60,6 @@ class Entry(NamedTuple):
 
     def key(self, steps: int) -> Result:
         settings = PEER if self.program == PEER else fingerprint(self.task, self.preset)
-        steps *= LONGER_BY if self.program == LONGER else 1
         return {**self._asdict(), "steps": steps, "settings": settings}
 
     def run(self, steps: int, peers: Path) -> Result:
@@ -72,8 +69,6 @@ class Entry(NamedTuple):
             command += ["--layout", json.dumps(ZOO_LAYOUT)]
         elif self.preset:
             command += ["--preset", self.preset]
-        elif self.task in SIDE_BY_SIDE:
-            command += ["--curve"]
         return result_of(*command, "--steps", steps, "--seed", self.seed, "--episodes", EPISODES)
 
 
@@ -103,16 +98,13 @@ def entries() -> Iterator[Entry]:
                 yield Entry(task, "preset", seed)
             if task in SIDE_BY_SIDE and seed < PEER_SEEDS:
                 yield Entry(task, PEER, seed)
-                yield Entry(task, LONGER, seed)
 
 
 def result_of(*command: object) -> Result:
     """Run a command that prints "trained", and then its evaluation as JSON."""
     measured = measure(*command, until="trained")
-    told, seconds = json.loads(measured.lines[-1]), measured.seconds
-    curve = [(round(seconds - x, 1), round(y)) for x, y in told.get("seconds_left_and_return", ())]
-    result = {"return": round(told["mean"], 2), "seconds": round(seconds, 1)}
-    return result | {"cpu": cpu_name(), "curve": curve}
+    mean = json.loads(measured.lines[-1])["mean"]
+    return {"return": round(mean, 2), "seconds": round(measured.seconds, 1), "cpu": cpu_name()}
 
 
 def cpu_name() -> str:
@@ -145,36 +137,8 @@ def by_cpu(results: list[Result]) -> dict[str, list[Result]]:
     return {x["cpu"]: [each for each in results if each["cpu"] == x["cpu"]] for x in results}
 
 
-def seconds_to(goal: float, ours: list[Result]) -> float:
-    """Until our seeds' mean first reaches it."""
-    for points in zip(*(each["curve"] for each in ours), strict=True):
-        seconds, value = map(statistics.fmean, zip(*points, strict=True))
-        if value >= goal:
-            return seconds
-    return math.inf
-
-
 def runs_of(results: list[Result], task: str, program: str) -> list[Result]:
     return [each for each in results if (each["task"], each["program"]) == (task, program)]
-
-
-def goal_of(theirs: list[Result]) -> float:
-    """A run that a second processor repeated exactly counts once."""
-    distinct = {(each["seed"], each["return"]) for each in theirs}
-    return statistics.fmean(value for _, value in distinct)
-
-
-def needs_longer_runs(results: list[Result], task: str) -> bool:
-    ours, theirs = (runs_of(results, task, program) for program in ("defaults", PEER))
-    return bool(ours and theirs) and seconds_to(goal_of(theirs), ours) == math.inf
-
-
-def racers(results: list[Result], task: str) -> tuple[list[Result], list[Result]]:
-    """Our runs and the peer's on one processor, since times from two make no ratio."""
-    ours = runs_of(results, task, LONGER if needs_longer_runs(results, task) else "defaults")
-    theirs = by_cpu(runs_of(results, task, PEER))
-    pairs = [(runs, theirs[cpu]) for cpu, runs in by_cpu(ours).items() if cpu in theirs]
-    return max(pairs, key=lambda pair: len(pair[0]), default=([], []))
 
 
 def returns_table(results: list[Result]) -> Iterator[str]:
@@ -191,31 +155,6 @@ def returns_table(results: list[Result]) -> Iterator[str]:
         yield f"| {' | '.join([task, *cells, theirs, published])} |"
     yield ""
     yield f"Processors: {'; '.join(f'{mark} is {cpu}' for cpu, mark in marks.items())}."
-
-
-def race_table(results: list[Result]) -> Iterator[str]:
-    yield f"| Task | {PEER}'s final return | Its time | The defaults reach it in | Ratio |"
-    yield "|---" * 5 + "|"
-    ratios = []
-    for task in SIDE_BY_SIDE:
-        if not (everywhere := runs_of(results, task, PEER)):
-            continue
-        goal, (ours, theirs) = goal_of(everywhere), racers(results, task)
-        if not ours:
-            yield f"| {task} | {figure(goal)} | | not yet raced on one processor | |"
-            continue
-        their_seconds, our_seconds = mean_of(theirs, "seconds"), seconds_to(goal, ours)
-        ratios.append(their_seconds / our_seconds)
-        reached, ratio = (clock(our_seconds), f"{ratios[-1]:.1f}x") if ratios[-1] else ("never", "")
-        if ours[0]["program"] == LONGER:
-            reached += f", in runs of {ours[0]['steps']:,} steps"
-        yield f"| {task} | {figure(goal)} | {clock(their_seconds)} | {reached} | {ratio} |"
-    if len(ratios) == len(SIDE_BY_SIDE) and all(ratios):
-        yield f"| Geometric mean | | | | {statistics.geometric_mean(ratios):.1f}x |"
-
-
-def tables(results: list[Result]) -> str:
-    return "\n".join([*returns_table(results), "", *race_table(results)])
 
 
 def matching(stored: list[Result], key: Result) -> list[Result]:
@@ -261,9 +200,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", type=Path, required=True, help="the peers' virtual environment")
     parser.add_argument("--tasks", nargs="+", choices=PUBLISHED, default=PUBLISHED)
-    programs = "defaults", "preset", PEER, LONGER
+    programs = "defaults", "preset", PEER
     parser.add_argument("--programs", nargs="+", choices=programs, default=programs)
-    parser.add_argument("--seeds", type=int, default=SEEDS, help="0 only prints the tables")
+    parser.add_argument("--seeds", type=int, default=SEEDS, help="0 only prints the table")
     parser.add_argument("--steps", type=int, default=STEPS)
     parser.add_argument("--results", type=Path, default=RESULTS)
     parser.add_argument("--jobs", type=int, default=usable_cores(), help="runs at a time")
@@ -273,14 +212,8 @@ def main() -> None:
         for entry in entries()
         if entry.task in args.tasks and entry.program in args.programs and entry.seed < args.seeds
     ]
-    run_missing([entry for entry in wanted if entry.program != LONGER], args)
-    results = current_results(args.results, args.steps)
-    for task in SIDE_BY_SIDE:
-        ours = LONGER if needs_longer_runs(results, task) else "defaults"
-        if min(map(len, racers(results, task))) < PEER_SEEDS:
-            pair = [x for x in wanted if x.task == task and x.program in (ours, PEER)]
-            run_missing(pair, args, cpu=cpu_name())
-    print(tables(current_results(args.results, args.steps)))
+    run_missing(wanted, args)
+    print(*returns_table(current_results(args.results, args.steps)), sep="\n")
 
 
 if __name__ == "__main__":

@@ -10,6 +10,8 @@ import json
 import math
 import statistics
 import sys
+import time
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -17,7 +19,7 @@ import gymnasium as gym
 import numpy as np
 
 import surestep as ss
-from benchmarks.measure import measure, print_table
+from benchmarks.measure import in_turns, measure, print_table
 from benchmarks.scoreboard import Result, cpu_name, digest, matching, read_results, run_missing
 from surestep.algorithms.learner import Metrics
 from surestep.algorithms.on_policy.trpo import TRPOLearner
@@ -53,7 +55,8 @@ class SpeedLimit(gym.Wrapper):
 class PlainMultiplier:
     """Takes the place of the constrained step: TRPO's step on (A - m A_cost) / (1 + m).
 
-    As in OmniSafe's TRPOLag, Adam moves m, at a rate of 0.035 for every 20,000 steps.
+    As in OmniSafe's TRPOLag, Adam moves m, at a rate of 0.035 for each update. Updates are ten
+    times as frequent here. At OmniSafe's rate for each step, the baseline's excess is far larger.
     """
 
     def __init__(self, learner: TRPOLearner) -> None:
@@ -61,12 +64,11 @@ class PlainMultiplier:
 
     def step(self, surrogate: Any, advantages: list[np.ndarray], weights: Any, region: Any) -> Any:
         excess = float(self._learner.costs.episodes.estimate[0]) - LIMIT
-        share = self._learner.settings.batch_size / 20_000
         self._count += 1
-        for power, decay in enumerate((0.9**share, 0.999**share), 1):
+        for power, decay in enumerate((0.9, 0.999), 1):
             weight = (1 - decay) / (1 - decay**self._count)
             self._moments[power - 1] += weight * (excess**power - self._moments[power - 1])
-        move = 0.035 * share * self._moments[0] / (math.sqrt(self._moments[1]) + 1e-8)
+        move = 0.035 * self._moments[0] / (math.sqrt(self._moments[1]) + 1e-8)
         self._multiplier = max(self._multiplier + move, 0.0)
         of_cost = advantages[0] / (advantages[0].std() + 1e-8)
         mixed = surrogate._advantages - self._multiplier * of_cost
@@ -112,6 +114,25 @@ def train(task: str, program: str, seed: int, steps: int, **settings: Any) -> Re
     }
 
 
+def speed(task: str, limits: dict[str, float] | None, steps: int = 100_000) -> float:
+    """Return the steps a second of a run that has the whole machine."""
+    start = time.perf_counter()
+    ss.train(task, wrappers=[SpeedLimit], limits=limits, steps=steps, quiet=True)
+    return steps / (time.perf_counter() - start)
+
+
+def print_speeds(tasks: list[str]) -> None:
+    rows = []
+    for task in tasks:
+        runs = {
+            "free": partial(speed, task, None),
+            "limited": partial(speed, task, {"cost": LIMIT}),
+        }
+        free, limited = in_turns(runs, rounds=2).values()
+        rows.append([task, f"{free:,.0f}", f"{limited:,.0f}", f"{1 - limited / free:.0%}"])
+    print_table(["Task", "Steps/s", "With one limit", "Lost"], rows)
+
+
 class Entry(NamedTuple):
     task: str
     program: str
@@ -133,11 +154,14 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=2_000_000)
     parser.add_argument("--results", type=Path, default=RESULTS)
     parser.add_argument("--jobs", type=int, default=usable_cores(), help="runs at a time")
+    parser.add_argument("--speed", action="store_true", help="times a limit instead")
     parser.add_argument("--one", type=json.loads, help=argparse.SUPPRESS)
     parser.set_defaults(peers=None)
     args = parser.parse_args()
     if args.one:
         return print(json.dumps(train(*args.one)))
+    if args.speed:
+        return print_speeds(args.tasks)
     wanted = [Entry(x, y, seed) for seed in args.seeds for x in args.tasks for y in args.programs]
     run_missing(wanted, args)
     stored, table = read_results(args.results), []

@@ -8,11 +8,10 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
-import gymnasium as gym
-import numpy as np
 import torch
 
-Predictor = Callable[[np.ndarray], Any]
+from benchmarks.curve import Curve, mean_return
+
 SEARCH_STEPS = 8192
 
 
@@ -25,8 +24,9 @@ class Layout:
     subprocesses: bool
 
 
-# A set-up returns a function that trains, and then gives what is to be scored.
-SetUp = Callable[[str, int, int, Layout], Callable[[], Any]]
+# A set-up takes the task, the steps, a seed, a layout and, for the race, a curve. It returns a
+# function that trains, and then gives what is to be scored.
+SetUp = Callable[..., Callable[[], Any]]
 
 LAYOUTS = [
     *itertools.starmap(Layout, itertools.product((1, 2), (2, 8, 16, 32, 64), (False,))),
@@ -50,18 +50,6 @@ def search_layouts(set_up: SetUp, task: str, layouts: list[Layout]) -> list[dict
     return [asdict(layout) for layout in sorted(leaders, key=lambda layout: -speeds[layout])]
 
 
-def mean_return(predict: Predictor, task: str, episodes: int = 10) -> float:
-    env, total = gym.make(task), 0.0
-    for episode in range(episodes):
-        observation, _ = env.reset(seed=10_000 + episode)
-        ended = False
-        while not ended:
-            observation, reward, terminated, truncated, _ = env.step(predict(observation))
-            total += float(reward)
-            ended = terminated or truncated
-    return total / episodes
-
-
 def main(
     set_up: SetUp, layouts: list[Layout] = LAYOUTS, score: Callable[..., float] = mean_return
 ) -> None:
@@ -72,6 +60,7 @@ def main(
     parser.add_argument("--layout", type=json.loads, help="without it, search for the fastest")
     parser.add_argument("--one-env", action="store_true", help="search only the thread count")
     parser.add_argument("--episodes", type=int, help="of the final evaluation")
+    parser.add_argument("--started", type=float, help="measures a curve, with times from this one")
     args = parser.parse_args()
     if args.layout is None:
         layouts = [Layout(threads, 1, False) for threads in (1, 2)] if args.one_env else layouts
@@ -79,6 +68,12 @@ def main(
         return
     layout = Layout(**args.layout)
     torch.set_num_threads(layout.threads)
+    if args.started:
+        curve = Curve(args.task, args.steps, args.started)
+        predict = set_up(args.task, args.steps, args.seed, layout, curve)()
+        curve.watch(args.steps, predict)
+        print(json.dumps({"curve": curve.points}))
+        return
     predict = set_up(args.task, args.steps, args.seed, layout)()
     print("trained", flush=True)  # stops the clock: evaluation is not timed
     episodes = [args.episodes] if args.episodes else []

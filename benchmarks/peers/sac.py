@@ -9,7 +9,7 @@ from typing import Any
 import gymnasium as gym
 import torch
 
-from benchmarks.peers.common import mean_return
+from benchmarks.curve import mean_return
 
 WARMUP, UNTIMED = 1000, 1000
 

@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 from sb3_contrib import TRPO
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNormalize
 
-from benchmarks.peers.common import Layout, Predictor, main
+from benchmarks.curve import Curve, Predictor
+from benchmarks.peers.common import Layout, main
 
 MUJOCO = {"batch_size": 128, "cg_max_steps": 25, "cg_damping": 0.1, "n_critic_updates": 20}
 CARTPOLE = {"batch_size": 512, "cg_damping": 1e-3, "gae_lambda": 0.98, "n_critic_updates": 20}
@@ -22,12 +24,20 @@ ZOO: dict[str, Settings] = {
 }
 
 
-def set_up(task: str, steps: int, seed: int, layout: Layout) -> Callable[[], Predictor]:
-    return set_up_with(TRPO, ZOO[task], task, steps, seed, layout)
+def set_up(
+    task: str, steps: int, seed: int, layout: Layout, curve: Curve | None = None
+) -> Callable[[], Predictor]:
+    return set_up_with(TRPO, ZOO[task], task, steps, seed, layout, curve)
 
 
 def set_up_with(
-    algorithm: type, settings: Settings, task: str, steps: int, seed: int, layout: Layout
+    algorithm: type,
+    settings: Settings,
+    task: str,
+    steps: int,
+    seed: int,
+    layout: Layout,
+    curve: Curve | None = None,
 ) -> Callable[[], Predictor]:
     batch, normalize, arguments = settings
     envs = make_vec_env(
@@ -45,8 +55,15 @@ def set_up_with(
         inputs = envs.normalize_obs(observation) if normalize else observation
         return model.predict(inputs, deterministic=True)[0]
 
+    class Watch(BaseCallback):
+        def _on_rollout_start(self) -> None:
+            curve.watch(model.num_timesteps, predict)
+
+        def _on_step(self) -> bool:
+            return True
+
     def train() -> Predictor:
-        model.learn(steps)
+        model.learn(steps, Watch() if curve else None)
         envs.close()
         return predict
 

@@ -15,9 +15,11 @@ from tianshou.env import DummyVectorEnv, SubprocVectorEnv, VectorEnvNormObs
 from tianshou.trainer import OnPolicyTrainerParams
 from tianshou.utils.net import continuous, discrete
 from tianshou.utils.net.common import Net
+from tianshou.utils.torch_utils import policy_within_training_step
 from torch import distributions, nn
 
-from benchmarks.peers.common import Layout, Predictor, main
+from benchmarks.curve import Curve, Predictor
+from benchmarks.peers.common import Layout, main
 
 BATCH = 1024
 
@@ -57,7 +59,9 @@ def networks(env: gym.Env) -> tuple[ProbabilisticActorPolicy, nn.Module]:
     return policy, critic
 
 
-def set_up(task: str, steps: int, seed: int, layout: Layout) -> Callable[[], Predictor]:
+def set_up(
+    task: str, steps: int, seed: int, layout: Layout, curve: Curve | None = None
+) -> Callable[[], Predictor]:
     np.random.seed(seed)
     torch.manual_seed(seed)
     vector_env = SubprocVectorEnv if layout.subprocesses else DummyVectorEnv
@@ -72,6 +76,7 @@ def set_up(task: str, steps: int, seed: int, layout: Layout) -> Callable[[], Pre
     )
     trainer = OnPolicyTrainerParams(
         training_collector=Collector(algorithm, envs, VectorReplayBuffer(4096, layout.envs)),
+        training_fn=(lambda _, done: curve.watch(done, predict)) if curve else None,
         batch_size=None,
         verbose=False,
         show_progress=False,
@@ -79,7 +84,8 @@ def set_up(task: str, steps: int, seed: int, layout: Layout) -> Callable[[], Pre
     )
 
     def predict(observation: np.ndarray) -> Any:
-        return policy.compute_action(envs.get_obs_rms().norm(observation))
+        with policy_within_training_step(policy, enabled=False):  # so that it does not sample
+            return policy.compute_action(envs.get_obs_rms().norm(observation))
 
     def train() -> Predictor:
         algorithm.run_training(trainer)
