@@ -1,5 +1,5 @@
 PYTHON ?= python3
-BIN := .venv/bin
+BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 INSTALL := $(BIN)/python -m pip install --quiet -c constraints.txt
 PEERS := .venv-peers
 MARO := integrations/maro
@@ -7,8 +7,8 @@ MARO_FILES := $(MARO)/pyproject.toml $(wildcard $(MARO)/src/*/*.py)
 FLOORS := .venv-floors
 DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: demo test test-slow test-floors lint format benchmark benchmark-replay benchmark-scaling
-.PHONY: benchmark-soft scoreboard scoreboard-few-steps soak suite gpu-check maro-demo maro-test
+.PHONY: demo test test-slow test-floors lint format docs benchmark benchmark-replay benchmark-scaling
+.PHONY: benchmark-soft scoreboard scoreboard-few-steps race soak suite gpu-check maro-demo maro-test
 
 demo: .venv/installed-demo
 	$(BIN)/surestep train HalfCheetah-v5 --steps 1M --out $(DEMO)
@@ -46,7 +46,11 @@ lint: .venv/installed
 format: .venv/installed
 	$(BIN)/ruff check --fix --exit-zero --quiet .
 	$(BIN)/ruff format .
-	$(BIN)/python -m tests.settings_tables
+	$(BIN)/python -m tools.generated_docs
+
+docs: .venv/installed
+	$(BIN)/mkdocs build
+	@echo "The manual is in site/index.html. For its search, run $(BIN)/mkdocs serve"
 
 # pip has compiled the peers. An editable install may have no bytecode.
 benchmark: .venv/installed $(PEERS)/installed
@@ -68,6 +72,10 @@ scoreboard-few-steps: .venv/installed .venv/robotics
 scoreboard: .venv/installed $(PEERS)/installed
 	$(BIN)/python -m benchmarks.scoreboard --peers $(PEERS) $(ARGS)
 
+race: .venv/installed $(PEERS)/installed
+	$(BIN)/python -m compileall -q src
+	$(BIN)/python -m benchmarks.race --peers $(PEERS) $(ARGS)
+
 suite: .venv/installed .venv/pybullet
 	$(BIN)/python -m benchmarks.suite $(ARGS)
 
@@ -88,25 +96,26 @@ maro-test: .venv-maro-test/installed .venv/installed
 	.venv-maro-test/bin/python -m pytest -q $(MARO)
 
 # The demos need only surestep and MuJoCo.
-.venv/installed-demo: pyproject.toml constraints.txt | $(BIN)/pip
+.venv/installed-demo: pyproject.toml constraints.txt | .venv/made
 	$(INSTALL) -e ".[mujoco]"
 	touch $@
 
 # The dev extra goes into the same environment. It includes all that the demos need.
-.venv/installed: pyproject.toml constraints.txt | $(BIN)/pip
+.venv/installed: pyproject.toml constraints.txt | .venv/made
 	$(INSTALL) -e ".[dev]"
 	touch $@ .venv/installed-demo
 
 # FetchReach fails on MuJoCo 4, so it gets an older one that no other task sees.
-.venv/robotics: | $(BIN)/pip
+.venv/robotics: | .venv/made
 	$(BIN)/python -m pip install --quiet --no-deps --target $@ gymnasium-robotics==1.4.2 mujoco==3.3.7
 
-.venv/pybullet: | $(BIN)/pip
+.venv/pybullet: | .venv/made
 	$(INSTALL) pybullet-envs-gymnasium==0.6.0
 	touch $@
 
-$(BIN)/pip:
+.venv/made:
 	$(PYTHON) -m venv .venv
+	touch $@
 
 # The peers get an environment of their own, with the same torch and simulators.
 $(PEERS)/installed: benchmarks/peers/requirements.txt constraints.txt

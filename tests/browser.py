@@ -22,13 +22,13 @@ def chromium():
     options.binary_location = browser
     for flag in _FLAGS.split() + ["--no-sandbox"] * (os.geteuid() == 0):
         options.add_argument(flag)
-    options.add_argument("--host-resolver-rules=MAP * ~NOTFOUND")
+    options.add_argument("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
     options.set_capability("goog:loggingPrefs", {"browser": "ALL", "performance": "ALL"})
     with webdriver.Chrome(options, webdriver.ChromeService(driver)) as window:
         yield window
 
 
-def show(window, path, width, height=800):
+def show(window, page, width, height=800):
     screen = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": width < 600}
     window.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen)
-    window.get(path.resolve().as_uri())
+    window.get(page if isinstance(page, str) else page.resolve().as_uri())

@@ -1,0 +1,1 @@
+"""What builds the docs: the generated pages, and the hooks of the site."""
