@@ -341,3 +341,20 @@ def test_a_data_set_that_minari_wrote_loads(monkeypatch, tmp_path):
         assert weights(train("Pendulum-v1", demonstrations=source, steps=0)) == expected
     with pytest.raises(ss.InputError, match="Minari data set mine/other-v0"):
         train("Pendulum-v1", demonstrations="mine/other-v0")
+
+
+@pytest.mark.parametrize("has_state", [False, True])
+def test_a_clone_of_a_teacher_with_a_hidden_state_is_called_poor(has_state, capsys):
+    class Teacher:
+        sign = 1
+
+        def predict(self, observation):
+            self.sign *= -1 if has_state else 1
+            return [0.5 * self.sign]
+
+    box = Box(-1, 1, (1,))
+    run = {"demonstrations": Teacher(), "steps": 40, "demonstration_steps": 40, "hidden": (4,)}
+    ss.train(lambda: Bandit(box, lambda *_: 0, box), envs=1, workers=1, **run)
+    printed = capsys.readouterr().err
+    assert ("put that state into the observation" in printed) == has_state
+    assert ("Imitated for " in printed) == has_state

@@ -317,6 +317,11 @@ def test_max_time_does_not_wait_for_a_slow_step(workers):
     assert ss.Agent.load("run").steps == 256 * len(rows_in("run"))
 
 
+def test_the_time_limit_in_python_returns_the_agent_and_says_so(said):
+    agent = train("CartPole-v1", steps=10**9, max_time=0.2, **SMALL)
+    assert f"Stopped by the time limit at step {agent.steps:,}." in said()
+
+
 @pytest.mark.parametrize("steps", [256, 100_000], ids=["last update", "first of many"])
 def test_ctrl_c_in_python_finishes_the_update_and_hands_over_the_agent(steps):
     def interrupt(row, _):

@@ -298,7 +298,7 @@ class Agent:
         """
         row, _ = self._encode(observation, None, stream, self.spaces.observations.encode)
         states = self._streams.prediction_states(stream, 1, self._state_size)
-        return float(self.learner.values(*self._widened(row[None], states))[0])
+        return float(to_numpy(self.learner.values(*self._widened(row[None], states)))[0])
 
     def distribution(self, observations: Any, masks: Any = None) -> "Distribution":
         """Return the policy at a batch of observations, as a torch distribution.

@@ -102,7 +102,7 @@ def unbatched(observations: Any, space: gym.Space) -> list[Any]:
     if isinstance(observations, Mapping) or is_single or not np.iterable(observations):
         observations = []
     if not (each := list(observations)):
-        raise InputError("distribution takes a batch of observations, such as a list of them.")
+        raise InputError("distribution takes a batch of observations. For one, pass [observation].")
     return each
 
 

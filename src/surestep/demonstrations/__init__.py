@@ -24,6 +24,10 @@ from surestep.storage.run_folder import SHARED_POLICY
 from surestep.util.formatting import figure
 
 ROUND_EPISODES, ROUND_STEPS = 3, 600  # a round has at least both, if the budget allows
+_POOR_CLONE = (
+    " That is a poor copy. If the teacher has a state, such as an integrator, put that state into "
+    "the observation."
+)
 # Plays the episodes of these numbers, with sampled actions or not, and cuts each at some steps.
 Play = Callable[[Player, range, bool, int], list[Trajectory]]
 
@@ -42,11 +46,18 @@ def imitate_recording(agent: Agent, trajectories: list[Trajectory], keeps_std: b
 
 
 def imitate_teacher(
-    agent: Agent, teacher: Player, actor: Actor, play: Play, budget: int, keeps_std: bool
+    agent: Agent,
+    teacher: Player,
+    actor: Actor,
+    play: Play,
+    budget: int,
+    keeps_std: bool,
+    say: Callable[[str], None],
 ) -> str:
     """Clone a teacher within a budget of steps, and return a sentence on the result.
 
-    `actor` is the teacher's. The agent counts the steps and the episodes as its own.
+    `actor` is the teacher's. The agent counts the steps and the episodes as its own. `say` gets a
+    line after each round that leaves more to do.
     """
     rounds, clone, pupil = (
         _Rounds(play, budget),
@@ -64,12 +75,13 @@ def imitate_teacher(
         clone.fit(examples := examples.followed_by(own))
         if is_close and not has_failed:
             break
+        say(f"Imitated for {rounds.steps:,} steps. {clone}")
     clone.hand_over(examples)
     agent.steps, agent.episodes = agent.steps + rounds.steps, agent.episodes + rounds.episodes
-    taught = sum(map(len, shown))
+    taught, advice = sum(map(len, shown)), "" if clone.is_close else _POOR_CLONE
     return (
         f"Cloned {teacher.name} from {taught:,} steps of its own{_mean_return(shown)}, and "
-        f"{rounds.steps - taught:,} of the clone's. {clone}"
+        f"{rounds.steps - taught:,} of the clone's. {clone}{advice}"
     )
 
 

@@ -77,7 +77,14 @@ class Clone:
 
     def is_close_on(self, examples: Examples) -> bool:
         """Return whether the clone's error on new steps is within the noise that it has anyway."""
-        errors, wrong_share = self._errors_on(examples, np.ones(len(examples), bool))
+        return self._are_small(*self._errors_on(examples, np.ones(len(examples), bool)))
+
+    @property
+    def is_close(self) -> bool:
+        """Whether the same holds on the steps that the last fit held out."""
+        return self._are_small(self._errors, self._wrong_share)
+
+    def _are_small(self, errors: np.ndarray, wrong_share: float) -> bool:
         return bool((errors <= self._noise / 2).all() and wrong_share <= CLOSE_SHARE)
 
     def halve_the_noise(self) -> None:

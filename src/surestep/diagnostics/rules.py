@@ -205,8 +205,8 @@ def _unmet_limit(run: _RunSummary) -> Verdict:
             return (
                 f"The mean sum of {as_text(key)} began at {figure(costs[0])}, and is "
                 f"{figure(final)} after {run.steps:,} steps, against a limit of {figure(limit)}.",
-                "Check that some policy can keep it, with the noise of exploration. If the cost is "
-                "still falling, raise --steps.",
+                "If the cost is still falling, raise --steps. Otherwise check that some policy can "
+                "keep the limit, with the noise of exploration.",
             )
     return None
 

@@ -191,7 +191,7 @@ def act_for_clients(given: dict[str, Any], quiet: bool) -> ServedEvaluation | No
         "token",
     }
     if name := min(given.keys() - (known - {"policy_config"}), default=None):
-        raise InputError(f"serve does not learn when it is given a policy, so it takes no {name}.")
+        raise InputError(f"With a policy, serve only acts for its clients, and takes no {name}.")
     acting, serving = pick(Acting, given), pick(Serving, given)
     operation = pick(Operation, SERVED_DEFAULTS | given)
     options = pick(EvalSettings, {name: given[name] for name in _AGENT_SETTINGS if name in given})

@@ -88,7 +88,7 @@ class Prelude:
         budget = experiment.demonstration_steps or min(-(-total // 4), DEMONSTRATION_STEPS)
         budget, actor = min(budget, total), teacher.actor(sampler.groups, label)
         self._say(f"Imitating {as_text(teacher.name)}, in at most {budget:,} steps.")
-        return self._say(imitate_teacher(agent, teacher, actor, play, budget, keeps_std))
+        return self._say(imitate_teacher(agent, teacher, actor, play, budget, keeps_std, self._say))
 
     def play_baselines(self, sampler: Sampler, on_cpu: bool, costs: Collection[str]) -> Baselines:
         """Evaluate each baseline, and return its figures under the names of the metrics."""

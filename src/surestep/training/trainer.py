@@ -87,6 +87,8 @@ class RunResult:
         """Log the diagnoses, and return what a public function returns. Raises after a signal."""
         for diagnosis in self.diagnoses:
             log.warning(f"At the end: {diagnosis}")
+        if self.reason is Reason.TIME_LIMIT:
+            log.warning(f"Stopped by {self.reason.value} at step {self.state.steps:,}.")
         if self.reason in SIGNALS:
             # Returning would let a script's next run start as if this one had finished.
             message = f"Stopped by {self.reason.value} at step {self.state.steps:,}."

@@ -52,7 +52,8 @@ SURESTEP_API int surestep_act_all(surestep *server, int policy, int count, const
                                   const double *observations, const double *rewards,
                                   const unsigned char *masks, double *actions);
 
-/* A number of your own, which is logged when the episode ends. Call it before surestep_end. */
+/* A number of your own, which is logged when the episode ends. Call it before surestep_end.
+ * A limit's cost, or a duration, is instead reported after every action, before the next call. */
 SURESTEP_API int surestep_report(surestep *server, int policy, int agent, const char *name,
                                  double value);
 
