@@ -56,7 +56,8 @@ def test_the_bound_penalty_keeps_the_mean_near_the_bound(algo):
     def mean(bound_penalty):
         env = lambda: worlds.Bandit(gym.spaces.Box(-1, 1, (1,)), lambda _, a: a[0])  # noqa: E731
         agent = train(env, algo, steps=10_000, bound_penalty=bound_penalty, **SMALL)
-        return float(agent.distribution([env().reset()[0]]).mean)
+        observations = np.random.default_rng(0).uniform(-1, 1, (100, 2))
+        return float(agent.distribution(observations).mean.mean())
 
     assert 0.9 < mean(50) < 1.05 < 1.15 < mean(0)
 
