@@ -521,9 +521,8 @@ class Agent:
             return
         hindsight = getattr(self.learner, "hindsight", None)
         with tempfile.TemporaryDirectory(prefix="surestep-") as folder:
-            self.save(
-                path := Path(folder, "agent.zip"), replay=True
-            )  # a buffer is read from a file
+            path = Path(folder, "agent.zip")  # a replay buffer can only be read from a file
+            self.save(path, replay=True)
             self._algorithm, self._actor = algorithm.resolved(task_of(self.spaces, True)), None
             self._build_learner()
             self._load_learner(Archive.read(path), replay=True)
