@@ -147,3 +147,29 @@ def test_a_wrapper_that_changes_only_the_rare_reward_is_noticed(caplog):
 
 def test_check_recommends_hindsight_however_fast_the_steps():
     assert ss.check(Goal, steps=200).algo == "soft-trpo"
+
+
+class Unscored(gym.Env):
+    """Has goals, and no `compute_reward`."""
+
+    observation_space, action_space = Goal.observation_space, Goal.action_space
+
+    def __init__(self):
+        inner = Goal()
+        self.reset, self.step = inner.reset, inner.step
+
+
+def test_goals_without_compute_reward_are_named(caplog):
+    assert not train(Unscored, "soft-trpo", **SHORT).algorithm.hindsight
+    assert "has no compute_reward" in caplog.text
+    for env, algo in ((Unscored, "trpo"), (Goal, "soft-trpo")):
+        checkup = ss.check(env, steps=100, envs=1)
+        is_named = "no compute_reward" in [each.name for each in checkup.findings]
+        assert (checkup.algo, is_named) == (algo, env is Unscored)
+
+
+def test_the_policy_learns_on_replayed_goals_too():
+    learner = train(Goal, "soft-trpo", **SHORT | {"policy_batch_size": 2000}).learner
+    goals = learner._draw_states(np.random.default_rng(0)).sample.observations[:, 3:6]
+    is_real = np.isin(goals[:, 0], learner.replay.observations[:, 3])
+    assert is_real.mean() == pytest.approx(0.2, abs=0.04)

@@ -107,3 +107,14 @@ def test_a_stored_run_of_format_2_resumes_with_its_buffer():
     assert len(ss.Agent.load("run/checkpoint.zip").learner.replay) == 200
     resume("run", steps=400, workers=1)
     assert [row["gradient_steps"] for row in rows_in("run")] == [100, 300]
+
+
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(b"cut")])
+def test_a_replay_file_that_is_lost_during_the_run_is_written_again(damage):
+    def spoil(row, _):
+        if row["gradient_steps"] == 2000:
+            damage(next(Path("run/replay").iterdir()))
+
+    settings = {**TINY, "steps": 2400, "batch_size": 4, "checkpoint_steps": 300}
+    agent = train(DRIFT, "vracer", out="run", callback=spoil, **settings)
+    assert_same_buffer(ss.Agent.load("run/checkpoint.zip").learner.replay, agent.learner.replay)

@@ -131,6 +131,38 @@ def test_a_target_never_bootstraps_from_an_illegal_action():
     assert [q[0, 0], q[0, 1], q[1, 0]] == pytest.approx([0, 1, 0], abs=0.1)
 
 
+@pytest.mark.parametrize("algo", ["soft-trpo", "dqn"])
+def test_a_value_under_a_mask_is_that_of_the_legal_action(algo):
+    env = worlds.Bandit(Discrete(2), lambda _, action: 1.0 + action)
+    settings = (
+        quick(algo) if algo == "soft-trpo" else {**TINY, "learning_rate": 1e-2, "target_delay": 0}
+    )
+    agent = train(env, algo, steps=900, **settings)
+    values = [agent.value([0, 0], mask=mask) for mask in ([1, 0], [0, 1])]
+    assert values == pytest.approx([1, 2], abs=0.15)
+
+
+class PaidAtTheLimit(gym.Env):
+    """Only the third step, which truncates, pays: 1 for action 1. Action 2 is never legal."""
+
+    observation_space, action_space = Discrete(4), Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        self.time = 0
+        return 0, {"action_mask": [1, 1, 0]}
+
+    def step(self, action):
+        self.time += 1
+        is_last = self.time == 3
+        return self.time, float(is_last * action), False, is_last, {"action_mask": [1, 1, 0]}
+
+
+def test_with_masks_the_reward_of_a_truncating_step_is_learned():
+    agent = train(PaidAtTheLimit, "soft-trpo", **quick("soft-trpo", gamma=0.1, steps=900))
+    values = [agent.value(2, mask=mask) for mask in ([1, 0, 0], [0, 1, 0])]
+    assert values == pytest.approx([0, 1], abs=0.15)
+
+
 SETUPS = {
     "pictures": (pictures, {}),
     "critic only": (pictures, {"critic_only": "arm"}),
@@ -220,6 +252,65 @@ def test_the_temperature_holds_the_entropy_at_its_target(algo):
     env = worlds.Bandit(Box(-1, 1, (2,)), lambda _, action: -(action**2).sum())
     _, rows = train_with_rows(env, algo, **quick(algo, steps=6000, target_entropy=-0.5))
     assert rows[-1]["entropy"] == pytest.approx(2 * -0.5, abs=0.25)
+
+
+@pytest.mark.slow
+def test_the_discrete_entropy_is_held_at_its_share_of_the_legal_actions(caplog):
+    class Masked(worlds.Bandit):
+        def action_masks(self):
+            return [1, 1, 1, 0, 0, 0, 0, 0]
+
+    env = Masked(Discrete(8), lambda _, action: 10 + action / 10)
+    _, rows = train_with_rows(env, "sac", **quick("sac", steps=6200, entropy_share=0.7))
+    assert rows[-1]["entropy"] == pytest.approx(0.7 * np.log(3), abs=0.1)
+    assert "almost never seen" not in caplog.text  # the best reward has become the usual one
+
+
+def test_a_fixed_std_gets_no_entropy_bonus(caplog):
+    env = worlds.Bandit(Box(-1, 1, (1,)), lambda _, action: -abs(action[0] - 0.8))
+    narrow = {"std": "fixed", "initial_std": 0.1, "initial_temperature": 1, "target_entropy": 0}
+    agent = train(env, "soft-trpo", **quick("soft-trpo", steps=1500, max_kl=0.2, **narrow))
+    assert agent.predict([0, 0]) == pytest.approx([0.8], abs=0.1)
+    assert "target_entropy has no effect since std is fixed" in caplog.text
+
+
+class PaysOnce(SteadyBox):
+    def __init__(self, env_index):
+        super().__init__(length=10**6, reward=0.0)
+        self.is_due = env_index == 0
+
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        reward, self.is_due = float(self.is_due), False
+        return observation, reward, *rest
+
+
+def test_the_search_sees_a_reward_from_early_in_the_warmup():
+    settings = quick("soft-trpo", envs=32, warmup_steps=2000, steps=2100, replay_size=10**5)
+    assert train(PaysOnce, "soft-trpo", **settings).learner.search.is_over
+
+
+class Hot(SteadyBox):
+    def step(self, action):
+        return *super().step(action)[:4], {"hot": float(action[0] < 0.5)}
+
+
+def test_a_broken_limit_ends_the_search_and_one_that_is_kept_does_not():
+    for limit, moves in ((1, True), (1000, False)):
+        settings = quick("soft-trpo", steps=300, limits={"hot": limit})
+        _, (row,) = train_with_rows(Hot, "soft-trpo", **settings)
+        assert (row["kl"] is not None) == moves
+
+
+def test_init_does_not_search_again():
+    source = train(
+        partial(SteadyBox, terminates=True), "soft-trpo", **quick("soft-trpo", steps=300)
+    )
+    heir, (row,) = train_with_rows(
+        SteadyBox, "soft-trpo", init=source, **quick("soft-trpo", steps=300)
+    )
+    assert row["kl"] is not None
+    assert heir.learner.critic.takes_lower
 
 
 @EACH

@@ -4,6 +4,7 @@ import itertools
 from dataclasses import replace
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -17,6 +18,7 @@ from surestep.algorithms.off_policy.soft.objective import LinearizedObjective, S
 from surestep.maths.arrays import to_numpy
 from surestep.maths.categorical_values import probabilities_and_means, project
 from surestep.nets.exploration import HeldNoise
+from surestep.nets.numpy.layer_norm import UnitLengthAdam
 from surestep.nets.torch.distributions import torch_distribution
 from tests import worlds
 from tests.helpers import SOFT, TINY, random_rows, train, train_with_rows, weights
@@ -273,3 +275,76 @@ def test_newer_steps_are_drawn_more_often(least, newest_quarter):
 def test_an_episode_is_learned_from_while_it_is_under_way():
     agent = train(worlds.Steady(length=900), "sac", steps=400, **SMALL | {"replay_size": 9000})
     assert len(agent.learner.replay) > 300
+
+
+class Stairs(gym.Env):
+    """Shows its time, and pays it squared. The sixth step truncates."""
+
+    observation_space, action_space = Discrete(7), Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        self.time = 0
+        return 0, {}
+
+    def step(self, action):
+        self.time += 1
+        return self.time, float(self.time**2), False, self.time == 6, {}
+
+
+def test_a_targets_mean_is_the_soft_bellman_backup_over_n_steps():
+    soft = {"gamma": 0.5, "n_step": 2, "entropy_share": 0.6, "initial_temperature": 0.5}
+    learner = train(Stairs, "soft-trpo", steps=72, **SMALL | soft).learner
+    rows = learner.replay.newest_steps(7)
+    assert learner.replay.observations[rows].argmax(1).tolist() == list(range(6))
+    found = learner.minibatches(rows, np.random.default_rng(0))[0].targets @ ATOMS
+
+    states = np.eye(7, dtype=np.float32)
+    logits = learner.policy.network.forward(learner.policy.inputs_of(states, states[:, :0]))
+    policy, inputs = (
+        distributions.Categorical(logits=torch.tensor(logits)),
+        learner.networks.critic_inputs(states),
+    )
+    heads = torch.tensor(np.array([learner.targets[x].forward(inputs) for x in CRITICS]))
+    q = heads.view(2, 7, 3, 51).softmax(3).mean(0).numpy() @ ATOMS
+    bonus = learner.temperature.values[0] * (policy.entropy().numpy() - 0.6 * np.log(3))
+    values, expected = (policy.probs.numpy() * q).sum(1) + bonus, []
+    for time in range(6):
+        paid = [(k + 1) ** 2 / learner.return_bound.scale for k in range(time, min(time + 2, 6))]
+        expected.append(np.polyval([values[time + len(paid)], *paid[::-1]], 0.5))
+    assert bonus.min() > 0.1
+    assert found[:3] == pytest.approx(expected[:3], abs=1e-4)
+    assert found == pytest.approx(expected, abs=0.1)  # the largest are clipped at the last atom
+
+
+def test_under_refer_the_critics_get_no_target_for_a_far_step():
+    learner, _ = twins("box", "sac", ratio_clip=0.03, policy_learning_rate=1e-2)
+    rows = learner.replay.newest_steps(learner.settings.batch_size)
+    sample = learner.replay.read(rows)
+    now, then = (
+        distributions.Normal(x[:, :3], x[:, 3:].exp()).log_prob(torch.tensor(sample.actions)).sum(1)
+        for x in map(
+            torch.tensor,
+            (learner.policy.network.forward(learner.policy.inputs(sample)), sample.behaviour),
+        )
+    )
+    is_near = learner.refer.rules.near((now - then).exp()).numpy()
+    assert 0 < is_near.sum() < len(rows)
+    targets = learner.minibatches(rows, np.random.default_rng(0))[0].targets
+    assert targets.sum(1) == pytest.approx(1.0 * is_near, abs=1e-5)
+
+
+def test_minibatches_prefer_recent_steps_unless_recent_steps_covers_the_buffer():
+    # With a window that is uniform over the buffer, a step's age is a product of two uniforms.
+    for recent_steps, mean_age in ((16, 1 / 4), (10**6, 1 / 2)):
+        settings = SMALL | {"warmup_steps": 400, "recent_steps": recent_steps}
+        learner = train(worlds.Drift, "sac", steps=400, **settings).learner
+        rows = learner._draw(np.random.default_rng(0), 5000)
+        assert 1 - rows.mean() / learner.replay.used == pytest.approx(mean_age, abs=0.02)
+
+
+def test_the_critics_learning_rate_falls_over_the_run(monkeypatch):
+    rates, step = [], UnitLengthAdam.step
+    monkeypatch.setattr(UnitLengthAdam, "step", lambda *x: (rates.append(x[2]), step(*x)))
+    settings = {"learning_rate": 0.01, "final_learning_rate_fraction": 0.2, "chunk_steps": 8}
+    train(worlds.Drift, "soft-trpo", steps=640, **SMALL | settings)
+    assert [rates[0], rates[-1]] == pytest.approx([0.0092, 0.002], abs=3e-4)

@@ -289,16 +289,22 @@ class Agent:
         arguments.check_stream(stream)
         self._streams.reset(stream)
 
-    def value(self, observation: Any, stream: Hashable = 0) -> float:
+    def value(self, observation: Any, stream: Hashable = 0, *, mask: Any = None) -> float:
         """Return the critic's estimate of the discounted return, in the environment's own units.
 
         Args:
             observation: The observation to start from.
             stream: The stream whose recurrent state, as `predict` left it, is read and not changed.
+            mask: The action mask there. Soft TRPO, SAC and DQN need it to leave out the values of
+                illegal actions.
         """
-        row, _ = self._encode(observation, None, stream, self.spaces.observations.encode)
+        row, invalid = self._encode(observation, mask, stream, self.spaces.observations.encode)
+        if columns := self.spaces.mask_columns:
+            invalid = self.spaces.actions.invalid_under(row[None, columns], invalid)
         states = self._streams.prediction_states(stream, 1, self._state_size)
-        return float(to_numpy(self.learner.values(*self._widened(row[None], states)))[0])
+        seen, learner = self._widened(row[None], states), self.learner
+        values = learner.values(*seen) if invalid is None else learner.masked_values(*seen, invalid)
+        return float(to_numpy(values)[0])
 
     def distribution(self, observations: Any, masks: Any = None) -> "Distribution":
         """Return the policy at a batch of observations, as a torch distribution.

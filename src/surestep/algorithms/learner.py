@@ -133,6 +133,18 @@ class BaseLearner(ABC):
         """
         raise InputError(f"{type(self).__name__} has no critic: it does not define `values`.")
 
+    def masked_values(
+        self, observations: np.ndarray, states: np.ndarray, invalid: np.ndarray
+    ) -> np.ndarray:
+        """Return `values` under an action mask. Only a critic of actions needs to know the mask.
+
+        Args:
+            observations: As for `values`.
+            states: As for `values`.
+            invalid: Which discrete options are illegal, [steps, options].
+        """
+        return self.values(observations, states)
+
     def stateful_modules(self) -> dict[str, Stateful]:
         """Return everything that is saved with the agent, by its name in the file."""
         return {"policy": self.policy.network, "normalizer": self.policy.normalizer}

@@ -29,7 +29,7 @@ from surestep.settings.algorithms import Algorithm
 from surestep.settings.base import unknown_setting
 from surestep.settings.run import CheckSettings, EnvSettings
 from surestep.spaces.actions import invalid_actions
-from surestep.spaces.goals import goal_leaves
+from surestep.spaces.goals import NO_GOAL_REWARD, goal_leaves
 from surestep.spaces.tree import BadValue, name_of, part_of
 from surestep.util.machine import hidden_busy_seconds, one_thread, usable_cores
 from surestep.util.native_exit import failing_on_exit
@@ -231,7 +231,7 @@ def examine(env_factory: EnvFactory, options: CheckSettings, cores: int) -> Chec
             play.cpu += max(hidden_busy_seconds() - hidden, 0)
             checkup.steps, checkup.episodes = play.steps, play.episodes
             _check_limits_and_scales(play, has_limit, checkup)
-            _recommend(play, cores, checkup)
+            _recommend(play, cores, contract.goal_reward_of(first) is not None, checkup)
             groups = groups_of(first, env_factory.label)
         _check_members(env_factory, groups, checkup)
         affordable = seconds / 4 / max(checkup.step_seconds or 0, 1e-9)
@@ -331,7 +331,7 @@ def _check_limits_and_scales(play: _RandomPlay, has_limit: bool, checkup: Checku
     checkup.note_scales(play.largest_number, play.largest_reward, play.spaces)
 
 
-def _recommend(play: _RandomPlay, cores: int, checkup: Checkup) -> None:
+def _recommend(play: _RandomPlay, cores: int, has_goal_reward: bool, checkup: Checkup) -> None:
     """Recommend an algorithm and sizes, from how long a step takes and how much of that is CPU."""
     checkup.step_seconds = seconds = play.wall / play.steps
     busy = max(play.cpu / play.wall, 1e-3)
@@ -340,13 +340,17 @@ def _recommend(play: _RandomPlay, cores: int, checkup: Checkup) -> None:
     else:
         checkup.envs = cores * math.ceil(16 / cores)
         checkup.workers = fitting_workers(checkup.envs, cores)
-    has_goals = goal_leaves(play.spaces.observations) is not None  # which need hindsight replay
-    checkup.algo = "soft-trpo" if seconds > SOFT_SECONDS or has_goals else "trpo"
+    has_goals = goal_leaves(play.spaces.observations) is not None
+    if has_goals and not has_goal_reward:
+        checkup.note("no compute_reward", NO_GOAL_REWARD)
+    has_hindsight = has_goals and has_goal_reward
+    checkup.algo = "soft-trpo" if seconds > SOFT_SECONDS or has_hindsight else "trpo"
     checkup.preset = "large" if seconds > LARGE_SECONDS else None
     if seconds > SLOW_SECONDS:
+        hours = 1e6 * seconds / checkup.workers / 3600
         checkup.note(
             "slow",
-            f"A million steps would take {1e6 * seconds / checkup.workers / 3600:.2g} hours here. "
+            f"A million steps would take {hours:.2g} hours here, with --workers {checkup.workers}. "
             "--algo soft-trpo needs fewer, and --ray spreads them over machines.",
         )
 

@@ -165,6 +165,9 @@ def _rare_reward(run: _RunSummary) -> Verdict:
     earlier, later = (float(half.mean()) for half in np.array_split(shares, 2))
     if not (earlier + later > 0 and later <= min(0.05, 2 * earlier)):
         return None
+    tops, best = run.history["top_reward"], shares.argmax()
+    if shares[best] > 0.05 and tops[-1] >= tops[best]:
+        return None  # what was once more than the usual reward has become the usual one
     return (
         f"Only {later:.2%} of the later steps earned more than the usual reward.",
         f"{run.small_budget_advice}Shape the reward, so that getting nearer pays. "

@@ -89,6 +89,7 @@ _RULES: list[tuple[str, Callable[[Any], Any], str]] = [
         lambda x: x.bound_penalty and x.distribution != "gaussian",
         "unless distribution is gaussian",
     ),
+    ("target_entropy", lambda x: x.std == "fixed", "since std is fixed"),
     ("entropy_share", lambda x: not x.has_discrete_actions, "since there are no discrete actions"),
     ("std", lambda x: x.distribution == "beta", "since a Beta has no std of its own"),
     (

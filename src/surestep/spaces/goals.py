@@ -9,6 +9,10 @@ from surestep.spaces.previous import BEFORE
 # An environment's compute_reward(achieved goals, desired goals, infos), on whole batches.
 GoalReward = Callable[[Any, Any, Any], Any]
 ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
+NO_GOAL_REWARD = (
+    "The observation has goals, but the environment has no compute_reward(achieved, desired, "
+    "info), so there is no hindsight replay."
+)
 
 
 def goal_leaves(codec: ObservationCodec) -> tuple[Leaf, list[Leaf]] | None:

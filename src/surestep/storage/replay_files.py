@@ -57,6 +57,8 @@ def append_new_rows(folder: Path, ring: Ring, before: Listing | None, number: in
     oldest, record = ring.end - ring.used, _record_type(ring.arrays)
     files = before["files"] if before and before["columns"] == list(ring.arrays) else []
     files = [dict(each) for each in files if each["first"] + each["rows"] > oldest]
+    if any(_size_of(folder / x["name"]) < x["rows"] * record.itemsize for x in files):
+        files = []  # one was deleted or cut while the run went on, and memory still has it all
     start = files[-1]["first"] + files[-1]["rows"] if files else oldest
     longest = -(-ring.size // FILES_PER_BUFFER)
     while start < ring.end:
@@ -94,7 +96,8 @@ def read_rows(folder: Path, listing: Listing, ring: Ring) -> None:
         except FileNotFoundError:
             raise MissingReplayFile(
                 f"Its replay buffer is kept in the folder {FOLDER}/ beside it, and {path} is "
-                "missing. Copy a run folder whole."
+                "missing. Copy a run folder whole. If the file is lost, --init starts a new run "
+                "from the weights."
             ) from None
         with file:
             for numbers in _pieces(entry["first"], entry["first"] + entry["rows"], record):
@@ -122,6 +125,10 @@ def delete_unlisted(folder: Path, listings: Iterable[Listing]) -> None:
 
 def files_in(folder: Path) -> list[Path]:
     return sorted(path for path in folder.glob("*.rows") if _FILE_NAME.fullmatch(path.name))
+
+
+def _size_of(path: Path) -> int:
+    return path.stat().st_size if path.is_file() else 0
 
 
 def _record_type(arrays: dict[str, np.ndarray]) -> np.dtype:

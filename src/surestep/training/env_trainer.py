@@ -37,7 +37,7 @@ from surestep.settings.run import MAX_BATCHED_ENVS, EnvSettings
 from surestep.settings.soft import SoftSettings
 from surestep.settings.task_defaults import LEAST_STEPS_PER_ENV
 from surestep.spaces import Spaces
-from surestep.spaces.goals import GoalReward
+from surestep.spaces.goals import NO_GOAL_REWARD, GoalReward
 from surestep.spaces.observations import STATE_KEY
 from surestep.storage.run_folder import MetricsRow
 from surestep.training.prelude import Prelude
@@ -321,7 +321,10 @@ class EnvTrainer(Trainer):
         if env is None:
             env = self.env_factory.make(next(self._spare_indices))
             stack.callback(self.env_factory.release, env)
-        return goal_reward_of(env)
+        goal_reward = goal_reward_of(env)
+        if goal_reward is None and "hindsight" not in self.config.algorithm.model_fields_set:
+            notify("no compute_reward", NO_GOAL_REWARD)
+        return goal_reward
 
     def _prepare_agents(
         self, groups: Groups, is_batched: bool, goal_reward: GoalReward | None

@@ -39,6 +39,8 @@ _KEPT_MODULES = (
     "critic_normalizer",
     "reward_scale",
 )
+# A trained policy may show no reward that differs and no termination, though it once did.
+_KEPT_IF_SOFT = "search", "soft"
 
 
 @dataclass(frozen=True)
@@ -142,9 +144,10 @@ class WarmStart:
         with damaged_if_unusable(self.path):
             saving.refuse_unlike_network(self.archive, agent.network)
             modules = agent.learner.stateful_modules()
+            is_soft = isinstance(agent.algorithm, SoftSettings)
             kept = {
                 name: modules[name]
-                for name in _KEPT_MODULES
+                for name in _KEPT_MODULES + _KEPT_IF_SOFT * is_soft
                 if name in modules and self.archive.under(name)
             }
             if renews_critic:

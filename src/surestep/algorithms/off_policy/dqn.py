@@ -19,7 +19,7 @@ from surestep.algorithms.off_policy.networks import Gradients, LearnerNetworks, 
 from surestep.algorithms.off_policy.refer import Estimates, ReFERReplay
 from surestep.data.replay_buffer import ReplaySample
 from surestep.errors import InputError, brief
-from surestep.maths.arrays import Array, namespace
+from surestep.maths.arrays import Array, namespace, on_host
 from surestep.maths.distributions import log_softmax
 from surestep.nets.factory import NetworkFactory
 from surestep.settings.off_policy import DQN
@@ -65,6 +65,13 @@ class DQNLearner(OffPolicyLearner):
         return _mean_under(
             q, q if networks is self.networks else networks["policy"].forward(inputs)
         )
+
+    def masked_values(
+        self, observations: np.ndarray, states: np.ndarray, invalid: np.ndarray
+    ) -> np.ndarray:
+        states = states[:, : self.policy.spec.state_size]
+        q = self.policy.network.forward(self.policy.inputs_of(observations, states, None, invalid))
+        return on_host(_mean_under(q, q)) * self.reward_scale.scale
 
     def _evaluate(self, q: Array, sample: ReplaySample) -> Estimates:
         values, taken = _mean_under(q, q), (q * self._taken(sample)).sum(1)

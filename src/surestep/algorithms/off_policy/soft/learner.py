@@ -161,7 +161,9 @@ class SoftLearner(OffPolicyLearner):
             rewards[goals.samples] = goals.rewards(following.observations)
             discounts[goals.terminating(rewards[goals.samples])] = 0
             goals.relabel(sample.observations, following.observations)
-        counts = self._with_known_masks(rows, next_rows, sample, following)
+        # A truncated episode's last observation has no action mask, so the step's own stands in.
+        at_tail = replay.is_tail(next_rows)
+        following.behaviour[at_tail] = sample.behaviour[at_tail]
         next_states = States(following, self.policy.distribution.noise(rng, len(rows)))
         rewards /= self.return_bound.scale
 
@@ -194,28 +196,13 @@ class SoftLearner(OffPolicyLearner):
         estimates: list[Any] = [None] * (len(rows) // size)
         if self.refer:
             estimates = [self.estimates(replay.read(each)) for each in rows.reshape(-1, size)]
-            counts &= np.concatenate([to_numpy(each.importance.near) for each in estimates])
-        if not counts.all():
-            targets = [each * array(counts)[:, None] for each in targets]
+            near = np.concatenate([to_numpy(each.importance.near) for each in estimates])
+            targets = [each * array(near)[:, None] for each in targets]
         states = self.networks.critic_inputs(sample.observations)
         taken = self.critic.at_samples(states, array(sample.actions))
         return Minibatches(
             *taken, targets[0], dict(zip(costs, targets[1:], strict=True))
         ), estimates
-
-    def _with_known_masks(
-        self, rows: np.ndarray, next_rows: np.ndarray, sample: ReplaySample, following: ReplaySample
-    ) -> np.ndarray:
-        """Return which samples count, [batch], since a truncated episode's last mask is unknown.
-
-        With masks, such an episode's last step is left out. If it is its only one, its own mask
-        stands in.
-        """
-        if not self.policy.actions.options:
-            return np.ones(len(rows), bool)
-        at_tail = self.replay.is_tail(next_rows)
-        following.behaviour[at_tail] = sample.behaviour[at_tail]
-        return ~(at_tail & self._has_masks) | self.replay.is_first(rows)
 
     def _fit(self, name: str, minibatches: Minibatches) -> None:
         """Take one critic's Adam steps."""
@@ -265,6 +252,7 @@ class SoftLearner(OffPolicyLearner):
         metrics = super().update(batch)
         if self.costs:  # and not in `store`, which also gets a teacher's episodes
             self.costs.take_in(batch)
+            self.search.is_over |= bool((self.costs.estimate > self.costs.limits).any())
             if self.schedule.is_warm and self._may_move(self.strategy.gradient_steps):
                 self._multipliers.update(self.costs)
         return metrics
@@ -296,6 +284,7 @@ class SoftLearner(OffPolicyLearner):
             self.strategy.on_stored(stored)
         elif schedule.received >= schedule.warmup:
             self.end_warmup()
+            stored = replay.used  # with the episodes that were under way
         if not self.search.is_over:
             rows = replay.newest_steps(stored + SEARCH_ROWS)
             self.search.examine(replay.rewards(rows), self.critic.continuous(replay.actions[rows]))
@@ -316,14 +305,19 @@ class SoftLearner(OffPolicyLearner):
         return super().report() | self.policy_update.report() | own
 
     def values(self, observations: np.ndarray, states: np.ndarray) -> np.ndarray:
+        unmasked = np.zeros((len(observations), self.policy.actions.options), bool)
+        return self.masked_values(observations, states, unmasked)
+
+    def masked_values(
+        self, observations: np.ndarray, states: np.ndarray, invalid: np.ndarray
+    ) -> np.ndarray:
         """Return the mean of Q(s, a) over the policy's actions, from the same draws each time."""
         noise = self.policy.distribution.noise(rng_for(self.seed, Purpose.PREDICTION), VALUE_DRAWS)
         values = []
-        for observation in observations:
-            unmasked = np.zeros((VALUE_DRAWS, self.policy.distribution.parameter_size), np.float32)
-            sample = ReplaySample(
-                np.tile(observation, (VALUE_DRAWS, 1)), unmasked, unmasked, unmasked
-            )
+        for observation, illegal in zip(observations, invalid, strict=True):
+            logits = np.zeros((VALUE_DRAWS, self.policy.distribution.parameter_size), np.float32)
+            logits[:, np.flatnonzero(illegal)] = MASKED
+            sample = ReplaySample(np.tile(observation, (VALUE_DRAWS, 1)), logits, logits, logits)
             objective = self._objective(States(sample, noise))
             q = self.critic.q(
                 objective.critic_inputs(objective.present), dict.fromkeys(CRITICS, 0.5)

@@ -222,6 +222,8 @@ class Temperature:
     def __init__(self, settings: SoftSettings, critic: SoftCritic) -> None:
         self._settings, self._critic = settings, critic
         self._sizes = np.array([len(critic.dimensions), critic.actions.continuous_size])
+        # With a fixed std, a bonus could only pull the actions to the middle of their range.
+        self._sizes[1] *= settings.std != "fixed"
         self._logs = np.full(2, math.log(settings.initial_temperature))
 
     @property
