@@ -24,13 +24,25 @@ REPLAY_STEPS = {
     "HalfCheetah-v5": 500_000,
     "Hopper-v5": 500_000,
 }
+WATCH_EVERY = 20_000
 
 
-def final_return(task: str, seed: int, settings: dict[str, str], episodes: int) -> float:
+def final_return(
+    task: str, seed: int, settings: dict[str, str], episodes: int, lowest_from: int | None
+) -> float:
     is_replay = settings.get("algo") in ("vracer", "racer", "ddpg", "naf")
     chosen = {"steps": (REPLAY_STEPS if is_replay else STEPS).get(task, 1_000_000), **settings}
-    agent = ss.train(task, seed=seed, workers=1, quiet=True, **chosen)
-    return ss.evaluate(agent, episodes=episodes, seed=1000 + seed).mean
+    returns: list[float] = []
+
+    def evaluate(agent: ss.Agent) -> None:
+        returns.append(ss.evaluate(agent, task, episodes=episodes, seed=1000 + seed).mean)
+
+    def watch(row: dict, agent: ss.Agent) -> None:
+        if lowest_from and row["steps"] >= lowest_from + WATCH_EVERY * len(returns):
+            evaluate(agent)
+
+    evaluate(ss.train(task, seed=seed, workers=1, quiet=True, callback=watch, **chosen))
+    return min(returns)
 
 
 def main() -> None:
@@ -39,12 +51,18 @@ def main() -> None:
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--set", action="append", default=[], metavar="SETTING=VALUE")
     parser.add_argument("--episodes", type=int, default=20)
+    parser.add_argument(
+        "--lowest-from",
+        type=int,
+        metavar="STEP",
+        help=f"gives the lowest return of evaluations every {WATCH_EVERY:,} steps from there on",
+    )
     args = parser.parse_args()
     settings = dict(pair.split("=", 1) for pair in args.set)
     with ProcessPoolExecutor(usable_cores()) as pool:
         runs = {
             task: [
-                pool.submit(final_return, task, seed, settings, args.episodes)
+                pool.submit(final_return, task, seed, settings, args.episodes, args.lowest_from)
                 for seed in args.seeds
             ]
             for task in args.tasks

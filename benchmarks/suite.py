@@ -17,6 +17,7 @@ from benchmarks import scoreboard
 from benchmarks.measure import print_table
 from benchmarks.scoreboard import (
     EPISODES,
+    PEER,
     Result,
     digest,
     matching,
@@ -81,21 +82,25 @@ class Entry(NamedTuple):
 
     def key(self, _: object = None) -> Result:
         given = json.loads(self.given)
-        defaults = dict(built_in_algorithm(given["algo"])()) if given else {}
+        is_ours = given.get("algo", PEER) != PEER
+        defaults = dict(built_in_algorithm(given["algo"])()) if is_ours else {}
         return dict(zip(self._fields[:4], self, strict=False)) | {
             "settings": digest(defaults | given)
         }
 
-    def run(self, steps: int, _: object) -> Result:
-        if json.loads(self.given) == {"algo": "trpo"} and self.task in scoreboard.PUBLISHED:
-            same_run = scoreboard.Entry(self.task, "defaults", self.seed).key(steps)
-            for found in matching(read_results(scoreboard.RESULTS), same_run):
+    def run(self, steps: int, peers: Path) -> Result:
+        given = json.loads(self.given)
+        program = PEER if given == {"algo": PEER} else "defaults"
+        same_run = scoreboard.Entry(self.task, program, self.seed)
+        if given in ({"algo": "trpo"}, {"algo": PEER}) and self.task in scoreboard.PUBLISHED:
+            for found in matching(read_results(scoreboard.RESULTS), same_run.key(steps)):
                 return {name: found[name] for name in ("return", "seconds", "cpu")}
-        settings = json.loads(self.given) | {"steps": steps, "seed": self.seed, "workers": 1}
+        if program == PEER:
+            return same_run.run(steps, peers)
+        settings = given | {"steps": steps, "seed": self.seed, "workers": 1}
         episodes = EPISODES if steps else RANDOM_EPISODES
         command = sys.executable, "-m", "benchmarks.task_run", self.task, json.dumps(settings)
-        result = result_of(*command, "--episodes", episodes)
-        return {name: result[name] for name in ("return", "seconds", "cpu")}
+        return result_of(*command, "--episodes", episodes)
 
 
 def summary(scores: np.ndarray) -> tuple[float, float, float]:
@@ -135,15 +140,18 @@ def main() -> None:
     by_name = {short_name(task): task for task in TASKS}
     parser.add_argument("--tasks", nargs="+", choices=by_name, help="default: those for tuning")
     parser.add_argument("--held-out", action="store_true", help="runs PyBullet's tasks instead")
-    parser.add_argument("--algo", default="trpo")
+    parser.add_argument("--algo", default="trpo", help=f"one of surestep's, or {PEER}")
+    parser.add_argument("--peers", type=Path, default=".venv-peers", help="their environment")
     parser.add_argument("--set", type=json.loads, default={}, help="settings, as JSON")
     parser.add_argument("--name", default="defaults", help="of the candidate")
     parser.add_argument("--seeds", nargs="+", type=int, default=range(5), help="to tune: from 100")
     parser.add_argument("--share", type=float, default=1.0, help="of each task's steps")
     parser.add_argument("--results", type=Path, default=RESULTS)
     parser.add_argument("--jobs", type=int, default=usable_cores(), help="runs at a time")
-    parser.set_defaults(steps=None, peers=None)
+    parser.set_defaults(steps=None)
     args = parser.parse_args()
+    if args.algo == PEER and args.set:
+        parser.error(f"{PEER} runs the RL Zoo's MuJoCo settings, and takes no --set.")
     tasks: Any = HELD_OUT if args.held_out else TUNING
     given = json.dumps({"algo": args.algo, **args.set}, sort_keys=True)
     name, entries = f"{args.algo} {args.name} {digest(args.set)}", {}

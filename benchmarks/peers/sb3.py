@@ -11,6 +11,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNorm
 
 from benchmarks.curve import Curve, Predictor
 from benchmarks.peers.common import Layout, main
+from benchmarks.peers.pooled import register_if_pooled
 
 MUJOCO = {"batch_size": 128, "cg_max_steps": 25, "cg_damping": 0.1, "n_critic_updates": 20}
 CARTPOLE = {"batch_size": 512, "cg_damping": 1e-3, "gae_lambda": 0.98, "n_critic_updates": 20}
@@ -19,15 +20,15 @@ Settings = tuple[int, bool, dict[str, Any]]
 ZOO: dict[str, Settings] = {
     "CartPole-v1": (1024, False, CARTPOLE),
     "HalfCheetah-v5": (2048, True, {**MUJOCO, "target_kl": 0.04}),
-    "Hopper-v5": (2048, True, MUJOCO),
-    "Walker2d-v5": (2048, True, MUJOCO),
 }
+USUAL: Settings = 2048, True, MUJOCO  # the Zoo's for MuJoCo, which any other task gets too
 
 
 def set_up(
     task: str, steps: int, seed: int, layout: Layout, curve: Curve | None = None
 ) -> Callable[[], Predictor]:
-    return set_up_with(TRPO, ZOO[task], task, steps, seed, layout, curve)
+    register_if_pooled(task)
+    return set_up_with(TRPO, ZOO.get(task, USUAL), task, steps, seed, layout, curve)
 
 
 def set_up_with(
