@@ -436,15 +436,6 @@ def test_an_entropy_target_for_actions_that_do_not_exist_is_named(actions, unuse
     assert [message.split()[0] for message in caplog.messages if "no effect" in message] == [unused]
 
 
-@pytest.mark.parametrize(
-    ("actions", "given", "gamma"),
-    [(Discrete(2), None, 0.995), (Discrete(2), 0.99, 0.99), (Box(-1, 1, (1,)), None, 0.99)],
-)
-def test_discrete_actions_get_a_longer_horizon_unless_gamma_is_given(actions, given, gamma):
-    ss.Agent(ss.SoftTRPO(gamma=given), Box(-1, 1, (1,)), actions).save("a.zip")
-    assert ss.Agent.load("a.zip").algorithm.gamma == gamma
-
-
 def test_the_large_preset_is_soft_trpo_unless_sac_is_named():
     for algo, kind in ((None, ss.SoftTRPO), ("sac", ss.SAC)):
         chosen = ss.train(worlds.Drift, algo, preset="large", dry_run=True).algorithm

@@ -14,7 +14,6 @@ from surestep.settings.base import (
     PositiveFraction,
     Settings,
     Widths,
-    auto,
     redefault,
     setting,
     within,
@@ -49,11 +48,7 @@ class SoftSettings(Settings):
     statistics_rate: ClassVar[float] = 0.0
     chunks_follow_envs: ClassVar[bool] = False  # a stale policy would waste costly steps
 
-    gamma: Fraction = auto(
-        task_defaults.SOFT_GAMMA,
-        Algorithm.model_fields["gamma"].description or "",
-        f"{task_defaults.DISCRETE_SOFT_GAMMA} if all actions are discrete",
-    )
+    gamma: Fraction = redefault(Algorithm, "gamma", 0.99)
     batch_size: PositiveCount = redefault(OffPolicyAlgorithm, "batch_size", 128)
     learning_rate: Fraction = setting(1e-3, "The critics' learning rate at the start of the run.")
     final_learning_rate_fraction: Fraction = redefault(TRPO, "final_learning_rate_fraction", 0.4)
@@ -167,9 +162,7 @@ class SoftSettings(Settings):
                 "the same shape, and the environment's compute_reward."
             )
         gives_actions = algorithm.network_output == "actions"
-        is_gamma_given = "gamma" in self.model_fields_set
         return {
-            "gamma": self.gamma if is_gamma_given else task_defaults.soft_gamma(task),
             "std": self.std or ("learned" if gives_actions else "state_dependent"),
             "hindsight": task.has_goals if self.hindsight is None else self.hindsight,
             "replay_size": self.replay_size or task_defaults.replay_size(REPLAY_STEPS, task),

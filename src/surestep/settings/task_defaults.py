@@ -13,7 +13,6 @@ LARGE_BATCH, LEAST_STEPS_PER_ENV = 2**17, 8
 # Eight batches of the usual 128 steps of each environment span an episode of 1,000 steps.
 REUSE = 8
 BOUND_PENALTY = 0.05
-SOFT_GAMMA, DISCRETE_SOFT_GAMMA = 0.99, 0.995
 SOFT_KL_PER_DIMENSION = 0.1 / 6
 WARMUP_PER_DIMENSION, LEAST_WARMUP, MOST_WARMUP = 500, 1000, 5000
 REPLAY_BYTES, LEAST_REPLAY_SIZE = 2**31, 16
@@ -104,14 +103,6 @@ def replay_size(steps: int, task: Task) -> int:
 def soft_warmup(task: Task) -> int:
     """The critic of actions needs more random steps to tell more dimensions apart."""
     return min(max(WARMUP_PER_DIMENSION * task.action_size, LEAST_WARMUP), MOST_WARMUP)
-
-
-def soft_gamma(task: Task) -> float:
-    """A short horizon pays for putting off a risk, and a long one adds up the targets' errors.
-
-    Those are smaller with discrete actions alone, over which the expectation is exact.
-    """
-    return SOFT_GAMMA if task.action_dimensions else DISCRETE_SOFT_GAMMA
 
 
 def soft_max_kl(task: Task) -> float:
