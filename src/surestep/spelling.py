@@ -15,7 +15,8 @@ FLAGS = SWITCHES | set(
     accept-ratio action-columns observation-columns
     algo batch-size copies critic critic-epochs damping demonstrations device distribution
     entropy-bonus entropy-share env env-arg envs eval-every fisher-fraction format frame-skip gamma
-    hidden initial-std launch learning-rate listen max-backtracks max-env-restarts max-episode-steps
+    hidden init initial-std launch learning-rate listen max-backtracks max-env-restarts
+    max-episode-steps
     max-kl memory minibatch mlflow network on-env-error out policy-batch-size policy-learning-rate
     preset ratio-clip ray seed seeds steps steps-per-env target-entropy token-file tune
     updates-per-step vary video wandb workers wrapper
