@@ -16,10 +16,9 @@ FLAGS = SWITCHES | set(
     algo batch-size copies critic critic-epochs damping demonstrations device distribution
     entropy-bonus entropy-share env env-arg envs eval-every fisher-fraction format frame-skip gamma
     hidden init initial-std launch learning-rate listen max-backtracks max-env-restarts
-    max-episode-steps
-    max-kl memory minibatch mlflow network on-env-error out policy-batch-size policy-learning-rate
-    preset ratio-clip ray seed seeds steps steps-per-env target-entropy token-file tune
-    updates-per-step vary video wandb workers wrapper
+    max-episode-steps max-kl memory minibatch mlflow network on-env-error out policy-batch-size
+    policy-learning-rate preset ratio-clip ray seed seeds steps steps-per-env target-entropy
+    token-file tune updates-per-step vary video wandb workers wrapper
     """.split()  # noqa: SIM905
 )
 _PLURALS = {"env_arg": "env_args", "wrapper": "wrappers"}

@@ -153,9 +153,8 @@ class SoftLearner(OffPolicyLearner):
         goals = self.hindsight and self.hindsight.draw(replay, rows, rng)
         if goals:
             steps[goals.samples] = 1  # the later actions were aimed at another goal
-        rewards, discounts, next_rows = replay.look_ahead(
-            rows, steps, self.settings.gamma, self._has_masks
-        )
+        ahead = rows, steps, self.settings.gamma, self._has_masks
+        rewards, discounts, next_rows = replay.look_ahead(*ahead)
         following = replay.read(next_rows)
         if goals:
             rewards[goals.samples] = goals.rewards(following.observations)
@@ -167,7 +166,6 @@ class SoftLearner(OffPolicyLearner):
         next_states = States(following, self.policy.distribution.noise(rng, len(rows)))
         rewards /= self.return_bound.scale
 
-        ahead = rows, steps, self.settings.gamma, self._has_masks
         costs = {
             name: replay.costs_ahead(cost, *ahead) / bound.scale
             for cost, (name, bound) in enumerate(self._cost_bounds.items())
