@@ -86,6 +86,7 @@ gpu-check: .venv/installed
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'PyTorch sees no CUDA device.'"
 	$(BIN)/python -m pytest -q -m gpu
 	$(BIN)/python -m benchmarks.batched_speed --device cuda --rounds 1
+	$(BIN)/python -m benchmarks.devices
 
 maro-demo: .venv-maro/installed .venv/installed-demo
 	$(BIN)/surestep serve --launch ".venv-maro/bin/surestep-maro client" --copies 2 \

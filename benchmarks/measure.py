@@ -29,12 +29,13 @@ class Measurement:
 def measure(*command: object, until: str | None = None) -> Measurement:
     """The clock stops when the command prints the line `until`, or else when it has exited."""
     result, stopped = Measurement(), threading.Event()
+    search_path = str(ROOT), os.environ.get("PYTHONPATH")
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as errors:
         start = time.perf_counter()
         with subprocess.Popen(
             list(map(str, command)),
             cwd=folder,
-            env={**os.environ, "PYTHONPATH": str(ROOT)},
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, search_path))},
             stdout=subprocess.PIPE,
             stderr=errors,
             text=True,

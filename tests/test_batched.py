@@ -378,11 +378,28 @@ def test_gae_reads_nothing_from_the_device():
 @pytest.mark.parametrize("index", [0, 1])
 def test_nan_on_the_device_is_found_once_the_batch_is_full(index):
     env = spoiled(ManiSkill, at(index, with_nan))()
+    with pytest.raises(ss.EnvError, match="Environment 2 "):
+        collect_on_device(env)
+    assert len(env.got) == 10
+
+
+def collect_on_device(env):
     with sampler_for(env) as sampler:
         actor = on_device(sampler, agent_for(sampler, fast=False))
-        with pytest.raises(ss.EnvError, match="Environment 2 "):
-            sampler.collect(RolloutRequest(actor, 0, 40))
-    assert len(env.got) == 10
+        return sampler.collect(RolloutRequest(actor, 0, 40))
+
+
+@pytest.mark.parametrize("flag", [0.25, -3])
+def test_a_reward_in_place_of_a_flag_is_found_on_the_device(flag):
+    with pytest.raises(ss.EnvError, match=f"flag of {flag} .the rewards"):
+        collect_on_device(spoiled(ManiSkill, at(3, lambda x: x * float(flag)))())
+
+
+def test_an_overwritten_final_obs_is_found_on_the_device(caplog):
+    collect_on_device(spoiled(ManiSkill, at(3, lambda x: x.float()))())
+    assert "has overwritten it" not in caplog.text
+    collect_on_device(spoiled(ManiSkill, lambda x: [*x[:4], {"final_obs": x[0]}])())
+    assert caplog.text.count("has overwritten it") == 1
 
 
 def with_made_up_endings(buffer, on_host=RolloutBuffer.with_scalars_on_host):

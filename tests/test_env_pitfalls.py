@@ -260,6 +260,16 @@ def test_resume_names_a_file_whose_simulator_was_edited(file, old, new, is_named
     assert (f"in {file} has changed" in said()) == is_named
 
 
+def test_an_edit_is_found_at_the_end_of_a_long_chain_of_definitions(said):
+    chain = "".join(f"x{n + 1} = x{n}\n" for n in range(1200))
+    Path("sim.py").write_text(SIMULATOR.replace("GAIN = 1", f"x0 = 1\n{chain}GAIN = x1200"))
+    Path("physics.py").write_text("def drag(x):\n    return -x\n")
+    train("sim.py:make", out="run", **SHORT)
+    Path("sim.py").write_text(Path("sim.py").read_text().replace("x0 = 1", "x0 = 2"))
+    ss.evaluate("run", episodes=1)
+    assert "in sim.py has changed" in said()
+
+
 def test_an_evaluation_without_the_wrappers_of_training_is_named(said):
     def wrapped():
         return gym.wrappers.TransformObservation(Steady(), np.negative, None)

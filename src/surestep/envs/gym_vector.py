@@ -32,6 +32,11 @@ from surestep.spaces.tree import BadValue, part_of
 from surestep.util.notices import notify
 
 
+def wrong_end_flag(value: float) -> BadValue:
+    """Return the error for a flag that is neither 0 nor 1, which is most likely a reward."""
+    return BadValue(f"an end flag of {value:g} (the rewards come before the flags)")
+
+
 class GymVecEnv(VecEnv):
     """A vector environment that the user brings. It places and seeds its own environments."""
 
@@ -50,6 +55,7 @@ class GymVecEnv(VecEnv):
         self._suspect: int | None = None  # the environment whose values are being checked
         self._example: Any = None  # an array of the first observations, for its type and device
         self._has_lost_last: Any = False  # whether a truncation came without its last observation
+        self._has_overwritten_last: Any = False  # whether one equalled the reset's observation
         self._told: set[str] = set()
 
     @property
@@ -95,6 +101,12 @@ class GymVecEnv(VecEnv):
             self._tell_once(
                 f"{self._label} gives no final_obs where a time limit ends an episode. The value "
                 "of that step's own observation stands in for that of the last one."
+            )
+        if self._has_overwritten_last:
+            self._tell_once(
+                "A truncated episode's final_obs equals the next episode's first observation. If "
+                "the environment reuses its array, the reset has overwritten it: return a copy, "
+                "or use another autoreset mode."
             )
         if self._settings.reset_options and self._mode is not AutoresetMode.DISABLED:
             self._tell_once(
@@ -147,7 +159,7 @@ class GymVecEnv(VecEnv):
         rewards, terminated, truncated = (to_numpy(self._one_for_each_env(x)) for x in results)
         for flags in (terminated, truncated):
             if flags.dtype.kind == "f" and (wrong := flags[(flags != 0) & (flags != 1)]).size:
-                raise BadValue(f"an end flag of {wrong[0]:g} (the rewards come before the flags)")
+                raise wrong_end_flag(wrong[0])
         if not self._is_mode_known:
             self._find_mode(info, rewards)
         ended = np.logical_or(terminated, truncated) & ~only_reset
@@ -316,11 +328,7 @@ class GymVecEnv(VecEnv):
             last = step.last_observations[cut]
             is_suspect = not isinstance(self._core, SyncVectorEnv) and (last != previous).any()
             if is_suspect and np.array_equal(last, self.observations[cut]):
-                self._tell_once(
-                    "A truncated episode's final_obs equals the next episode's first observation. "
-                    "If the environment reuses its array, the reset has overwritten it: return a "
-                    "copy, or use another autoreset mode."
-                )
+                self._has_overwritten_last = True
         step.logged = self._logged(self._last_info(info), ended)
 
     def _read_finals(self, finals: Any, ended: Any) -> None:

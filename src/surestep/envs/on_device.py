@@ -11,7 +11,7 @@ from surestep.data.batch import Ending
 from surestep.data.rollout_buffer import RolloutBuffer
 from surestep.envs import contract
 from surestep.envs.batched import finals_in
-from surestep.envs.gym_vector import GymVecEnv
+from surestep.envs.gym_vector import GymVecEnv, wrong_end_flag
 from surestep.envs.vec_env import OnFailure
 from surestep.maths.arrays import Array, as_array, beside, namespace, to_numpy
 from surestep.spaces.tree import BadValue, part_of
@@ -33,6 +33,7 @@ class DeviceVecEnv(GymVecEnv):
         step.has_endings = True  # only the device knows
         self._to_log: list[tuple[dict[str, Array], Array]] = []  # each step's values and endings
         self._has_bad_mask: Any = False
+        self._wrong_flag: Any = 0.0  # an end flag that was neither 0 nor 1, if there was one
 
     def examine(self, buffer: RolloutBuffer, on_failure: OnFailure) -> list[tuple[int, str, float]]:
         try:
@@ -50,13 +51,24 @@ class DeviceVecEnv(GymVecEnv):
         step.rewards, terminated, truncated = (
             self._here(self._one_for_each_env(x)) for x in results
         )
+        for flags in (terminated, truncated):
+            if flags.is_floating_point():
+                wrong = self._torch.where(flags == 1, 0, flags)
+                found = wrong.take(wrong.abs().argmax())
+                self._wrong_flag = self._torch.where(found == 0, self._wrong_flag, found)
         terminated, truncated = terminated != 0, (truncated != 0) & (terminated == 0)
         step.endings = terminated * int(Ending.TERMINATED) + truncated * int(Ending.TRUNCATED)
         self._observe(observations, self.observations)
         if (finals := finals_in(info)) is None:  # the step's own observations stay
             self._has_lost_last = truncated.any() | self._has_lost_last
         else:
+            previous = step.last_observations.clone()
             self._read_finals(finals, True)
+            has_moved, differs_from_reset = (
+                ((step.last_observations != other).any(1) & truncated).any()
+                for other in (previous, self.observations)
+            )
+            self._has_overwritten_last |= has_moved & ~differs_from_reset
         self._read_info(info, terminated | truncated)
         self._read_masks(info)
 
@@ -93,6 +105,8 @@ class DeviceVecEnv(GymVecEnv):
 
     def _check_values(self, buffer: RolloutBuffer) -> None:
         """Raise BadValue for the batch's first value that cannot be learned from."""
+        if self._wrong_flag:
+            raise wrong_end_flag(float(self._wrong_flag))
         if self._has_bad_mask:
             raise BadValue("an action mask that allows no action")
         fields = {key: x for key, x in self._step.info_keys.fields.items() if x.key_setting}

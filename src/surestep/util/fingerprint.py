@@ -27,13 +27,11 @@ def code_digests(objects: Iterable[Any]) -> dict[str, str]:
     It covers what they use by name, also from other files. Comments, docstrings, layout, the
     rest of a script and installed packages do not count.
     """
-    reached: dict[Path, set[str]] = {}
-    for each in objects:
-        if path := _source_file(each):
-            _follow(path, {each.__qualname__.partition(".")[0]}, reached)
+    files = ((_source_file(each), each) for each in objects)
+    starts = [(path, each.__qualname__.partition(".")[0]) for path, each in files if path]
     digests: dict[str, str] = {}
-    for path, names in sorted(reached.items()):
-        if used := [x for x in _statements(path) if _bound_by(x) & names]:
+    for path, reached in sorted(_reached_from(starts).items()):
+        if used := [x for x in _statements(path) if x in reached]:
             text = "\n".join(ast.unparse(x) for x in used if not _is_import(x))
             digests[path.name] = _digest(digests.get(path.name, "") + text)
     return digests
@@ -152,6 +150,7 @@ def _is_import(statement: ast.AST) -> bool:
     return isinstance(statement, ast.Import | ast.ImportFrom)
 
 
+@cache
 def _bound_by(statement: ast.stmt) -> set[str]:
     """Return the names that a top-level statement defines or changes, and "*", for any name."""
     if isinstance(statement, _DEFINITIONS):
@@ -182,16 +181,21 @@ def _globals_in(statement: ast.stmt) -> frozenset[str]:
     return frozenset(names)
 
 
-def _follow(path: Path, names: set[str], reached: dict[Path, set[str]]) -> None:
-    """Add to `reached` these names of a file, and every name that their definitions use."""
-    new = names - reached.setdefault(path, set())
-    reached[path] |= new
-    for statement in (x for x in _statements(path) if _bound_by(x) & new):
-        _follow(path, set(_globals_in(statement)), reached)
-        for other, imported in (
-            x for node in ast.walk(statement) for x in _imported_by(node, path)
-        ):
-            _follow(other, {imported}, reached)
+def _reached_from(starts: list[tuple[Path, str]]) -> dict[Path, set[ast.stmt]]:
+    """Return the statements of each file that define these names, or any name that those use."""
+    statements_of = cache(_statements)
+    reached: dict[Path, set[ast.stmt]] = {}
+    waiting, seen = list(starts), set(starts)
+    while waiting:
+        path, name = waiting.pop()
+        own = reached.setdefault(path, set())
+        for statement in (x for x in statements_of(path) if name in _bound_by(x) and x not in own):
+            own.add(statement)
+            used = {(path, each) for each in _globals_in(statement)}
+            used |= {x for node in ast.walk(statement) for x in _imported_by(node, path)}
+            waiting += used - seen
+            seen |= used
+    return reached
 
 
 def _imported_by(node: ast.AST, path: Path) -> Iterator[tuple[Path, str]]:
