@@ -82,6 +82,7 @@ def race(peers: Path, rounds: int) -> None:
         rows.append(
             [str(seed), cell(own), cell(theirs), f"{theirs['seconds'] / own['seconds']:.1f}x"]
         )
+        print(*rows[-1], file=sys.stderr)
     print_table(["Seed", f"Soft TRPO's time to {GOAL:,}", "SBX's SAC", "Ratio"], rows)
 
 
