@@ -10,11 +10,13 @@ import surestep as ss
 from benchmarks.measure import print_table
 
 OFF_POLICY = {"steps": 1600, "warmup_steps": 100}
+WIDE = {"hidden": (256, 256), "critic_hidden": (384, 384), "batch_size": 256}
+WIDE |= {"algo": "soft-trpo", "updates_per_step": 2, "chunk_steps": 20}
 RUNS = {
     "TRPO, HalfCheetah-v5": ("HalfCheetah-v5", {"steps": 40_960}),
     "TRPO, ALE/Breakout-v5": ("ALE/Breakout-v5", {"preset": "atari", "steps": 24_576}),
     "Soft TRPO, HalfCheetah-v5": ("HalfCheetah-v5", {"algo": "soft-trpo", **OFF_POLICY}),
-    "Soft TRPO, `--preset large`": ("HalfCheetah-v5", {"preset": "large", **OFF_POLICY}),
+    "Soft TRPO with wide networks": ("HalfCheetah-v5", WIDE | OFF_POLICY),
 }
 
 

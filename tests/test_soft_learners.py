@@ -440,7 +440,7 @@ def test_the_large_preset_is_soft_trpo_unless_sac_is_named():
     for algo, kind in ((None, ss.SoftTRPO), ("sac", ss.SAC)):
         chosen = ss.train(worlds.Drift, algo, preset="large", dry_run=True).algorithm
         assert type(chosen) is kind
-        assert chosen.critic_hidden > kind().critic_hidden
+        assert chosen.updates_per_step > kind().updates_per_step
 
 
 def test_it_learns_in_a_loop_of_the_users_own():

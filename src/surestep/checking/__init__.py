@@ -39,7 +39,7 @@ REPEATED_STEPS = 1000
 PATIENCE_SECONDS = 5.0
 SLOW_SECONDS = 0.005
 # Soft TRPO needs about a tenth of TRPO's steps, and learns from one in a few milliseconds. Its
-# large preset takes about ten times as long, which is lost in a step of LARGE_SECONDS.
+# large preset takes about four times as long, which is lost in a step of LARGE_SECONDS.
 SOFT_SECONDS, LARGE_SECONDS = 0.001, 0.1
 MOST_WAITING_WORKERS = 64
 _UNREPEATABLE = {"ignored seed", "shared state"}

@@ -110,14 +110,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         "final_kl_fraction": 0.02,
     },
     # Soft TRPO with more computing for each step, for simulators whose steps take seconds.
-    "large": {
-        "algo": "soft-trpo",
-        "hidden": (256, 256),
-        "critic_hidden": (384, 384),
-        "batch_size": 256,
-        "updates_per_step": 2,
-        "chunk_steps": 20,
-    },
+    # Wider networks and larger minibatches gained nothing more, nor did 8 gradient steps.
+    "large": {"algo": "soft-trpo", "updates_per_step": 4},
     # The learning settings of Tianshou's MuJoCo benchmark.
     "tianshou": {
         **_TEXTBOOK,
