@@ -50,3 +50,12 @@ def test_mujoco_returns_have_not_fallen_by_a_third():
     """Seeds from 100 get about 4,300 on HalfCheetah after 200k steps."""
     agents = [train("HalfCheetah-v5", steps=200_000, seed=seed) for seed in range(2)]
     assert statistics.fmean(ss.evaluate(agent, episodes=5).mean for agent in agents) > 2870
+
+
+@pytest.mark.slow
+def test_under_refer_sacs_policy_moves_as_far_as_the_rules_allow():
+    """A policy that the KL penalty holds still has no far steps."""
+    rows = []
+    settings = {"steps": 9000, "replay_size": 50_000, "ratio_clip": 4}
+    train("HalfCheetah-v5", "sac", callback=lambda row, _: rows.append(row), **settings)
+    assert rows[-1]["far_fraction"] == pytest.approx(0.1, abs=0.04)

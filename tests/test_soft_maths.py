@@ -159,7 +159,7 @@ def test_adam_keeps_each_hidden_unit_at_length_1_on_both_paths():
 
 @pytest.mark.parametrize("ratio_clip", [0, 0.03])
 def test_sacs_gradient_is_that_of_the_papers_loss(ratio_clip):
-    fast, plain = twins("box", "sac", ratio_clip=ratio_clip, policy_learning_rate=1e-2)
+    fast, plain = twins("box", "sac", ratio_clip=ratio_clip, policy_learning_rate=1e-2, gamma=0.9)
     (part,), alpha = parts_of(plain), plain.temperature.values[1]
     noise = np.random.default_rng(5)
     plain.replay.draw(noise, 40)
@@ -179,7 +179,7 @@ def test_sacs_gradient_is_that_of_the_papers_loss(ratio_clip):
         ratios = plain.refer.rules.ratios(policy.log_prob(played), behaviour.log_prob(played))
         assert 0 < plain.refer.rules.near(ratios).sum() < 40
         losses = plain.refer.rules.loss(
-            losses, distributions.kl_divergence(behaviour, policy), ratios
+            10 * losses, distributions.kl_divergence(behaviour, policy), ratios
         )
     expected = plain.networks["policy"].gradient_of(losses.mean())
     assert_close(fast.policy_update.gradient(parts_of(fast)), expected)

@@ -4,7 +4,9 @@ Every `policy_delay` gradient steps of the critic, Adam takes one step on a mini
 
     -J = -mean(Q(s, a) + temperature * entropy(pi(.|s)))
 
-Under ReF-ER, the loss is mean(beta * near * -J + (1 - beta) * KL(behaviour || policy)).
+Under ReF-ER, the loss is mean(beta * near * -J * horizon + (1 - beta) * KL(behaviour || policy)).
+ReF-ER is made for rewards of about 1 a step, but this critic's unit is a whole return. Without the
+horizon 1 / (1 - gamma), the KL would outweigh J at any beta, and the policy would not move.
 """
 
 from collections.abc import Callable
@@ -15,6 +17,8 @@ from surestep.algorithms.off_policy.refer import ReFERReplay
 from surestep.algorithms.off_policy.soft.objective import LinearizedObjective
 from surestep.maths.arrays import Array
 from surestep.settings.soft import SAC
+
+LONGEST_HORIZON = 1000  # steps; it stands in where gamma is 1, or nearly
 
 
 class AdamUpdate:
@@ -30,6 +34,7 @@ class AdamUpdate:
         self._are_finite = are_finite
         self._settings, self._networks, self._refer = settings, networks, refer
         self.batch_size, self._adam = settings.batch_size, networks["policy"].adam()
+        self._horizon = 1 / max(1 - settings.gamma, 1 / LONGEST_HORIZON)
 
     def step(self, parts: list[LinearizedObjective], progress: float) -> None:
         """Take one Adam step. `progress` is the share of the run that is done."""
@@ -46,7 +51,7 @@ class AdamUpdate:
             slopes = -part.objective.values_and_gradient()[1]
             if refer := self._refer:
                 importance = refer.importance(part.objective.parameters, part.sample)
-                slopes = refer.rules.beta * importance.near[:, None] * slopes
+                slopes = refer.rules.beta * self._horizon * importance.near[:, None] * slopes
                 slopes += (1 - refer.rules.beta) * importance.kl_gradient
             return part.policy_pass.vjp(slopes)
 
