@@ -225,8 +225,8 @@ def _read_config(path: str | os.PathLike[str], algo: Any, env: Any) -> tuple[dic
         if name in values:
             raise InputError(f"{path} gives {name} twice.")
         values[name] = value.strip() if isinstance(value, str) else value
-    if "versions" in table:
-        base_values |= if_not_stored(values, is_resolved=not values.get("serve"))
+    if "versions" in table and not values.get("serve"):  # whose policies resolve their own
+        base_values |= if_not_stored(values)
     return base_values | values, "versions" in table
 
 

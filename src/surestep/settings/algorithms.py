@@ -198,18 +198,13 @@ class Algorithm(Settings):
         return self.replace(initial_std=std, mute_sparse=self.mute_sparse or 0.0)
 
 
-def if_not_stored(stored: Collection[str], is_resolved: bool = True) -> dict[str, Any]:
-    """Return the values that a saved agent or run had, of settings that it is too old to name.
-
-    A served run's settings are not resolved: they leave out those that each policy chooses.
-    """
-    chosen: dict[str, Any] = {"mute_sparse": 0.0}
-    fixed = {}
+def if_not_stored(stored: Collection[str]) -> dict[str, Any]:
+    """Return the values that a saved agent or run had, of settings that it is too old to name."""
+    values: dict[str, Any] = {"mute_sparse": 0.0}
     if "value_target" in stored and "critic_minibatch" in stored:  # TRPO, NPG or PPO
-        chosen |= {"bound_penalty": 0.0, "critic_layer_norm": False, "seek_novelty": False}
-        chosen |= {"reuse": 0} if "fisher_fraction" in stored else {}
-        fixed = {"center_rewards": False}
-    return chosen | fixed if is_resolved else fixed
+        values |= {"bound_penalty": 0.0, "critic_layer_norm": False, "seek_novelty": False}
+        values |= {"reuse": 0} if "fisher_fraction" in stored else {}
+    return values
 
 
 def algorithm_class(algo: Any) -> type[Algorithm]:

@@ -57,11 +57,6 @@ class OnPolicyAlgorithm(Algorithm):
     normalize_rewards: bool = setting(
         True, "Divide rewards by the running standard deviation of the discounted return."
     )
-    center_rewards: bool = setting(
-        True,
-        "Until an episode terminates, solve in each batch for the constant that all values share, "
-        "so that the critic has to learn only their differences.",
-    )
     reward_clip: PositiveNumber | None = setting(
         None,
         "Clip rewards to plus or minus this value for learning. Reported returns are not clipped. "

@@ -52,11 +52,10 @@ class PPOLearner(BaseLearner):
         critic.take_in(batch, is_first=not self.updates)
         batch = critic.in_own_unit(batch)
         prediction = critic.predict(batch)
-        paid = critic.centered(batch, prediction)
-        advantages = paid.advantages(
+        advantages = batch.advantages(
             prediction.values, prediction.last_values, critic.gamma, critic.gae_lambda
         )
-        targets = critic.value_targets(paid, prediction, advantages)
+        targets = critic.value_targets(batch, prediction, advantages)
         finish_fit = critic.start_fit(prediction.inputs, targets, self.updates, self.loop_context)
         advantages = critic.for_the_policy(batch, advantages, self.updates, self.progress)
         metrics = Metrics()
