@@ -20,6 +20,9 @@ from surestep.nets.network import StateDict
 EFFORT = 0.7
 # The margin is this gain times the relative excess, and an integral of it at this rate an update.
 MARGIN_GAIN, MARGIN_RATE = 1.5, 0.12
+# In this last share of a run, a gap is closed over at least this many updates. A step that closed
+# all of it would leave the final policy off its limit by the whole noise of one batch's estimate.
+FINAL_SHARE, FINAL_SPAN = 0.1, 4
 
 
 class WeightedSurrogate(Surrogate, Protocol):
@@ -47,8 +50,12 @@ class CPO:
         advantages: list[np.ndarray],
         weights: Array,
         region: TrustRegion,
+        progress: float,
     ) -> ConstrainedStep:
-        """Return the step, given each cost's centred advantages in its critic's unit."""
+        """Return the step, given each cost's centred advantages in its critic's unit.
+
+        `progress` is the share of the run that is done.
+        """
         episodes = self._critics.episodes
         excess = episodes.estimate - episodes.limits
         size = np.maximum(abs(episodes.limits), abs(episodes.estimate))
@@ -62,7 +69,8 @@ class CPO:
         effort = EFFORT + (1 - EFFORT) * self._margins
         margins = (self._margins + MARGIN_GAIN * relative).clip(min=0)
         # The estimate lags, so its gap is closed over as many updates as it spans.
-        per_step = excess / episodes.span / episodes.length / self._critics.units
+        span = max(episodes.span, FINAL_SPAN) if progress > 1 - FINAL_SHARE else episodes.span
+        per_step = excess / span / episodes.length / self._critics.units
         # Where a limit of 0 is met exactly, there is no room to move, and nothing to go by.
         kept = np.flatnonzero(per_step)
         problem = _WithCosts(surrogate, [advantages[cost] for cost in kept])

@@ -106,7 +106,7 @@ class TRPOLearner(BaseLearner):
         if self.costs and self._cpo:  # with `limits`, this is Constrained Policy Optimization
             of_costs = self.costs.update(batch, steps, traces, self.updates, self.progress)
             step = self._cpo.step(
-                surrogate, [centred(x, ratios) for x in of_costs], weights, region
+                surrogate, [centred(x, ratios) for x in of_costs], weights, region, self.progress
             )
             cost_metrics = {"recovery": step.is_recovery, **self.costs.episodes.report()}
         else:
