@@ -6,7 +6,7 @@ Every `policy_delay` gradient steps of the critic, Adam takes one step on a mini
 
 Under ReF-ER, the loss is mean(beta * near * -J * horizon + (1 - beta) * KL(behaviour || policy)).
 ReF-ER is made for rewards of about 1 a step, but this critic's unit is a whole return. Without the
-horizon 1 / (1 - gamma), the KL would outweigh J at any beta, and the policy would not move.
+horizon 1 / (1 - gamma), the KL would hold the policy still until beta was nearly 1.
 """
 
 from collections.abc import Callable
