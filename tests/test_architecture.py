@@ -39,7 +39,7 @@ def calls_within(work):
     return seen
 
 
-TEXTBOOK = {"reuse": 0, "bound_penalty": 0, "seek_novelty": False}
+TEXTBOOK = {"reuse": 0, "bound_penalty": 0, "seek_novelty": False, "center_rewards": False}
 
 
 @pytest.mark.parametrize(("settings", "most_files"), [(TEXTBOOK, 22), ({}, 27)])

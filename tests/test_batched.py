@@ -117,6 +117,7 @@ def test_the_sizes_follow_the_number_of_environments(algo):
         assert usual.fisher_fraction > many.fisher_fraction > most.fisher_fraction
     chosen = train(RslRl(4096), algo, dry_run=True, batch_size=8192, critic_minibatch=7).algorithm
     assert (chosen.batch_size, chosen.critic_minibatch) == (8192, 7)
+    assert (usual.center_rewards, few.center_rewards, many.center_rewards) == (True, True, False)
 
 
 class Phases(gym.Env):

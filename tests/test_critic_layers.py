@@ -18,7 +18,7 @@ def test_the_critic_has_layers_of_its_own():
         row = np.maximum(row - row.mean(), 0) / np.sqrt(row.var() + 1e-5) if layer else row
         row = arrays[f"critic/layers.{layer}.weight"] @ row + arrays[f"critic/layers.{layer}.bias"]
         assert len(row) == width
-    assert agent.value(seen) == pytest.approx(row[0], rel=1e-4)
+    assert agent.value(seen) - arrays["centering/offset"] == pytest.approx(row[0], rel=1e-4)
     assert arrays["policy/layers.0.weight"].shape == (16, 3)
 
 

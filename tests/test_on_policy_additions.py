@@ -1,4 +1,6 @@
-"""What the defaults add to textbook TRPO: reuse, a bound penalty, LayerNorm and novelty."""
+"""What the defaults add to textbook TRPO: reuse, centring, a bound penalty, LayerNorm, novelty."""
+
+from dataclasses import replace
 
 import gymnasium as gym
 import numpy as np
@@ -8,6 +10,7 @@ import torch
 import surestep as ss
 from surestep.algorithms.on_policy.bound_penalty import BoundPenalty
 from surestep.algorithms.on_policy.reuse import Reuse
+from surestep.algorithms.reward_scaling import RewardCentering
 from surestep.nets.network import Inputs
 from tests import worlds
 from tests.helpers import SMALL, agent_for, collect, random_rows, sampler_for, train, weights
@@ -41,6 +44,45 @@ def test_traces_give_the_targets_of_v_trace():
         expected.append(values[t] + traces[t] * (error + 0.72 * (expected[-1] - values[t + 1])))
     found = values[:16] + traces * batch.advantages(values[:16], values[16:], 0.9, 0.8, traces)
     assert found == pytest.approx(expected[:0:-1], rel=1e-5)
+
+
+def test_centred_rewards_give_the_advantages_of_values_that_include_the_offset():
+    batch = next(batches(1, steps=64))
+    batch = replace(batch, duration=np.random.default_rng(0).uniform(0.5, 2, len(batch)))
+    assert batch.terminated.any()
+    values, last = random_rows(len(batch)), random_rows(len(batch.lengths))
+    centering = RewardCentering()
+    centering.fit(batch, batch.advantages(values, last, 0.9, 0), 0.9, np.ones(len(batch)))
+    whole = values + centering.offset, last + centering.offset
+    assert batch.advantages(*whole, 0.9, 0).mean() == pytest.approx(0, abs=1e-4)
+    found = centering.centered(batch, 0.9).advantages(values, last, 0.9, 0.8)
+    assert found == pytest.approx(batch.advantages(*whole, 0.9, 0.8), abs=1e-3)
+    assert not centering.follows(batch)
+
+
+@pytest.mark.parametrize("algo", ["trpo", "ppo"])
+def test_with_centring_one_update_finds_the_value_of_an_endless_reward(algo, tmp_path):
+    def paying_one():
+        return gym.wrappers.TransformReward(gym.make("Pendulum-v1"), lambda _: 1.0)
+
+    def value(**settings):
+        agent = train(paying_one, algo, steps=256, gamma=0.999, **SMALL, **settings)
+        agent.save(tmp_path / "agent.zip")
+        return ss.Agent.load(tmp_path / "agent.zip").value(np.float32([1, 0, 0]))
+
+    assert value() == pytest.approx(1 / (1 - 0.999), rel=0.1)
+    assert value(center_rewards=False) < 100
+
+
+def test_with_centring_a_constant_added_to_endless_rewards_changes_no_step():
+    def means(constant):
+        def make_env():
+            return gym.wrappers.TransformReward(gym.make("Pendulum-v1"), lambda x: x + constant)
+
+        agent = train(make_env, steps=768, normalize_rewards=False, **SMALL)
+        return agent.distribution(random_rows(20, 3)).mean.numpy()
+
+    assert means(100) == pytest.approx(means(0), abs=0.01)
 
 
 def test_the_bound_penalty_and_its_gradient_are_those_of_the_squared_excess():
@@ -89,6 +131,7 @@ def test_a_default_that_is_passed_on_changes_nothing():
 def test_the_presets_of_other_programs_have_no_additions(preset):
     used = train("Pendulum-v1", preset=preset, dry_run=True).algorithm
     assert not any((used.reuse, used.bound_penalty, used.critic_layer_norm, used.seek_novelty))
+    assert not used.center_rewards
 
 
 def test_a_trained_policy_is_not_sent_searching():

@@ -1,13 +1,16 @@
 """The unit in which a critic counts rewards, so that its outputs stay near 1 in any task.
 
-Learners divide rewards by `scale`. No mean is subtracted, since that would change when it is best
-to end an episode. An on-policy learner sees whole runs of steps, and scales by their returns. An
-off-policy learner sees single steps, and scales by their rewards. A categorical critic can hold
-only values within its atoms, and scales by the largest return.
+Learners divide rewards by `scale`. An on-policy learner sees whole runs of steps, and scales by
+their returns. An off-policy learner sees single steps, and scales by their rewards. A categorical
+critic can hold only values within its atoms, and scales by the largest return.
+
+Simply subtracting a mean would change when it is best to end an episode. `RewardCentering` charges
+a termination the difference, so that only the critic's zero moves.
 """
 
 import itertools
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -79,6 +82,44 @@ class ReturnScale:
     def load_state_dict(self, state: StateDict) -> None:
         self._returns = RunningMeanStd.from_state_dict(state)
         self._running.load_state_dict(state)
+
+
+class RewardCentering:
+    """The setting `center_rewards` (Naik et al. 2024, arXiv 2405.09999): V = offset + network.
+
+    In a task that never terminates, all values share a large constant, mean reward / (1 - gamma).
+    A critic that bootstraps takes many updates to reach it, and until then a step's advantage
+    depends on how near the step is to the batch's edge. So each batch solves for that offset.
+
+    The offset stays fixed once an episode has terminated. Terminations tie the values down, and
+    noise in the offset would change what a termination seems to cost.
+    """
+
+    def __init__(self) -> None:
+        self.offset, self.is_fixed = 0.0, False
+
+    def follows(self, steps: Batch) -> bool:
+        """Return whether the offset is still to be fitted, now that these steps have been seen."""
+        self.is_fixed |= bool(steps.ends_return.any())
+        return not self.is_fixed
+
+    def fit(self, steps: Batch, td_errors: np.ndarray, gamma: float, weights: np.ndarray) -> None:
+        """Choose the offset at which the weighted mean TD error is 0.
+
+        `td_errors` [steps] are those of the network alone, with rewards that are not centred.
+        """
+        if lost := float(weights @ _share_lost(steps, gamma)):
+            self.offset = float(weights @ td_errors) / lost
+
+    def centered(self, steps: Batch, gamma: float) -> Batch:
+        """Return steps whose rewards lower every value by `offset`, and change no advantage."""
+        return replace(steps, rewards=steps.rewards - self.offset * _share_lost(steps, gamma))
+
+    def state_dict(self) -> StateDict:
+        return {"offset": np.array(self.offset), "is_fixed": np.array(self.is_fixed)}
+
+    def load_state_dict(self, state: StateDict) -> None:
+        self.offset, self.is_fixed = float(state["offset"]), bool(state["is_fixed"])
 
 
 class RewardScale:
@@ -157,3 +198,8 @@ class ReturnBound:
 
 def _mean_square(rewards: np.ndarray) -> float:
     return float(np.square(rewards, dtype=np.float64).mean())
+
+
+def _share_lost(steps: Batch, gamma: float) -> np.ndarray:
+    """Return the share of a constant value that each step discounts away or ends, [steps]."""
+    return 1 - gamma ** steps.duration.astype(np.float64) * ~steps.ends_return

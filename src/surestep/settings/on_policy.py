@@ -57,6 +57,12 @@ class OnPolicyAlgorithm(Algorithm):
     normalize_rewards: bool = setting(
         True, "Divide rewards by the running standard deviation of the discounted return."
     )
+    center_rewards: bool | None = setting(
+        None,
+        "Until an episode terminates, solve in each batch for the constant that all values share, "
+        "so that the critic has to learn only their differences. Default: auto, which is on, but "
+        f"off {MANY_ENVS}.",
+    )
     reward_clip: PositiveNumber | None = setting(
         None,
         "Clip rewards to plus or minus this value for learning. Reported returns are not clipped. "
@@ -154,7 +160,8 @@ class OnPolicyAlgorithm(Algorithm):
         minibatch, epochs = task_defaults.for_larger_batch(
             self.critic_minibatch, self.critic_epochs, growth
         )
-        return {"critic_minibatch": minibatch, "critic_epochs": epochs}
+        # Such a batch is one moment of all episodes, whose mean TD error the critic needs to see.
+        return {"critic_minibatch": minibatch, "critic_epochs": epochs, "center_rewards": False}
 
     def resolved(self, task: Task) -> Self:
         horizon, fields = {"gamma", "gae_lambda"}, type(self).model_fields
@@ -171,6 +178,7 @@ class OnPolicyAlgorithm(Algorithm):
             has_layer_norm = self.critic == "adam" and task_defaults.critic_layer_norm(task)
         seeks = task_defaults.seek_novelty(task) if self.seek_novelty is None else self.seek_novelty
         changes = {"fit_horizon": fits, "critic_layer_norm": has_layer_norm, "seek_novelty": seeks}
+        changes["center_rewards"] = self.center_rewards is not False
         penalty = self.bound_penalty
         if "bound_penalty" not in self.model_fields_set:
             penalty = task_defaults.bound_penalty(task)

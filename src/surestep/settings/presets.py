@@ -8,6 +8,7 @@ from surestep.errors import InputError, brief, nearest
 _TEXTBOOK = {
     "reuse": 0,
     "bound_penalty": 0.0,
+    "center_rewards": False,
     "critic_layer_norm": False,
     "mute_sparse": 0.0,
     "seek_novelty": False,

@@ -38,6 +38,7 @@ _KEPT_MODULES = (
     "linear_critic",
     "critic_normalizer",
     "reward_scale",
+    "centering",
 )
 # A trained policy may show no reward that differs and no termination, though it once did.
 _KEPT_IF_SOFT = "search", "soft"

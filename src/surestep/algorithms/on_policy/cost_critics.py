@@ -43,6 +43,7 @@ class CostCritics:
             critic.take_in(batch.paid_in(cost), is_first=not updates)
             paid = critic.in_own_unit(steps.paid_in(cost))
             prediction = critic.predict(paid)
+            paid = critic.centered(paid, prediction, traces)
             found.append(paid.advantages(*prediction[:2], critic.gamma, critic.gae_lambda, traces))
             targets = critic.value_targets(paid, prediction, found[-1], traces)
             critic.start_fit(prediction.inputs, targets, updates, UpdateContext(progress))()

@@ -13,7 +13,7 @@ import numpy as np
 from surestep.algorithms.learner import Metrics, Stateful, UpdateContext, linear_schedule
 from surestep.algorithms.on_policy.horizon import Horizon
 from surestep.algorithms.on_policy.novelty import NoveltySearch
-from surestep.algorithms.reward_scaling import ReturnScale
+from surestep.algorithms.reward_scaling import ReturnScale, RewardCentering
 from surestep.data.batch import Batch
 from surestep.errors import InputError
 from surestep.maths.arrays import Array, namespace, on_host, precise_beside
@@ -65,6 +65,7 @@ class Critic(ABC):
             self.own_normalizers.append(self.normalizer)
         self.reward_scale = ReturnScale(settings.normalize_rewards)
         self.horizon = like.horizon if like else Horizon(settings, spaces)
+        self.centering = RewardCentering() if settings.center_rewards else None
         self.search = NoveltySearch(spaces) if settings.seek_novelty else None
 
     @property
@@ -104,8 +105,9 @@ class Critic(ABC):
         """Fit again and again to a batch of scaled rewards, as values spread back through it."""
         for number in range(self.settings.critic_warmup or 0):
             prediction = self.predict(batch)
-            advantages = batch.advantages(*prediction[:2], self.gamma, self.gae_lambda)
-            targets = self.value_targets(batch, prediction, advantages)
+            paid = self.centered(batch, prediction)
+            advantages = paid.advantages(*prediction[:2], self.gamma, self.gae_lambda)
+            targets = self.value_targets(paid, prediction, advantages)
             self.start_fit(prediction.inputs, targets, number, UpdateContext())()
 
     def predict(self, batch: Batch) -> Prediction:
@@ -117,6 +119,16 @@ class Critic(ABC):
             precise_beside(batch.actions, self.values(each)) for each in (inputs, last_inputs)
         )
         return Prediction(values, last_values, inputs)
+
+    def centered(self, steps: Batch, prediction: Prediction, traces: Array = None) -> Batch:
+        """Return the steps with the rewards that the predictions are of, under `center_rewards`."""
+        if not self.centering:
+            return steps
+        if self.centering.follows(steps):
+            td_errors = on_host(steps.advantages(*prediction[:2], self.gamma, 0.0))
+            weights = np.ones(len(steps)) if traces is None else traces
+            self.centering.fit(steps, td_errors, self.gamma, weights)
+        return self.centering.centered(steps, self.gamma)
 
     def value_targets(
         self, batch: Batch, prediction: Prediction, advantages: Array, traces: Array = None
@@ -141,7 +153,8 @@ class Critic(ABC):
     def unscaled_values(self, observations: np.ndarray, states: np.ndarray) -> np.ndarray:
         """Return V(s) in the environment's own reward units."""
         inputs = self.inputs(observations, states, np.zeros(len(states)))
-        return on_host(self.values(inputs)) * self.reward_scale.scale
+        offset = self.centering.offset if self.centering else 0.0
+        return (on_host(self.values(inputs)) + offset) * self.reward_scale.scale
 
     def metrics(self, values: Array, targets: Array) -> Metrics:
         horizon = {"gamma": self.gamma} if self.settings.fit_horizon else {}
@@ -154,6 +167,8 @@ class Critic(ABC):
             modules["critic_normalizer"] = self.normalizer
         if self.settings.fit_horizon:
             modules["horizon"] = self.horizon
+        if self.centering:
+            modules["centering"] = self.centering
         if self.search:
             modules["search"] = self.search
         return modules
@@ -164,7 +179,7 @@ class Critic(ABC):
 
     @abstractmethod
     def values(self, inputs: Inputs) -> Array:
-        """Return V(s) [steps], in the critic's unit of reward."""
+        """Return V(s) [steps] in the critic's unit of reward, less any offset of `centering`."""
 
     @abstractmethod
     def start_fit(

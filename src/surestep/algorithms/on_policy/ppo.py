@@ -52,10 +52,11 @@ class PPOLearner(BaseLearner):
         critic.take_in(batch, is_first=not self.updates)
         batch = critic.in_own_unit(batch)
         prediction = critic.predict(batch)
-        advantages = batch.advantages(
+        paid = critic.centered(batch, prediction)
+        advantages = paid.advantages(
             prediction.values, prediction.last_values, critic.gamma, critic.gae_lambda
         )
-        targets = critic.value_targets(batch, prediction, advantages)
+        targets = critic.value_targets(paid, prediction, advantages)
         finish_fit = critic.start_fit(prediction.inputs, targets, self.updates, self.loop_context)
         advantages = critic.for_the_policy(batch, advantages, self.updates, self.progress)
         metrics = Metrics()

@@ -77,10 +77,11 @@ class TRPOLearner(BaseLearner):
         ratios = importance_ratios(policy, inputs, steps, len(batch)) if is_reusing else None
         traces = None if ratios is None else ratios.clip(max=1)
         prediction = critic.predict(steps)
-        advantages = steps.advantages(*prediction[:2], critic.gamma, critic.gae_lambda, traces)
+        paid = critic.centered(steps, prediction, traces)
+        advantages = paid.advantages(*prediction[:2], critic.gamma, critic.gae_lambda, traces)
 
         # 2. Fit the critic to the returns, on another core if one is idle.
-        targets = critic.value_targets(steps, prediction, advantages, traces)
+        targets = critic.value_targets(paid, prediction, advantages, traces)
         finish_fit = critic.start_fit(prediction.inputs, targets, self.updates, self.loop_context)
 
         # 3. Maximise the surrogate objective within the trust region.
