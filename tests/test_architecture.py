@@ -40,6 +40,7 @@ def calls_within(work):
 
 
 TEXTBOOK = {"reuse": 0, "bound_penalty": 0, "seek_novelty": False, "center_rewards": False}
+TEXTBOOK |= {"hold_when_solved": False}
 
 
 @pytest.mark.parametrize(("settings", "most_files"), [(TEXTBOOK, 22), ({}, 27)])

@@ -1,4 +1,4 @@
-"""What the defaults add to textbook TRPO: reuse, centring, a bound penalty, LayerNorm, novelty."""
+"""What the defaults add to textbook TRPO and PPO, one setting after another."""
 
 from dataclasses import replace
 
@@ -131,7 +131,7 @@ def test_a_default_that_is_passed_on_changes_nothing():
 def test_the_presets_of_other_programs_have_no_additions(preset):
     used = train("Pendulum-v1", preset=preset, dry_run=True).algorithm
     assert not any((used.reuse, used.bound_penalty, used.critic_layer_norm, used.seek_novelty))
-    assert not used.center_rewards
+    assert not any((used.center_rewards, used.hold_when_solved))
 
 
 def test_a_trained_policy_is_not_sent_searching():
@@ -144,3 +144,66 @@ def test_a_trained_policy_is_not_sent_searching():
 def test_seeking_novelty_finds_the_flag_that_a_cost_of_effort_hides():
     assert ss.evaluate(train("MountainCarContinuous-v0", steps=80_000)).mean > 85
     assert ss.evaluate(train("MountainCarContinuous-v0", steps=80_000, seek_novelty=False)).mean < 1
+
+
+class Scripted(gym.Env):
+    """Pays `reward`, except that the steps in `falls` terminate and those in `slips` pay less."""
+
+    observation_space = gym.spaces.Box(-1, 1, (2,))
+    action_space = gym.spaces.Discrete(2)
+
+    def __init__(self, reward=1.0, falls=(), slips=()):
+        self.reward, self.falls, self.slips, self.steps = reward, falls, slips, 0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.np_random.uniform(-1, 1, 2).astype(np.float32), {}
+
+    def step(self, action):
+        self.steps += 1
+        reward = self.reward - (self.steps in self.slips)
+        return self.reset()[0], reward, self.steps in self.falls, self.steps % 20 == 0, {}
+
+    def get_state(self):
+        return self.steps, self.np_random.bit_generator.state
+
+    def set_state(self, state):
+        self.steps, self.np_random.bit_generator.state = state
+
+
+def held_updates(algo, script, **settings):
+    """Return the numbers, from 1, of the updates on 32 steps each that left the policy as it is."""
+    rows = []
+    run = {"steps": 16 * 32, "batch_size": 32, "envs": 1, "seek_novelty": False} | settings
+    train(lambda: Scripted(**script), algo, callback=lambda row, _: rows.append(row), **run)
+    return [number for number, row in enumerate(rows, 1) if row["kl"] < 1e-10 and is_idle(row)]
+
+
+def is_idle(row):
+    return row.get("rejection", "nothing_to_gain") == "nothing_to_gain"
+
+
+@pytest.mark.parametrize("algo", ["trpo", "ppo"])
+@pytest.mark.parametrize(
+    ("script", "settings", "held"),
+    [
+        ({"falls": [5]}, {}, [12, 13, 14, 15, 16]),
+        ({"slips": [40], "reward": 0.0}, {}, [13, 14, 15, 16]),
+        ({"slips": range(33)}, {}, [12, 13, 14, 15, 16]),
+        ({"falls": [5, 14 * 32]}, {}, [12, 13]),
+        ({"falls": [5], "reward": -1.0}, {}, []),
+        ({}, {}, []),
+        ({"falls": [5]}, {"hold_when_solved": False}, []),
+        ({"falls": [5]}, {"entropy_bonus": 0.01}, []),
+    ],
+)
+def test_the_policy_is_held_after_ten_batches_that_could_not_go_better(
+    algo, script, settings, held
+):
+    assert held_updates(algo, script, **settings) == held
+
+
+def test_a_resumed_run_remembers_how_long_it_has_been_solved():
+    run = {"steps": 16 * 32, "batch_size": 32, "envs": 1, "env_args": {"falls": [5]}}
+    train(Scripted, out="run", callback=lambda row, _: row["steps"] < 8 * 32, **run)
+    assert weights(ss.resume("run", env=Scripted, quiet=True)) == weights(train(Scripted, **run))

@@ -259,6 +259,7 @@ def _ppo_settings(file: _SmartiesFile, algo: Any, steps_per_update: float) -> di
     critic = {"critic_epochs": epochs, "critic_minibatch": values["minibatch"]}
     disabled = {"final_learning_rate_fraction": 1.0, "mute_sparse": 0.0, "bound_penalty": 0.0}
     disabled |= {"center_rewards": False, "critic_layer_norm": False, "seek_novelty": False}
+    disabled |= {"hold_when_solved": False}
     return {**values, **critic, **disabled, "epochs": epochs}
 
 

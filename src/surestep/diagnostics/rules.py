@@ -220,7 +220,7 @@ def _rejected_steps(run: _RunSummary) -> Verdict:
     rejected = int((accepted == 0).sum())
     if rejected < max(0.8 * len(accepted), LEAST_ROWS // 2):
         return None
-    if reason == "no_gradient" and run.shows_gain:
+    if reason == "nothing_to_gain" or (reason == "no_gradient" and run.shows_gain):
         return None
     known = reason if isinstance(reason, str) and reason in _ADVICE_BY_REJECTION else None
     why = f", the latest for {known}" if known else ""

@@ -75,6 +75,7 @@ class Rejection(str, Enum):
     - NO_IMPROVEMENT: the smallest step that the line search tried did not improve the surrogate
         enough.
     - COST_ROSE: under limits on costs, the smallest step still raised a cost beyond its slack.
+    - NOTHING_TO_GAIN: under `hold_when_solved`, the batch could not have gone better.
     """
 
     NOT_FINITE = "not_finite"
@@ -83,6 +84,7 @@ class Rejection(str, Enum):
     KL_TOO_LARGE = "kl_too_large"
     NO_IMPROVEMENT = "no_improvement"
     COST_ROSE = "cost_rose"
+    NOTHING_TO_GAIN = "nothing_to_gain"
 
 
 @dataclass(frozen=True)

@@ -203,7 +203,7 @@ def if_not_stored(stored: Collection[str]) -> dict[str, Any]:
     values: dict[str, Any] = {"mute_sparse": 0.0}
     if "value_target" in stored and "critic_minibatch" in stored:  # TRPO, NPG or PPO
         values |= {"bound_penalty": 0.0, "critic_layer_norm": False, "seek_novelty": False}
-        values |= {"center_rewards": False}
+        values |= {"center_rewards": False, "hold_when_solved": False}
         values |= {"reuse": 0} if "fisher_fraction" in stored else {}
     return values
 

@@ -20,7 +20,7 @@ from surestep.settings.base import (
     within,
 )
 from surestep.settings.help import documented
-from surestep.settings.limits import LimitSettings
+from surestep.settings.limits import LimitSettings, limits_of
 from surestep.settings.task_defaults import REUSE, USUAL_BATCH, Task
 
 Epochs = Annotated[Count, within(0, 1000)]
@@ -85,6 +85,12 @@ class OnPolicyAlgorithm(Algorithm):
         "Lead the policy to unusual observations until an episode terminates or a reward differs, "
         "other than by the size of the actions; at most for 40 updates or a quarter of the run. "
         "Default: auto, which is on, but off with init, demonstrations or your own network.",
+    )
+    hold_when_solved: bool | None = setting(
+        None,
+        "Leave the policy as it is once no episode has terminated, and every step has paid the "
+        "highest reward so far, for over ten batches. Default: auto, which is on, but off with "
+        "limits or an entropy_bonus.",
     )
     final_learning_rate_fraction: Fraction = setting(
         0.1, "The learning rate falls linearly over the run, to this fraction of learning_rate."
@@ -179,6 +185,8 @@ class OnPolicyAlgorithm(Algorithm):
         seeks = task_defaults.seek_novelty(task) if self.seek_novelty is None else self.seek_novelty
         changes = {"fit_horizon": fits, "critic_layer_norm": has_layer_norm, "seek_novelty": seeks}
         changes["center_rewards"] = self.center_rewards is not False
+        if self.hold_when_solved is None:
+            changes["hold_when_solved"] = not (self.entropy_bonus or limits_of(self))
         penalty = self.bound_penalty
         if "bound_penalty" not in self.model_fields_set:
             penalty = task_defaults.bound_penalty(task)

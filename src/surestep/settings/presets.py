@@ -10,6 +10,7 @@ _TEXTBOOK = {
     "bound_penalty": 0.0,
     "center_rewards": False,
     "critic_layer_norm": False,
+    "hold_when_solved": False,
     "mute_sparse": 0.0,
     "seek_novelty": False,
 }

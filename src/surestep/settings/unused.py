@@ -44,6 +44,7 @@ _RULES: list[tuple[str, Callable[[Any], Any], str]] = [
         lambda x: x.critic != "adam" and x.cg_iterations,
         "unless critic is adam",
     ),
+    ("hold_when_solved", lambda x: x.hold_when_solved and x.limits, "with limits"),
     ("entropy_until", lambda x: not x.entropy_bonus, "without entropy_bonus"),
     (
         "batch_increment kl_increment",

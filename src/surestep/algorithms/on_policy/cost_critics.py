@@ -20,7 +20,12 @@ class CostCritics:
         self, like: Critic, spaces: Spaces, policy: Policy, factory: NetworkFactory
     ) -> None:
         limits = limits_of(like.settings)
-        off = {"fit_horizon": False, "seek_novelty": False, "reward_clip": None}
+        off = {
+            "fit_horizon": False,
+            "seek_novelty": False,
+            "hold_when_solved": False,
+            "reward_clip": None,
+        }
         settings = like.settings.replace(**off, normalize_rewards=True)
         self._critics = [make_critic(settings, spaces, policy, factory, like) for _ in limits]
         self.episodes = EpisodeCosts(limits)

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from surestep.algorithms.learner import Metrics, Stateful, UpdateContext, linear_schedule
+from surestep.algorithms.on_policy.constant_rewards import NoveltySearch, PerfectBatches
 from surestep.algorithms.on_policy.horizon import Horizon
-from surestep.algorithms.on_policy.novelty import NoveltySearch
 from surestep.algorithms.reward_scaling import ReturnScale, RewardCentering
 from surestep.data.batch import Batch
 from surestep.errors import InputError
@@ -67,6 +67,7 @@ class Critic(ABC):
         self.horizon = like.horizon if like else Horizon(settings, spaces)
         self.centering = RewardCentering() if settings.center_rewards else None
         self.search = NoveltySearch(spaces) if settings.seek_novelty else None
+        self.perfect_batches = PerfectBatches() if settings.hold_when_solved else None
 
     @property
     def gamma(self) -> float:
@@ -150,6 +151,10 @@ class Critic(ABC):
             return self.search.advantages(steps)
         return advantages
 
+    def finds_solved(self, batch: Batch) -> bool:
+        """Return whether `hold_when_solved` spares the policy a step on this unscaled batch."""
+        return bool(self.perfect_batches and self.perfect_batches.show_solved(batch))
+
     def unscaled_values(self, observations: np.ndarray, states: np.ndarray) -> np.ndarray:
         """Return V(s) in the environment's own reward units."""
         inputs = self.inputs(observations, states, np.zeros(len(states)))
@@ -171,6 +176,8 @@ class Critic(ABC):
             modules["centering"] = self.centering
         if self.search:
             modules["search"] = self.search
+        if self.perfect_batches:
+            modules["perfect_batches"] = self.perfect_batches
         return modules
 
     @abstractmethod

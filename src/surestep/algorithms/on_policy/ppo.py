@@ -50,6 +50,7 @@ class PPOLearner(BaseLearner):
         """Run one iteration of PPO (algorithm 1)."""
         critic = self.critic
         critic.take_in(batch, is_first=not self.updates)
+        is_solved = not self.costs and critic.finds_solved(batch)
         batch = critic.in_own_unit(batch)
         prediction = critic.predict(batch)
         paid = critic.centered(batch, prediction)
@@ -65,12 +66,14 @@ class PPOLearner(BaseLearner):
             self._multipliers.update(self.costs.episodes)
             advantages = advantages - self._multipliers.values @ np.array(of_costs)
             metrics = self.costs.episodes.report()
-        metrics = self.improve_policy(batch, standardized(advantages)) | metrics
+        metrics = self.improve_policy(batch, standardized(advantages), is_solved) | metrics
         finish_fit()
         return metrics | critic.metrics(prediction.values, targets)
 
-    def improve_policy(self, batch: Batch, advantages: np.ndarray) -> Metrics:
-        """Take Adam steps on the clipped loss, for some passes over the batch."""
+    def improve_policy(
+        self, batch: Batch, advantages: np.ndarray, is_solved: bool = False
+    ) -> Metrics:
+        """Take Adam steps on the clipped loss for some passes over the batch, or none if solved."""
         settings, network, distribution = (
             self.settings,
             self.policy.network,
@@ -83,7 +86,8 @@ class PPOLearner(BaseLearner):
         rng = rng_for(self.seed, Purpose.POLICY_MINIBATCHES, self.updates)
         final_fraction = settings.final_learning_rate_fraction
         learning_rate = self.scheduled(settings.learning_rate, final_fraction)
-        for minibatch in minibatches(inputs, columns, settings.epochs, settings.minibatch, rng):
+        epochs = 0 if is_solved else settings.epochs
+        for minibatch in minibatches(inputs, columns, epochs, settings.minibatch, rng):
             if settings.target_kl and self._estimated_kl(*minibatch[:3]) > 1.5 * settings.target_kl:
                 break
             gradient = self.loss_gradient(*minibatch)

@@ -27,7 +27,7 @@ from surestep.data.batch import Batch
 from surestep.maths.arrays import Array, beside, namespace, precise_beside
 from surestep.maths.fisher import LinearizedPolicy, fisher_product
 from surestep.maths.statistics import standardized
-from surestep.maths.trust_region import Step, TrustRegion, trust_region_step
+from surestep.maths.trust_region import Rejection, Step, TrustRegion, trust_region_step
 from surestep.nets.factory import NetworkFactory
 from surestep.nets.network import Inputs
 from surestep.nets.policy import Policy
@@ -104,15 +104,17 @@ class TRPOLearner(BaseLearner):
             surrogate.mix_in_fisher(policy.inputs(self.history), self.settings.fisher_history)
         weights = policy.network.get_weights()
         step: Step
+        cost_metrics = Metrics()
         if self.costs and self._cpo:  # with `limits`, this is Constrained Policy Optimization
             of_costs = self.costs.update(batch, steps, traces, self.updates, self.progress)
             step = self._cpo.step(
                 surrogate, [centred(x, ratios) for x in of_costs], weights, region, self.progress
             )
             cost_metrics = {"recovery": step.is_recovery, **self.costs.episodes.report()}
+        elif critic.finds_solved(batch):  # this is not part of TRPO
+            step = Step(weights, rejection=Rejection.NOTHING_TO_GAIN)
         else:
             step = trust_region_step(surrogate, weights, region, search=self.uses_line_search)
-            cost_metrics = {}
         # This is not part of TRPO. An optional step rule sets the next KL limit or batch size by
         # how far the gradients of the batch's halves agree, which it measures at the old weights.
         rule_metrics = self.step_rule.observe(batch, surrogate.half_gradients)
