@@ -92,7 +92,8 @@ class Entry(NamedTuple):
         given = json.loads(self.given)
         program = PEER if given == {"algo": PEER} else "defaults"
         same_run = scoreboard.Entry(self.task, program, self.seed)
-        if given in ({"algo": "trpo"}, {"algo": PEER}) and self.task in scoreboard.PUBLISHED:
+        is_plain = given in ({"algo": "trpo"}, {"algo": PEER}) and " defaults " in self.program
+        if is_plain and self.task in scoreboard.PUBLISHED:
             for found in matching(read_results(scoreboard.RESULTS), same_run.key(steps)):
                 return {name: found[name] for name in ("return", "seconds", "cpu")}
         if program == PEER:

@@ -118,6 +118,7 @@ def test_the_sizes_follow_the_number_of_environments(algo):
     chosen = train(RslRl(4096), algo, dry_run=True, batch_size=8192, critic_minibatch=7).algorithm
     assert (chosen.batch_size, chosen.critic_minibatch) == (8192, 7)
     assert (usual.center_rewards, few.center_rewards, many.center_rewards) == (True, True, False)
+    assert not train(RslRl(4096), algo, dry_run=True, batch_size=2048).algorithm.center_rewards
 
 
 class Phases(gym.Env):

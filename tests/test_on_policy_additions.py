@@ -57,7 +57,10 @@ def test_centred_rewards_give_the_advantages_of_values_that_include_the_offset()
     assert batch.advantages(*whole, 0.9, 0).mean() == pytest.approx(0, abs=1e-4)
     found = centering.centered(batch, 0.9).advantages(values, last, 0.9, 0.8)
     assert found == pytest.approx(batch.advantages(*whole, 0.9, 0.8), abs=1e-3)
-    assert not centering.follows(batch)
+    first = centering.offset
+    centering.follows(batch)  # it sees the termination
+    centering.fit(batch, np.full(len(batch), 100 * first), 0.9, np.ones(len(batch)))
+    assert centering.offset == first
 
 
 @pytest.mark.parametrize("algo", ["trpo", "ppo"])
@@ -152,7 +155,8 @@ class Scripted(gym.Env):
     observation_space = gym.spaces.Box(-1, 1, (2,))
     action_space = gym.spaces.Discrete(2)
 
-    def __init__(self, reward=1.0, falls=(), slips=()):
+    def __init__(self, reward=1.0, falls=(), slips=(), length=20):
+        self.length = length
         self.reward, self.falls, self.slips, self.steps = reward, falls, slips, 0
 
     def reset(self, *, seed=None, options=None):
@@ -162,7 +166,7 @@ class Scripted(gym.Env):
     def step(self, action):
         self.steps += 1
         reward = self.reward - (self.steps in self.slips)
-        return self.reset()[0], reward, self.steps in self.falls, self.steps % 20 == 0, {}
+        return self.reset()[0], reward, self.steps in self.falls, self.steps % self.length == 0, {}
 
     def get_state(self):
         return self.steps, self.np_random.bit_generator.state
@@ -176,11 +180,9 @@ def held_updates(algo, script, **settings):
     rows = []
     run = {"steps": 16 * 32, "batch_size": 32, "envs": 1, "seek_novelty": False} | settings
     train(lambda: Scripted(**script), algo, callback=lambda row, _: rows.append(row), **run)
-    return [number for number, row in enumerate(rows, 1) if row["kl"] < 1e-10 and is_idle(row)]
-
-
-def is_idle(row):
-    return row.get("rejection", "nothing_to_gain") == "nothing_to_gain"
+    held = [x for x, row in enumerate(rows, 1) if row.get("rejection") == "nothing_to_gain"]
+    assert all(rows[x - 1]["kl"] < 1e-10 for x in held)
+    return held
 
 
 @pytest.mark.parametrize("algo", ["trpo", "ppo"])
@@ -188,7 +190,10 @@ def is_idle(row):
     ("script", "settings", "held"),
     [
         ({"falls": [5]}, {}, [12, 13, 14, 15, 16]),
-        ({"slips": [40], "reward": 0.0}, {}, [13, 14, 15, 16]),
+        ({"slips": [40]}, {}, [13, 14, 15, 16]),
+        ({"slips": [40], "reward": 0.0}, {}, []),
+        ({"slips": [5], "length": 14 * 32}, {}, [14, 15, 16]),
+        ({"slips": [5, 14 * 32], "length": 14 * 32}, {}, []),
         ({"slips": range(33)}, {}, [12, 13, 14, 15, 16]),
         ({"falls": [5, 14 * 32]}, {}, [12, 13]),
         ({"falls": [5], "reward": -1.0}, {}, []),
@@ -206,4 +211,26 @@ def test_the_policy_is_held_after_ten_batches_that_could_not_go_better(
 def test_a_resumed_run_remembers_how_long_it_has_been_solved():
     run = {"steps": 16 * 32, "batch_size": 32, "envs": 1, "env_args": {"falls": [5]}}
     train(Scripted, out="run", callback=lambda row, _: row["steps"] < 8 * 32, **run)
-    assert weights(ss.resume("run", env=Scripted, quiet=True)) == weights(train(Scripted, **run))
+    resumed = weights(ss.resume("run", env=Scripted, quiet=True))
+    assert resumed == weights(train(Scripted, **run))
+    unheld = weights(train(Scripted, hold_when_solved=False, **run))
+    assert resumed["policy/layers.0.weight"] != unheld["policy/layers.0.weight"]
+
+
+@pytest.mark.parametrize("algo", ["trpo", "ppo"])
+def test_a_held_policy_is_no_fault_and_stays_held_in_a_new_run(algo):
+    run = {"steps": 60 * 32, "batch_size": 32, "envs": 1, "env_args": {"falls": [5]}}
+    train(Scripted, algo, out="run", **run)
+    assert not {"kl_near_zero", "rejected_steps"} & {each.name for each in ss.diagnose("run")}
+    assert held_updates(algo, {}, init="run") == list(range(1, 17))
+
+
+def test_a_late_first_termination_takes_back_the_value_of_an_endless_reward():
+    script = {"falls": range(48, 2000, 48), "length": 2000}
+    agent = train(lambda: Scripted(**script), steps=320, batch_size=32, envs=1, gamma=0.9999)
+    assert 0 < agent.value(np.zeros(2)) < 48  # the first batch alone suggests 10,000
+
+
+def test_the_first_lines_give_the_horizon_that_a_short_time_limit_chose(capsys):
+    ss.train("Reacher-v5", steps=2048, workers=1)
+    assert "from the first batch: gamma 0.98," in capsys.readouterr().err  # 1 - 1 / 50 steps

@@ -8,6 +8,7 @@ from surestep.errors import brief
 from surestep.settings.algorithms import Algorithm
 from surestep.settings.evolution import CMA
 from surestep.settings.off_policy import DDPG
+from surestep.settings.on_policy import OnPolicyAlgorithm
 from surestep.settings.soft import SoftSettings
 from surestep.settings.unused import notify_of_unused
 from surestep.spaces import Spaces
@@ -139,3 +140,13 @@ def describe(agent: Built, given: Algorithm, policy_name: str, imitates: bool) -
     if agent.spaces.mask_columns:
         text += " It obeys the action mask in the observation."
     return f"{text} Chosen for this task: {', '.join(decided)}." if decided else text
+
+
+def describe_horizon(agent: Built) -> list[str]:
+    """Return a line on what `fit_horizon` has made of the first batch, if it changed anything."""
+    given, critic = agent.algorithm, getattr(agent.learner, "critic", None)
+    if not (isinstance(given, OnPolicyAlgorithm) and given.fit_horizon and critic):
+        return []
+    gamma, gae_lambda = round(critic.gamma, 4), round(critic.gae_lambda, 3)
+    is_new = (gamma, gae_lambda) != (given.gamma, given.gae_lambda)
+    return [f"Chosen from the first batch: gamma {gamma}, gae_lambda {gae_lambda}."] * is_new

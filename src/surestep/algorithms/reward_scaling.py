@@ -91,35 +91,37 @@ class RewardCentering:
     A critic that bootstraps takes many updates to reach it, and until then a step's advantage
     depends on how near the step is to the batch's edge. So each batch solves for that offset.
 
-    The offset stays fixed once an episode has terminated. Terminations tie the values down, and
-    noise in the offset would change what a termination seems to cost.
+    Terminations tie the values down, and noise in the offset would change what one seems to cost.
+    So once an episode has terminated, the offset can only shrink. It must still be able to do that,
+    since it was fitted as if the task were endless.
     """
 
     def __init__(self) -> None:
-        self.offset, self.is_fixed = 0.0, False
+        self.offset, self._has_terminated = 0.0, False
 
     def follows(self, steps: Batch) -> bool:
         """Return whether the offset is still to be fitted, now that these steps have been seen."""
-        self.is_fixed |= bool(steps.ends_return.any())
-        return not self.is_fixed
+        self._has_terminated |= bool(steps.ends_return.any())
+        return bool(self.offset) or not self._has_terminated
 
     def fit(self, steps: Batch, td_errors: np.ndarray, gamma: float, weights: np.ndarray) -> None:
-        """Choose the offset at which the weighted mean TD error is 0.
+        """Choose the offset at which the weighted mean TD error is 0, as far as it may move.
 
         `td_errors` [steps] are those of the network alone, with rewards that are not centred.
         """
         if lost := float(weights @ _share_lost(steps, gamma)):
-            self.offset = float(weights @ td_errors) / lost
+            bounds = sorted((0.0, self.offset)) if self._has_terminated else (None, None)
+            self.offset = float(np.clip(float(weights @ td_errors) / lost, *bounds))
 
     def centered(self, steps: Batch, gamma: float) -> Batch:
         """Return steps whose rewards lower every value by `offset`, and change no advantage."""
         return replace(steps, rewards=steps.rewards - self.offset * _share_lost(steps, gamma))
 
     def state_dict(self) -> StateDict:
-        return {"offset": np.array(self.offset), "is_fixed": np.array(self.is_fixed)}
+        return {"offset": np.array(self.offset), "has_terminated": np.array(self._has_terminated)}
 
     def load_state_dict(self, state: StateDict) -> None:
-        self.offset, self.is_fixed = float(state["offset"]), bool(state["is_fixed"])
+        self.offset, self._has_terminated = float(state["offset"]), bool(state["has_terminated"])
 
 
 class RewardScale:

@@ -238,7 +238,7 @@ def _rejected_steps(run: _RunSummary) -> Verdict:
 def _kl_near_zero(run: _RunSummary) -> Verdict:
     """Detect updates that are accepted but hardly change the policy."""
     kl = run.recent("kl")
-    if run.recent("accepted") < 1:
+    if run.recent("accepted") < 1 or run.history.last_rejection == "nothing_to_gain":
         return None
     limit, is_still = run.recent("max_kl"), kl < 1e-5 and not run.shows_gain
     if kl < 0.02 * limit and (run.progress < 0.5 or run.shows_no_gain or is_still):

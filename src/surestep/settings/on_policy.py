@@ -59,9 +59,9 @@ class OnPolicyAlgorithm(Algorithm):
     )
     center_rewards: bool | None = setting(
         None,
-        "Until an episode terminates, solve in each batch for the constant that all values share, "
-        "so that the critic has to learn only their differences. Default: auto, which is on, but "
-        f"off {MANY_ENVS}.",
+        "Solve in each batch for the constant that all values share, so that the critic has to "
+        "learn only their differences. Once an episode has terminated, that constant can only "
+        f"shrink. Default: auto, which is on, but off {MANY_ENVS}.",
     )
     reward_clip: PositiveNumber | None = setting(
         None,
@@ -88,9 +88,9 @@ class OnPolicyAlgorithm(Algorithm):
     )
     hold_when_solved: bool | None = setting(
         None,
-        "Leave the policy as it is once no episode has terminated, and every step has paid the "
-        "highest reward so far, for over ten batches. Default: auto, which is on, but off with "
-        "limits or an entropy_bonus.",
+        "Take no policy steps once, for over ten batches, no episode has terminated and every step "
+        "has paid the highest reward so far, which is above 0. Default: auto, which is on, but "
+        "off with limits or an entropy_bonus.",
     )
     final_learning_rate_fraction: Fraction = setting(
         0.1, "The learning rate falls linearly over the run, to this fraction of learning_rate."
@@ -159,6 +159,7 @@ class OnPolicyAlgorithm(Algorithm):
         settings = super().for_envs(envs, steps_per_env)
         growth = min(settings.batch_size, envs * length) / USUAL_BATCH
         sizes = settings.sizes_for_larger_batch(growth) if growth > 1 else {}
+        sizes |= {} if task_defaults.center_rewards(envs) else {"center_rewards": False}
         return settings.replace(**{x: sizes[x] for x in sizes.keys() - self.model_fields_set})
 
     def sizes_for_larger_batch(self, growth: float) -> dict[str, Any]:
@@ -166,8 +167,7 @@ class OnPolicyAlgorithm(Algorithm):
         minibatch, epochs = task_defaults.for_larger_batch(
             self.critic_minibatch, self.critic_epochs, growth
         )
-        # Such a batch is one moment of all episodes, whose mean TD error the critic needs to see.
-        return {"critic_minibatch": minibatch, "critic_epochs": epochs, "center_rewards": False}
+        return {"critic_minibatch": minibatch, "critic_epochs": epochs}
 
     def resolved(self, task: Task) -> Self:
         horizon, fields = {"gamma", "gae_lambda"}, type(self).model_fields
@@ -268,8 +268,8 @@ class TrustRegionSettings(Settings):
 
     def sizes_for_larger_batch(self, growth: float) -> dict[str, Any]:
         sizes: dict[str, Any] = super().sizes_for_larger_batch(growth)  # type: ignore[misc]
-        fraction = round(self.fisher_fraction / growth**0.5, 4)
-        return sizes | {"fisher_fraction": fraction, "fisher_history": 0.5}
+        fraction, history = task_defaults.fisher_for_larger_batch(self.fisher_fraction, growth)
+        return sizes | {"fisher_fraction": fraction, "fisher_history": history}
 
     def after_cloning(self) -> dict[str, Any]:
         # There is much to lose, above all in states that a batch does not show.

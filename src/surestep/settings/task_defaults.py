@@ -1,7 +1,8 @@
 """Every default that follows from the task, each with its reason. `--help` shows them as auto.
 
-A rule reads the spaces or the number of environments, and changes smoothly with their sizes. The
-one default that is measured, the horizon, is in `algorithms/on_policy/horizon.py`.
+A rule reads the spaces or the number of environments, and its number changes smoothly with their
+sizes. Batches that many environments make short also switch some of the method's parts. The one
+default that is measured, the horizon, is in `algorithms/on_policy/horizon.py`.
 """
 
 import math
@@ -85,6 +86,19 @@ def steps_per_env(envs: int) -> int:
 def for_larger_batch(minibatch: int, epochs: int, growth: float) -> tuple[int, int]:
     """Larger minibatches and fewer passes, which still add up to more gradient steps."""
     return round(minibatch * growth ** (1 / 3)), math.ceil(epochs / growth**0.25)
+
+
+def fisher_for_larger_batch(fraction: float, growth: float) -> tuple[float, float]:
+    """A smaller share of the batch, and half from earlier states, as a short batch shows few.
+
+    That history takes the place of `reuse`, which would double the cost of so large a batch.
+    """
+    return round(fraction / growth**0.5, 4), 0.5
+
+
+def center_rewards(envs: int) -> bool:
+    """Many environments make a batch one moment of all episodes. Its mean error must then stay."""
+    return envs * LEAST_STEPS_PER_ENV <= USUAL_BATCH
 
 
 def chunk_steps(envs: int) -> int:

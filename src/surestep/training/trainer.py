@@ -12,7 +12,7 @@ import numpy as np
 
 from surestep.agent import Agent, Agents, agent_of
 from surestep.agent.arguments import network_maker
-from surestep.agent.choices import describe
+from surestep.agent.choices import describe, describe_horizon
 from surestep.agent.sizes import refuse_if_too_large
 from surestep.algorithms.learner import Submit, UpdateContext
 from surestep.config import RunConfig
@@ -245,6 +245,8 @@ class Trainer(ABC):
             statistics.add(rollout, agent.learner.policy.actions)
             with self.stopwatch.timing("learning"):
                 metrics = agent.learn(rollout.batch, context)
+            if agent.learner.updates == 1 and metrics is not None:
+                self.say(*describe_horizon(agent))
             if metrics is not None:
                 state.unfinished_row = self._row(
                     policy, state.episode_statistics.pop(policy), metrics

@@ -39,6 +39,7 @@ _KEPT_MODULES = (
     "critic_normalizer",
     "reward_scale",
     "centering",
+    "perfect_batches",
 )
 # A trained policy may show no reward that differs and no termination, though it once did.
 _KEPT_IF_SOFT = "search", "soft"

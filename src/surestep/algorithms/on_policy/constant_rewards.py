@@ -13,7 +13,7 @@ from dataclasses import replace
 import numpy as np
 
 from surestep.algorithms.search import Search
-from surestep.data.batch import Batch
+from surestep.data.batch import Batch, Ending
 from surestep.maths.arrays import Array, on_host
 from surestep.nets.network import StateDict
 from surestep.spaces import Spaces
@@ -61,6 +61,7 @@ class PerfectBatches:
     def __init__(self) -> None:
         self._best_reward, self._count = -math.inf, 0
         self._has_gone_worse = False  # until then, a constant reward has yet to be improved on
+        self._saw_an_end = False  # in those batches: an episode's last step may pay differently
 
     def show_solved(self, batch: Batch) -> bool:
         """Take in a batch, and return whether the policy should stay as it is."""
@@ -69,15 +70,18 @@ class PerfectBatches:
         self._best_reward = max(self._best_reward, highest)
         is_worse = lowest < self._best_reward or bool(batch.ends_return.any())
         self._has_gone_worse |= is_worse
-        # Below 0 a termination would pay more, and so would a shorter step if durations differ.
-        is_perfect = not is_worse and lowest >= 0 and not np.ptp(batch.duration)
-        self._count = self._count + 1 if is_perfect and self._has_gone_worse else 0
-        return self._count > PATIENCE
+        # A reward of 0 or less is usually the wait for a goal. Shorter steps would pay sooner.
+        if is_worse or lowest <= 0 or np.ptp(batch.duration) or not self._has_gone_worse:
+            self._count, self._saw_an_end = 0, False
+        else:
+            self._count += 1
+            self._saw_an_end |= bool((batch.endings == Ending.TRUNCATED).any())
+        return self._count > PATIENCE and self._saw_an_end
 
     def state_dict(self) -> StateDict:
-        return {"state": np.array([self._best_reward, self._count, self._has_gone_worse])}
+        flags = np.array([self._has_gone_worse, self._saw_an_end])
+        return {"best": np.array(self._best_reward), "count": np.array(self._count), "flags": flags}
 
     def load_state_dict(self, state: StateDict) -> None:
-        best_reward, count, has_gone_worse = state["state"].tolist()
-        self._best_reward, self._count = best_reward, int(count)
-        self._has_gone_worse = bool(has_gone_worse)
+        self._best_reward, self._count = float(state["best"]), int(state["count"])
+        self._has_gone_worse, self._saw_an_end = state["flags"].tolist()

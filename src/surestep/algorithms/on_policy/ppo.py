@@ -21,6 +21,7 @@ from surestep.algorithms.on_policy.critic import make_critic
 from surestep.data.batch import Batch
 from surestep.maths.arrays import Array, namespace, precise_beside
 from surestep.maths.statistics import standardized
+from surestep.maths.trust_region import Rejection
 from surestep.nets.factory import NetworkFactory
 from surestep.nets.network import Inputs, minibatches
 from surestep.settings.limits import limits_of
@@ -67,6 +68,8 @@ class PPOLearner(BaseLearner):
             advantages = advantages - self._multipliers.values @ np.array(of_costs)
             metrics = self.costs.episodes.report()
         metrics = self.improve_policy(batch, standardized(advantages), is_solved) | metrics
+        if is_solved:
+            metrics["rejection"] = Rejection.NOTHING_TO_GAIN.value
         finish_fit()
         return metrics | critic.metrics(prediction.values, targets)
 
