@@ -88,8 +88,9 @@ def test_an_exception_while_importing_the_users_file_shows_where(cli):
 def test_results_go_to_stdout_and_plain_progress_to_stderr_without_a_flood():
     result = run("train", "HalfCheetah-v5", "--steps", 2048)
     assert "Curve: runs/HalfCheetah-v5/curve.png" in result.stdout
-    start, choices, *progress = result.stderr.splitlines()
+    start, choices, horizon, *progress = result.stderr.splitlines()
     assert (start.split()[0], choices.split()[0]) == ("trpo", "Policy:")
+    assert horizon.startswith("Chosen from the first batch: gamma 0.98")
     assert all("steps/s" in line for line in progress)
     assert "2,048/2,048  reward/step" in result.stderr
     assert "\x1b" not in result.stderr
