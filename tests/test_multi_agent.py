@@ -151,7 +151,8 @@ def test_agents_in_memory_go_on_together():
 
 @pytest.mark.slow
 def test_speaker_listener_is_learned():
-    agents = train("mpe2:mpe/simple_speaker_listener-v4", steps="1M", gamma=0.9)
+    task = "mpe2:mpe/simple_speaker_listener-v4"
+    agents = train(task, steps="1M", gamma=0.9, central_critic=True)
     assert ss.evaluate(agents, episodes=200).mean > -15
 
 
