@@ -79,6 +79,7 @@ class Entry(NamedTuple):
     seed: int
     steps: int
     given: str  # its algorithm and settings, as JSON
+    is_named: bool = False  # a named candidate may be of other code than the scoreboard's runs
 
     def key(self, _: object = None) -> Result:
         given = json.loads(self.given)
@@ -92,7 +93,7 @@ class Entry(NamedTuple):
         given = json.loads(self.given)
         program = PEER if given == {"algo": PEER} else "defaults"
         same_run = scoreboard.Entry(self.task, program, self.seed)
-        is_plain = given in ({"algo": "trpo"}, {"algo": PEER}) and " defaults " in self.program
+        is_plain = given in ({"algo": "trpo"}, {"algo": PEER}) and not self.is_named
         if is_plain and self.task in scoreboard.PUBLISHED:
             for found in matching(read_results(scoreboard.RESULTS), same_run.key(steps)):
                 return {name: found[name] for name in ("return", "seconds", "cpu")}
@@ -158,7 +159,8 @@ def main() -> None:
     name, entries = f"{args.algo} {args.name} {digest(args.set)}", {}
     for task in map(by_name.__getitem__, args.tasks) if args.tasks else tasks:
         steps = round(args.share * TASKS[task].steps)
-        runs = [Entry(task, name, seed, steps, given) for seed in args.seeds]
+        is_named = args.name != parser.get_default("name")
+        runs = [Entry(task, name, seed, steps, given, is_named) for seed in args.seeds]
         entries[task] = [Entry(task, "random", 0, 0, "{}"), *runs]
     # Seed by seed, so that a part covers every task.
     run_missing([x for column in zip(*entries.values(), strict=True) for x in column], args)
