@@ -157,9 +157,9 @@ def main() -> None:
     tasks: Any = HELD_OUT if args.held_out else TUNING
     given = json.dumps({"algo": args.algo, **args.set}, sort_keys=True)
     name, entries = f"{args.algo} {args.name} {digest(args.set)}", {}
+    is_named = args.name != parser.get_default("name")
     for task in map(by_name.__getitem__, args.tasks) if args.tasks else tasks:
         steps = round(args.share * TASKS[task].steps)
-        is_named = args.name != parser.get_default("name")
         runs = [Entry(task, name, seed, steps, given, is_named) for seed in args.seeds]
         entries[task] = [Entry(task, "random", 0, 0, "{}"), *runs]
     # Seed by seed, so that a part covers every task.
