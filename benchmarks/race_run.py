@@ -13,13 +13,15 @@ def main() -> None:
     parser.add_argument("--steps", type=int, required=True)
     parser.add_argument("--seed", type=int, required=True)
     parser.add_argument("--started", type=float, required=True, help="when the command was given")
+    parser.add_argument("--set", type=json.loads, default={}, help="settings, as JSON")
     args = parser.parse_args()
     curve = Curve(args.task, args.steps, args.started)
 
     def watch(row: dict, agent: ss.Agent) -> None:
         curve.watch(row["steps"], agent.predict)
 
-    ss.train(args.task, steps=args.steps, seed=args.seed, out="run", quiet=True, callback=watch)
+    run = {"steps": args.steps, "seed": args.seed, "out": "run", "quiet": True}
+    ss.train(args.task, callback=watch, **run, **args.set)
     print(json.dumps({"curve": curve.points}))
 
 
