@@ -60,7 +60,7 @@ def main() -> None:
         turns = [[run(task, args.steps, seed, x) for x in ({}, WITHOUT)] for seed in args.seeds]
         rows.append(row_of(task, list(zip(*turns, strict=True))))
     goals = [f"Seconds to {share:.0%}" for share in SHARES]
-    print_table(["Task", "Steps/s", "Final return, with and without", *goals], rows)
+    print_table(["Task", "Change in steps/s", "Final return, with and without", *goals], rows)
 
 
 if __name__ == "__main__":
