@@ -68,7 +68,7 @@ def draw(task: str, runs: dict[str, list[Result]], path: Path) -> None:
     from matplotlib.figure import Figure
 
     with own_style():
-        whole = Figure((8.4, 3), layout="constrained")
+        whole = Figure((8.4, 3.3), layout="constrained")
         panels = whole.subplots(1, 2, sharey=True)
         for (name, own), colour in zip(runs.items(), COLOURS, strict=False):
             curves = np.array([run["curve"] for run in own]) / (1000, 1, 1)  # [seeds, points, 3]
@@ -77,7 +77,8 @@ def draw(task: str, runs: dict[str, list[Result]], path: Path) -> None:
                 axes.plot(*curves.mean(0).T[[column, 2]], color=colour, linewidth=2.2, label=name)
         panels[0].set(xlabel="Environment steps, in thousands", ylabel="Return", xlim=0)
         panels[1].set(xlabel="Seconds of wall time, on two cores", xlim=0)
-        panels[0].legend(frameon=False, loc="upper left")
+        lines = panels[0].get_legend_handles_labels()
+        whole.legend(*lines, frameon=False, loc="outside lower center", ncols=len(runs))
         whole.suptitle(f"TRPO on {task}: {len(runs[OURS])} seeds and their mean")
         whole.savefig(path, dpi=130)
 
