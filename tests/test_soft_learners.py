@@ -269,8 +269,8 @@ def test_the_discrete_entropy_is_held_at_its_share_of_the_legal_actions(caplog):
 def test_a_fixed_std_gets_no_entropy_bonus(caplog):
     env = worlds.Bandit(Box(-1, 1, (1,)), lambda _, action: -abs(action[0] - 0.8))
     narrow = {"std": "fixed", "initial_std": 0.1, "initial_temperature": 1, "target_entropy": 0}
-    agent = train(env, "soft-trpo", **quick("soft-trpo", steps=1500, max_kl=0.2, **narrow))
-    assert agent.predict([0, 0]) == pytest.approx([0.8], abs=0.1)
+    agent = train(env, "soft-trpo", **quick("soft-trpo", steps=3000, max_kl=0.2, **narrow))
+    assert agent.predict([0, 0]) == pytest.approx([0.8], abs=0.05)
     assert "target_entropy has no effect since std is fixed" in caplog.text
 
 
