@@ -329,11 +329,12 @@ def test_ctrl_c_in_python_finishes_the_update_and_hands_over_the_agent(steps):
         time.sleep(0.01)
         row["finished"] = True
 
+    handler = signal.getsignal(signal.SIGINT)  # a shell's background job starts with SIG_IGN
     with pytest.raises(KeyboardInterrupt) as caught:
         train(DRIFT, out="run", steps=steps, callback=interrupt, **SMALL)
     assert weights(caught.value.agent) == weights(ss.Agent.load("run"))
     assert [(row["steps"], row["finished"]) for row in rows_in("run")] == [(256, True)]
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is handler
 
 
 @pytest.mark.slow
