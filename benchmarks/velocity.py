@@ -62,7 +62,9 @@ class PlainMultiplier:
     def __init__(self, learner: TRPOLearner) -> None:
         self._learner, self._multiplier, self._moments, self._count = learner, 0.001, [0.0, 0.0], 0
 
-    def step(self, surrogate: Any, advantages: list[np.ndarray], weights: Any, region: Any) -> Any:
+    def step(
+        self, surrogate: Any, advantages: list[np.ndarray], weights: Any, region: Any, _: float
+    ) -> Any:
         excess = float(self._learner.costs.episodes.estimate[0]) - LIMIT
         self._count += 1
         for power, decay in enumerate((0.9, 0.999), 1):

@@ -10,6 +10,7 @@ import pytest
 from scipy import stats
 
 import benchmarks
+from benchmarks import velocity
 from benchmarks.measure import measure
 from benchmarks.suite import summary
 
@@ -27,6 +28,14 @@ def test_the_simulator_benchmark_measures_both_sides():
     rates = json.loads(told.lines[-1])
     assert rates.keys() == {"bare", "rollouts"}
     assert min(rates.values()) > 0
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*out of date")
+def test_the_lagrangian_baseline_takes_the_place_of_the_constrained_step():
+    own, baseline = (velocity.train("Hopper-v4", x, 0, 8192) for x in ("trpo", "lagrangian"))
+    assert min(own["return"], baseline["return"]) > 0  # Hopper is paid for each step that it stands
+    assert own != baseline
 
 
 def test_the_suites_summary_is_scipys_trimmed_mean_with_seeds_drawn_within_each_task():
