@@ -110,7 +110,7 @@ class RewardCentering:
         `td_errors` [steps] are those of the network alone, with rewards that are not centred.
         """
         if lost := float(weights @ _share_lost(steps, gamma)):
-            bounds = sorted((0.0, self.offset)) if self._has_terminated else (None, None)
+            bounds = sorted((0.0, self.offset)) if self._has_terminated else (-math.inf, math.inf)
             self.offset = float(np.clip(float(weights @ td_errors) / lost, *bounds))
 
     def centered(self, steps: Batch, gamma: float) -> Batch:
